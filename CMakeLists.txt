@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.20)
+project(gradkeel LANGUAGES CXX)
+
+option(GRADKEEL_NATIVE_TESTS "Build the C++ tests instead of the Python module" OFF)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "gradkeel's kernels use GCC vector extensions: build with GCC or Clang.")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(csrc)
+# Fused multiply-adds are written out, so that an element gets the same bits in every loop.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
+
+add_library(gradkeel_cpu STATIC
+  csrc/cpu/dispatch.cpp csrc/cpu/measure.cpp csrc/cpu/step.cpp csrc/cpu/threads.cpp)
+target_link_libraries(gradkeel_cpu PUBLIC ${CMAKE_DL_LIBS})
+
+# Instruction-set flags reach this one file only, so that the rest runs on any processor.
+function(add_kernels name)
+  add_library(kernels_${name} OBJECT csrc/cpu/kernels.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE GK_ISA=${name})
+  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  target_sources(gradkeel_cpu PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  add_kernels(baseline)
+  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_kernels(neon)
+else()
+  message(FATAL_ERROR "gradkeel has kernels for x86-64 and AArch64, not ${CMAKE_SYSTEM_PROCESSOR}.")
+endif()
+
+if(GRADKEEL_NATIVE_TESTS)
+  add_subdirectory(tests/native)
+else()
+  set(PYBIND11_FINDPYTHON ON)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_cpu NO_EXTRAS
+    csrc/bind/batch.cpp csrc/bind/cpu_module.cpp csrc/bind/tensor_reader.cpp)
+  target_link_libraries(_cpu PRIVATE gradkeel_cpu)
+  install(TARGETS _cpu DESTINATION gradkeel/_backends)
+endif()

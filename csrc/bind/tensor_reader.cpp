@@ -1,0 +1,109 @@
+#include "bind/tensor_reader.h"
+
+#include <stdexcept>
+
+namespace gradkeel {
+namespace {
+
+std::optional<DType> to_dtype(const dlpack::Tensor& tensor) {
+  if (tensor.type_code != dlpack::kCodeFloat || tensor.type_lanes != 1) return std::nullopt;
+  if (tensor.type_bits == 32) return DType::kFloat32;
+  if (tensor.type_bits == 64) return DType::kFloat64;
+  return std::nullopt;
+}
+
+// Dense means that the dimensions can be ordered so that each stride spans all those before it.
+bool is_dense(const dlpack::Tensor& tensor, int64_t numel) {
+  for (int64_t spanned = 1; spanned < numel;) {
+    int32_t dim = tensor.ndim - 1;
+    while (dim >= 0 && (tensor.shape[dim] == 1 || tensor.strides[dim] != spanned)) --dim;
+    if (dim < 0) return false;
+    spanned *= tensor.shape[dim];
+  }
+  return true;
+}
+
+py::object call(const py::object& method, py::handle self) {
+  PyObject* result = PyObject_CallOneArg(method.ptr(), self.ptr());
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+}  // namespace
+
+bool TensorView::matches(const TensorView& other) const {
+  if (elements.dtype != other.elements.dtype || ndim != other.ndim) return false;
+  for (int32_t dim = 0; dim < ndim; ++dim) {
+    if (shape[dim] != other.shape[dim]) return false;
+    if (numel > 0 && shape[dim] > 1 && strides[dim] != other.strides[dim]) return false;
+  }
+  return true;
+}
+
+TensorReader::TensorReader() {
+  const py::module_ torch = py::module_::import("torch");
+  tensor_type_ = torch.attr("Tensor");
+  parameter_type_ = torch.attr("nn").attr("Parameter");
+  default_dispatch_ = tensor_type_.attr("__torch_dispatch__");
+  is_neg_ = tensor_type_.attr("is_neg");
+  storage_offset_ = tensor_type_.attr("storage_offset");
+  increment_version_ = torch.attr("autograd").attr("graph").attr("increment_version");
+  const py::capsule capsule = tensor_type_.attr("__dlpack_c_exchange_api__");
+  api_ = capsule.get_pointer<dlpack::ExchangeApi>();
+  if (api_->major_version != dlpack::kMajorVersion || api_->export_borrowed == nullptr) {
+    throw std::runtime_error("this torch has a DLPack interface that gradkeel does not know");
+  }
+}
+
+const TensorReader& TensorReader::instance() {
+  // Never destroyed: its Python objects must not be released after the interpreter has gone.
+  static const TensorReader* reader = new TensorReader;
+  return *reader;
+}
+
+// A subclass that intercepts operators may keep its values anywhere, or nowhere.
+bool TensorReader::is_plain(py::handle tensor) const {
+  const py::handle type = py::type::handle_of(tensor);
+  if (type.is(tensor_type_) || type.is(parameter_type_)) return true;
+  return py::isinstance(tensor, tensor_type_) &&
+         default_dispatch_.is(type.attr("__torch_dispatch__"));
+}
+
+// A view into freed storage has the address null + offset. Only a low address can be one.
+bool TensorReader::is_freed(py::handle tensor, const dlpack::Tensor& exported) const {
+  const uint64_t address = reinterpret_cast<uintptr_t>(exported.data) + exported.byte_offset;
+  if (address >= uint64_t{1} << 42) return false;
+  const auto offset = call(storage_offset_, tensor).cast<uint64_t>();
+  return address <= offset * (exported.type_bits / 8);
+}
+
+std::optional<TensorView> TensorReader::read_memory(py::handle tensor) const {
+  if (!is_plain(tensor)) return std::nullopt;
+  dlpack::Tensor exported;
+  if (api_->export_borrowed(tensor.ptr(), &exported) != 0) {
+    PyErr_Clear();  // sparse, meta and the like: the caller takes another path
+    return std::nullopt;
+  }
+  const std::optional<DType> dtype = to_dtype(exported);
+  if (!dtype || exported.device_type != dlpack::kDeviceCpu) return std::nullopt;
+  int64_t numel = 1;
+  for (int32_t dim = 0; dim < exported.ndim; ++dim) numel *= exported.shape[dim];
+  if (numel > 0 && (!is_dense(exported, numel) || is_freed(tensor, exported))) return std::nullopt;
+  void* data = static_cast<char*>(exported.data) + exported.byte_offset;
+  return TensorView{{data, *dtype}, numel, exported.ndim, exported.shape, exported.strides};
+}
+
+std::optional<TensorView> TensorReader::read(py::handle tensor) const {
+  const std::optional<TensorView> view = read_memory(tensor);
+  // A lazily negated view exports the memory of its opposite.
+  if (!view || call(is_neg_, tensor).ptr() == Py_True) return std::nullopt;
+  return view;
+}
+
+double* TensorReader::read_doubles(py::handle tensor, int64_t numel) const {
+  const std::optional<TensorView> view = read_memory(tensor);
+  if (!view || view->elements.dtype != DType::kFloat64 || view->numel != numel) return nullptr;
+  return static_cast<double*>(view->elements.data);
+}
+
+}  // namespace gradkeel

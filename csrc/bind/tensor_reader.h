@@ -1,0 +1,54 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <optional>
+
+#include "bind/dlpack.h"
+#include "cpu/dtype.h"
+
+namespace gradkeel {
+
+namespace py = pybind11;
+
+// A tensor whose elements fill one stretch of memory, in any order of dimensions. Shape and
+// strides are borrowed: use them before any Python code runs.
+struct TensorView {
+  Elements elements;
+  int64_t numel;
+  int32_t ndim;
+  const int64_t* shape;
+  const int64_t* strides;
+
+  // Whether both have the same type and hold the same index at the same offset.
+  bool matches(const TensorView& other) const;
+};
+
+// Gets raw pointers from torch tensors. Without libtorch, every safety check is ours.
+class TensorReader {
+ public:
+  static const TensorReader& instance();
+
+  // A view of `tensor`, if a kernel can safely use its memory as it is.
+  std::optional<TensorView> read(py::handle tensor) const;
+
+  // As read(), for the optimizer's own scalars: `numel` float64 values, or null.
+  double* read_doubles(py::handle tensor, int64_t numel) const;
+
+  // Tells autograd that these tensors were changed in place.
+  void mark_written(const py::list& tensors) const { increment_version_(tensors); }
+
+ private:
+  TensorReader();
+
+  bool is_plain(py::handle tensor) const;
+  bool is_freed(py::handle tensor, const dlpack::Tensor& exported) const;
+  std::optional<TensorView> read_memory(py::handle tensor) const;
+
+  py::object tensor_type_, parameter_type_, default_dispatch_, is_neg_, storage_offset_;
+  py::object increment_version_;
+  const dlpack::ExchangeApi* api_;
+};
+
+}  // namespace gradkeel

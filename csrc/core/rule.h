@@ -1,0 +1,108 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+#include "core/element.h"
+#include "core/magnitudes.h"
+
+// The per-tensor part of BGE-Adam: from a gradient's magnitudes to the element coefficients.
+namespace gradkeel {
+
+// One parameter group's settings. The order is that of Rule in _backends/rule.py.
+struct Rule {
+  double lr, beta1, beta2, eps, weight_decay;
+  double entropy_scaling, beta1_adaptation, beta2_adaptation, min_entropy;
+  bool centered, bias_correction, entropy_weighting, adaptive_parameters, maximize;
+  int64_t history_size;
+};
+
+// One tensor's float64 state: state["step"] and state["entropy_state"].
+struct Scalars {
+  static constexpr int64_t kHeaderSize = 3;
+
+  double* step;
+  double* entropy_state;
+
+  double& mean_entropy() const { return entropy_state[0]; }  // negative until first measured
+  double& beta1_product() const { return entropy_state[1]; }
+  double& beta2_product() const { return entropy_state[2]; }
+  double* history() const { return entropy_state + kHeaderSize; }
+};
+
+// A gradient too small to have an entropy leaves its tensor alone, unless the rule is AdamW's.
+inline bool is_negligible(const Rule& rule, double clipped_l1) {
+  const bool uses_entropy = rule.entropy_weighting || rule.adaptive_parameters;
+  return uses_entropy && (clipped_l1 < rule.eps || clipped_l1 == 0);
+}
+
+// Counts the step, records the entropy, and returns the signal h that moves the betas.
+inline double record_entropy(const Rule& rule, Scalars state, double entropy, int64_t numel) {
+  if (rule.history_size > 0) {
+    state.history()[static_cast<int64_t>(*state.step) % rule.history_size] = entropy;
+  }
+  *state.step += 1;
+  const double normalized = entropy / std::log(static_cast<double>(std::max<int64_t>(numel, 2)));
+  if (*state.step == 1 || state.mean_entropy() < 0) state.mean_entropy() = normalized;
+  const double surprise = normalized - state.mean_entropy();
+  state.mean_entropy() += surprise * std::max(1 / *state.step, 0.01);
+  return rule.centered ? surprise : entropy;
+}
+
+inline double adapt_beta(const Rule& rule, double beta, double change, double low, double high) {
+  if (!rule.adaptive_parameters) return beta;
+  if (rule.centered) {
+    low = std::min(low, beta);
+    high = std::max(high, beta);
+  }
+  return std::clamp(beta * (1 + change), low, high);
+}
+
+inline double bias_correction(const Rule& rule, double beta, double product, double step) {
+  if (!rule.bias_correction) return 1;
+  return 1 - (rule.centered && rule.adaptive_parameters ? product : std::pow(beta, step));
+}
+
+struct Plan {
+  Coefficients<double> coefficients;
+  Regime regime;
+};
+
+// Advances the tensor's scalars by one step and plans its update in arithmetic of type T.
+// `grad` is finite and not yet scaled by `clip`.
+template <class T>
+Plan advance(const Rule& rule, Scalars state, const Magnitudes& grad, int64_t numel, double clip) {
+  const double entropy = std::max(grad.entropy(numel), rule.min_entropy);
+  const double signal = record_entropy(rule, state, entropy, numel);
+  const double beta1 = adapt_beta(rule, rule.beta1, rule.beta1_adaptation * signal, 0.1, 0.99);
+  const double beta2 = adapt_beta(rule, rule.beta2, -rule.beta2_adaptation * signal, 0.9, 0.9999);
+  state.beta1_product() *= beta1;
+  state.beta2_product() *= beta2;
+  const double c1 = bias_correction(rule, beta1, state.beta1_product(), *state.step);
+  const double root_c2 = std::sqrt(bias_correction(rule, beta2, state.beta2_product(), *state.step));
+
+  const bool huge = grad.norm >= kGradientLimit<T>;
+  const double scaling = rule.entropy_weighting ? rule.entropy_scaling : 0;
+  const double largest = std::numeric_limits<T>::max();
+
+  Coefficients<double> c;
+  c.prescale = huge ? 1 / kGradientLimit<T> : 1;
+  c.gain = (rule.maximize ? -clip : clip) / c.prescale;
+  c.falloff = scaling == 0 ? 0 : -std::min(scaling / (grad.l1 * c.prescale), largest);
+  c.beta1 = beta1;
+  c.one_minus_beta1 = 1 - beta1;
+  c.beta2 = beta2;
+  c.one_minus_beta2 = 1 - beta2;
+  c.step_size = rule.lr * root_c2 / c1;
+  // The floor stands in for a second moment that has underflowed, which matters at eps = 0.
+  c.eps = std::max(rule.eps * root_c2, 1 / kGradientLimit<T>);
+  c.decay = rule.lr * rule.weight_decay;
+
+  // No element exceeds the norm, so this bounds every weight's exponent.
+  const bool ordinary = !huge && -c.falloff * grad.norm <= kNearZero;
+  return {c, ordinary ? Regime::kOrdinary : Regime::kAny};
+}
+
+}  // namespace gradkeel

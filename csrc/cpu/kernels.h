@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/element.h"
+#include "cpu/dtype.h"
+
+// What each instruction set provides. The kernels work on one stretch of dense memory, in the
+// arithmetic of its type; their callers deal with threads and with sums that left its range.
+namespace gradkeel {
+
+struct MagnitudeSums {
+  double l1, squares, l1_log2;
+};
+
+struct DeviationSums {
+  double pivot, sum, squares;  // of x - pivot
+};
+
+struct SummarySums {
+  MagnitudeSums magnitudes;
+  double sum, min, max;
+  int64_t zeros;
+};
+
+// Elements to update, or none.
+struct UpdateSpan {
+  void* param = nullptr;
+  const void* grad = nullptr;
+  void* exp_avg = nullptr;
+  void* exp_avg_sq = nullptr;
+  int64_t size = 0;
+  const Coefficients<double>* coefficients = nullptr;
+  Regime regime = Regime::kOrdinary;
+};
+
+struct Kernels {
+  // Sums `size` elements at `grad`, and carries out an unrelated update of any length in the
+  // same loop, whose memory traffic hides the arithmetic. Neither result depends on the other.
+  MagnitudeSums (*sum_and_update)(const void* grad, int64_t size, const UpdateSpan& update);
+  SummarySums (*summarize)(const void* data, int64_t size);
+  DeviationSums (*deviations)(const void* data, int64_t size, double pivot);
+};
+
+struct KernelTable {
+  Kernels by_dtype[kDTypeCount];
+};
+
+}  // namespace gradkeel

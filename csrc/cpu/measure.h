@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/chunking.h"
+#include "core/magnitudes.h"
+#include "core/summary.h"
+#include "cpu/dtype.h"
+#include "cpu/kernels.h"
+#include "cpu/threads.h"
+
+// Statistics that hold for any values, from kernels that hold for ordinary ones.
+namespace gradkeel {
+
+struct DenseTensor {
+  Elements elements;
+  int64_t numel = 0;
+};
+
+// The magnitudes of one chunk. `alongside`, of the same type, is carried out on the way.
+Magnitudes measure_chunk(Elements values, Range chunk, const UpdateSpan& alongside = {});
+
+std::vector<Summary> summarize(const std::vector<DenseTensor>& tensors, const ThreadPool& pool);
+
+}  // namespace gradkeel

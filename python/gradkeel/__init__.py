@@ -1,0 +1,10 @@
+"""Know that your gradients are sound, at no cost in speed."""
+
+from importlib.metadata import version as _version
+
+from gradkeel._errors import GradkeelWarning, NonFiniteGradientError
+from gradkeel.optim import BGEAdam
+from gradkeel.stats import tensor_stats
+
+__all__ = ["BGEAdam", "GradkeelWarning", "NonFiniteGradientError", "tensor_stats"]
+__version__ = _version("gradkeel")

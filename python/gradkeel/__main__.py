@@ -1,0 +1,3 @@
+from gradkeel.cli import main
+
+raise SystemExit(main())

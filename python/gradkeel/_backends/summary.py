@@ -1,0 +1,53 @@
+"""The figures of tensor_stats, from the kernels where they apply and from torch elsewhere."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradkeel._backends import native
+from gradkeel._backends.plain import measure, to_float, unit_scale
+from gradkeel._backends.tensors import arithmetic_dtype, is_plain
+
+# In the order that csrc/bind/cpu_module.cpp writes them.
+FIGURES = ("norm", "l1", "mean", "std", "min", "max", "entropy", "zeros", "nonfinite")
+
+
+def summarize_one(tensor: Tensor) -> NDArray[np.float64]:
+    """Return the figures of a checked tensor that the kernels cannot read as it is."""
+    if not (is_plain(tensor) and tensor.device.type == "cpu"):
+        return summarize_plain(tensor)
+    dense = torch.empty_like(tensor, dtype=arithmetic_dtype(tensor.dtype)).copy_(tensor.detach())
+    table, _ = native.summarize((dense,))
+    return table[:, 0]
+
+
+@torch.no_grad()
+def summarize_plain(tensor: Tensor) -> NDArray[np.float64]:
+    """Return the figures of a tensor from torch operations."""
+    if tensor.numel() == 0:
+        return np.array([0, 0, math.nan, math.nan, math.nan, math.nan, 0, 0, 0])
+    values = tensor.to(arithmetic_dtype(tensor.dtype))
+    magnitudes = measure(values)
+    scale = unit_scale(magnitudes.peak, values.dtype)
+    scaled = values * scale
+    pivot = scaled.mean()
+    # The mean is rounded to the values' type: what it missed shows in the deviations.
+    deviations = scaled - pivot
+    offset = to_float(deviations.mean()) if math.isfinite(magnitudes.peak) else 0.0
+    variance = max(to_float(deviations.square().mean()) - offset**2, 0.0)
+    return np.array(
+        [
+            magnitudes.norm,
+            magnitudes.l1,
+            (to_float(pivot) + offset) / scale,
+            math.sqrt(variance) / scale,
+            to_float(values.min()),
+            to_float(values.max()),
+            magnitudes.entropy,
+            to_float((values == 0).sum()),
+            to_float((~values.isfinite()).sum()),
+        ]
+    )

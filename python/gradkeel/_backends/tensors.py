@@ -1,0 +1,66 @@
+"""What kind of tensor this is, and whether a kernel can have it."""
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+KERNEL_DTYPES = (torch.float32, torch.float64)
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the type that sums and moments of such values are kept in."""
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize <= 4 else torch.float64
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's values are in its own storage, unlike a wrapper subclass's."""
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not torch._is_functional_tensor(tensor)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether the tensor is more than a shape, as meta and fake tensors are not."""
+    return not tensor.is_meta and not is_fake(tensor)
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether the tensor's storage was resized away, as sharding libraries do between uses."""
+    return (
+        tensor.numel() > 0
+        and is_plain(tensor)
+        and has_values(tensor)
+        and tensor.untyped_storage().nbytes() == 0
+    )
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two indices surely name the same element, as they do after expand()."""
+    return tensor.numel() > 0 and any(
+        size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def same_order(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors of one shape keep each element at the same offset."""
+    strides = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return a.numel() == 0 or all(size == 1 or first == second for size, first, second in strides)
+
+
+def dense_layout(tensor: Tensor) -> Tensor:
+    """Return a meta tensor with these strides, or with their order if they leave gaps."""
+    strided = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
+    return torch.empty_like(strided)
+
+
+def why_no_kernel(tensor: Tensor) -> str | None:
+    """Return what keeps the tensor from the native kernels in any layout, or None."""
+    if not is_plain(tensor):
+        return f"it is a {type(tensor).__name__} that keeps no values of its own"
+    if tensor.device.type != "cpu":
+        return f"it is on {tensor.device}"
+    if tensor.dtype not in KERNEL_DTYPES:
+        return f"it is {tensor.dtype}"
+    return None

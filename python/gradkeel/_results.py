@@ -1,0 +1,34 @@
+"""What all result objects share."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Result:
+    """A frozen record that converts to plain data."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields as plain Python values, with arrays as lists."""
+        return {
+            name: value.tolist() if isinstance(value, np.ndarray) else value
+            for name, value in dataclasses.asdict(self).items()
+        }
+
+    def to_json(self) -> str:
+        """Return the fields as strict JSON, where NaN and the infinities are strings."""
+        return json.dumps(_spell_nonfinite(self.to_dict()), allow_nan=False)
+
+
+def _spell_nonfinite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _spell_nonfinite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spell_nonfinite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value

@@ -1,0 +1,6 @@
+"""The BGE-Adam optimizer."""
+
+from gradkeel.optim._bge_adam import BGEAdam
+from gradkeel.optim._reports import EntropyStats, MemoryUsage, PerformanceStats
+
+__all__ = ["BGEAdam", "EntropyStats", "MemoryUsage", "PerformanceStats"]

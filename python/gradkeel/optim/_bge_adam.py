@@ -1,0 +1,289 @@
+"""The optimizer's public face."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradkeel._backends import native
+from gradkeel._backends.rule import HISTORY_START, State
+from gradkeel._backends.tensors import has_values, why_no_kernel
+from gradkeel.optim import _checkpoint
+from gradkeel.optim._reports import EntropyStats, MemoryUsage, PerformanceStats
+from gradkeel.optim._settings import Policy, read_policy, read_rule, read_rules, without_numpy
+from gradkeel.optim._skips import SkipLog
+from gradkeel.optim._state import MOMENTS
+from gradkeel.optim._step import run_step
+
+if TYPE_CHECKING:
+    from torch.optim.optimizer import ParamsT
+    from typing_extensions import Self
+
+_Loss = TypeVar("_Loss")
+
+
+class BGEAdam(Optimizer):
+    """AdamW whose betas follow the entropy of each gradient, with clipping and NaN protection.
+
+    For each tensor of ``n`` elements, with its own step count ``t``::
+
+        S = sum|g|                  if S < eps, the tensor and t are left alone
+        q = |g| / S                 H = max(-sum(q ln q), min_entropy)
+        h = H / ln(max(n, 2)) minus its running mean ("centered"), or H ("absolute")
+        b1 = clamp(beta1 * (1 + beta1_adaptation * h), 0.1, 0.99)
+        b2 = clamp(beta2 * (1 - beta2_adaptation * h), 0.9, 0.9999)
+        w = g * exp(-entropy_scaling * q)
+        m = b1*m + (1-b1)*w         v = b2*v + (1-b2)*w*w
+        p -= lr * (m/c1 / (sqrt(v/c2) + eps) + weight_decay * p)
+
+    The bias corrections ``c1`` and ``c2`` are one minus the running product of ``b1`` and of
+    ``b2`` ("centered"), or one minus their ``t``-th powers ("absolute"). With
+    ``entropy_weighting`` and ``adaptive_parameters`` both off, this is ``torch.optim.AdamW``.
+
+    Args:
+        params: Parameters, named parameters, or groups of them. Names appear in messages.
+        lr: The learning rate.
+        betas: The decay rates of both moments, before entropy moves them.
+        eps: Added to the denominator; also the smallest ``sum|g|`` that makes a step.
+        weight_decay: Decoupled, as in AdamW.
+        entropy_mode: ``"centered"`` widens the clamps to hold ``betas``. ``"absolute"`` pins
+            the betas at (0.99, 0.9) in all but tiny tensors, where training can diverge.
+        entropy_scaling: How much an element that dominates its gradient is damped.
+        beta1_adaptation: How far entropy raises the first beta.
+        beta2_adaptation: How far entropy lowers the second beta.
+        min_entropy: The floor of ``H``.
+        bias_correction: Off, ``c1 = c2 = 1``.
+        entropy_weighting: Off, ``w = g``.
+        adaptive_parameters: Off, the betas are used as given.
+        max_entropy_history: How many steps :meth:`entropy_stats` covers.
+        max_grad_norm: Step as if ``clip_grad_norm_`` had run over all groups. ``.grad`` is not
+            written, and :attr:`grad_norm` gives the norm.
+        nonfinite: What a NaN or inf gradient does: ``"skip_tensor"`` leaves its tensor alone,
+            ``"skip_step"`` leaves all (as does clipping), ``"raise"`` raises before any write.
+        maximize: Ascend instead of descending.
+        backend: ``"auto"`` uses native kernels where they apply and torch operations elsewhere;
+            ``"native"`` refuses to fall back; ``"torch"`` uses no kernel.
+        max_consecutive_skips: This many skipping steps in a row raise. None for no limit.
+
+    The last option, ``max_grad_norm``, ``nonfinite`` and ``backend`` hold for the whole
+    optimizer. All others may differ between groups.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = BGEAdam(model.named_parameters(), lr=1e-2, max_grad_norm=1.0)
+        >>> model(torch.ones(2, 4)).sum().backward()
+        >>> optimizer.step()
+        >>> round(optimizer.grad_norm, 3)
+        4.472
+    """
+
+    __module__ = "gradkeel"  # Pickles name the public path, which will not move.
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        *,
+        entropy_mode: Literal["centered", "absolute"] = "centered",
+        entropy_scaling: float = 0.1,
+        beta1_adaptation: float = 0.05,
+        beta2_adaptation: float = 0.05,
+        min_entropy: float = 1e-6,
+        bias_correction: bool = True,
+        entropy_weighting: bool = True,
+        adaptive_parameters: bool = True,
+        max_entropy_history: int = 100,
+        max_grad_norm: float | None = None,
+        nonfinite: Literal["skip_tensor", "skip_step", "raise"] = "skip_tensor",
+        maximize: bool = False,
+        backend: Literal["auto", "native", "torch"] = "auto",
+        max_consecutive_skips: int | None = 100,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "entropy_mode": entropy_mode,
+            "entropy_scaling": entropy_scaling,
+            "beta1_adaptation": beta1_adaptation,
+            "beta2_adaptation": beta2_adaptation,
+            "min_entropy": min_entropy,
+            "bias_correction": bias_correction,
+            "entropy_weighting": entropy_weighting,
+            "adaptive_parameters": adaptive_parameters,
+            "max_entropy_history": max_entropy_history,
+            "max_grad_norm": max_grad_norm,
+            "nonfinite": nonfinite,
+            "maximize": maximize,
+            "backend": backend,
+            "max_consecutive_skips": max_consecutive_skips,
+        }
+        read_rule(defaults)
+        read_policy([defaults])
+        super().__init__(params, defaults)
+        self._reset_counters()
+
+    @classmethod
+    def for_large_models(cls, params: ParamsT, **overrides: Any) -> Self:
+        """Return an optimizer with a low rate, strong decay and gentle adaptation."""
+        return cls(params, **_preset(0.05, 0.02, 50, lr=1e-4, weight_decay=0.1) | overrides)
+
+    @classmethod
+    def for_vision(cls, params: ParamsT, **overrides: Any) -> Self:
+        """Return an optimizer with moderate decay and stronger adaptation."""
+        return cls(params, **_preset(0.15, 0.08, 75, lr=2e-4, weight_decay=0.05) | overrides)
+
+    @classmethod
+    def for_high_performance(cls, params: ParamsT, **overrides: Any) -> Self:
+        """Return an optimizer with gentle adaptation and a short history. It steps no faster."""
+        return cls(params, **_preset(0.08, 0.03, 32) | overrides)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
+
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
+        """Update every parameter that has a gradient, and return the closure's result.
+
+        Raises:
+            NonFiniteGradientError: Under ``nonfinite="raise"``, or after too many skips in a row.
+            RuntimeError: A parameter, gradient or state cannot be stepped. Nothing was written.
+            ValueError: A hyperparameter was set to a bad value. Nothing was written.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        policy = read_policy(self.param_groups)
+        outcome = run_step(self.param_groups, self.state, policy)
+        self._steps += 1
+        self._grad_norm = outcome.grad_norm
+        self._backends = outcome.backends or self._backends
+        self._skips.record(outcome.nonfinite, self.param_groups, policy)
+        return loss
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The norm of all gradients at the last step, before any clipping. None before a step."""
+        return self._grad_norm
+
+    def entropy_stats(self) -> EntropyStats:
+        """Return the range and mean of ``H`` over each tensor's last ``max_entropy_history`` steps."""
+        scalars = [state.get("entropy_state") for state in self.state.values()]
+        rings = [s[HISTORY_START:].cpu() for s in scalars if s is not None and has_values(s)]
+        entropies = [value for ring in rings for value in ring.tolist() if value >= 0]
+        if not entropies:
+            return EntropyStats(None, None, None)
+        return EntropyStats(min(entropies), max(entropies), sum(entropies) / len(entropies))
+
+    def memory_usage(self) -> MemoryUsage:
+        """Return the size of the optimizer's state, which the first step allocates."""
+        states = {param: state for param, state in self.state.items() if state}
+        entries = [item for state in states.values() for item in state.items()]
+        return MemoryUsage(
+            tensors=len(states),
+            parameters=sum(param.numel() for param in states),
+            moment_bytes=sum(value.nbytes for key, value in entries if key in MOMENTS),
+            total_bytes=sum(value.nbytes for _, value in entries if isinstance(value, Tensor)),
+        )
+
+    def performance_stats(self) -> PerformanceStats:
+        """Return the counts of steps and skips, and what the steps run on."""
+        backends = set(self._backends) or {
+            "torch" if group["backend"] == "torch" or why_no_kernel(param) else "native"
+            for group in self.param_groups
+            for param in group["params"]
+        }
+        uses_kernels = "native" in backends
+        return PerformanceStats(
+            steps=self._steps,
+            skips=self._skips.total,
+            backend=backends.pop() if len(backends) == 1 else "mixed",
+            instruction_set=native.instruction_set() if uses_kernels else None,
+            threads=native.thread_count() if uses_kernels else torch.get_num_threads(),
+        )
+
+    def reset_state(self) -> None:
+        """Forget moments, step counts, entropy history and counters. Settings stay."""
+        self.state.clear()
+        self._reset_counters()
+
+    def _reset_counters(self) -> None:
+        self._steps = 0
+        self._skips = SkipLog()
+        self._grad_norm: float | None = None
+        self._backends: list[str] = []
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of parameters, after checking its settings."""
+        if isinstance(param_group, dict):
+            # The defaults may be out of date: a checkpoint can have changed these.
+            shared = self.param_groups[0] if self.param_groups else self.defaults
+            for name in Policy._fields:
+                param_group.setdefault(name, shared[name])
+            groups = [*self.param_groups, self.defaults | param_group]
+            read_rules(groups)
+            read_policy(groups)
+        super().add_param_group(param_group)
+        self.param_groups[-1][_checkpoint.VERSION_KEY] = _checkpoint.FORMAT_VERSION
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state in a form that ``torch.load(weights_only=True)`` accepts."""
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            group.update({name: without_numpy(value) for name, value in group.items()})
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a copy of state that BGEAdam or AdamW saved.
+
+        Settings come from the checkpoint, except ``backend`` and those that it lacks.
+
+        Raises:
+            ValueError: The state does not fit these parameters. Nothing was changed.
+        """
+        # Torch's loader would round and alias the state, so it gets the groups alone. As the
+        # innermost hooks, these two see what users' hooks made, and finish before users' look.
+        state: dict[Tensor, State] = {}
+
+        def set_state_aside(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            groups, fitted = _checkpoint.convert(saved, self.param_groups, list(self.defaults))
+            state.update(fitted)
+            return {"state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(set_state_aside),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        counters = (self._steps, self._grad_norm, self._skips.total, self._skips.consecutive)
+        return super().__getstate__() | {"counters": counters}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: value for key, value in state.items() if key != "counters"})
+        if "counters" in state:  # load_state_dict() comes here too, without them.
+            self._reset_counters()
+            self._steps, self._grad_norm, *skips = state["counters"]
+            self._skips = SkipLog(*skips)
+
+
+def _preset(scaling: float, adaptation: float, history: int, **others: float) -> dict[str, Any]:
+    return {
+        "entropy_scaling": scaling,
+        "beta1_adaptation": adaptation,
+        "beta2_adaptation": adaptation,
+        "max_entropy_history": history,
+        **others,
+    }

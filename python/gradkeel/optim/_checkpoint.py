@@ -1,0 +1,95 @@
+"""Turning a saved state dict, ours or AdamW's, into groups and state for an optimizer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from gradkeel._backends.rule import State
+from gradkeel._errors import warn
+from gradkeel.optim._parameters import ParameterFault, describe
+from gradkeel.optim._settings import Group, read_policy, read_rules
+from gradkeel.optim._state import check_state, fit_state
+
+# It is kept in every group, because torch.distributed.checkpoint drops top-level keys.
+VERSION_KEY = "format_version"
+FORMAT_VERSION = 1
+
+# These choose among torch's implementations, and change how its loader treats state.
+_TORCH_ONLY_KEYS = frozenset(
+    ("amsgrad", "foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
+)
+
+
+def convert(
+    saved: Mapping[str, Any], groups: Sequence[Group], settings: Sequence[str]
+) -> tuple[list[Group], dict[Tensor, State]]:
+    """Return the groups to load, and a copy of the state that fits the parameters of ``groups``.
+
+    Those of ``settings`` that the checkpoint lacks keep their values. Raises ValueError, having
+    changed nothing, if the checkpoint does not fit.
+    """
+    _check_outline(saved, groups)
+    pairs = list(zip(saved["param_groups"], groups, strict=True))
+    merged = [_merge_group(saved_group, group, settings) for saved_group, group in pairs]
+    read_policy(merged)
+
+    state = {}
+    for (saved_group, group), rule in zip(pairs, read_rules(merged), strict=True):
+        for key, param in zip(saved_group["params"], group["params"], strict=True):
+            saved_state = saved["state"].get(key, {})
+            try:
+                check_state(param, saved_state)
+            except ParameterFault as fault:
+                raise ValueError(f"cannot load {describe(groups, param)}: {fault}") from None
+            if saved_state:
+                state[param] = fit_state(param, saved_state, rule, copy=True)
+                state[param].pop("max_exp_avg_sq", None)
+    _warn_of_lost_settings(saved["param_groups"])
+    return merged, state
+
+
+def _check_outline(saved: Mapping[str, Any], groups: Sequence[Group]) -> None:
+    saved_groups = saved.get("param_groups")
+    if not (
+        isinstance(saved.get("state"), Mapping)
+        and isinstance(saved_groups, Sequence)
+        and all(isinstance(group, Mapping) and "params" in group for group in saved_groups)
+    ):
+        raise ValueError(
+            "this is not an optimizer's state dict, which has 'state' and 'param_groups': "
+            "pass what optimizer.state_dict() returned"
+        )
+    for group in saved_groups:
+        version = group.get(VERSION_KEY, FORMAT_VERSION)
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"the state has format version {version!r}, and this gradkeel reads version "
+                f"{FORMAT_VERSION}: upgrade gradkeel to load it"
+            )
+        if "betas" not in group:
+            raise ValueError("the state is not BGEAdam's or AdamW's: its groups have no 'betas'")
+    saved_sizes = [len(group["params"]) for group in saved_groups]
+    sizes = [len(group["params"]) for group in groups]
+    if saved_sizes != sizes:
+        raise ValueError(
+            f"the state has parameter groups of sizes {saved_sizes}, but this optimizer has "
+            f"{sizes}: build it with the same groups as the one that was saved"
+        )
+
+
+def _merge_group(saved: Group, current: Group, settings: Sequence[str]) -> Group:
+    merged = {name: current[name] for name in settings if name in current} | saved
+    # The back end suits this machine, not the one that saved.
+    merged |= {"backend": current["backend"], VERSION_KEY: FORMAT_VERSION}
+    return {name: value for name, value in merged.items() if name not in _TORCH_ONLY_KEYS}
+
+
+def _warn_of_lost_settings(saved_groups: Sequence[Group]) -> None:
+    if any(group.get("amsgrad") for group in saved_groups):
+        warn("the loaded state used amsgrad, which BGEAdam lacks: it carries on from exp_avg_sq")
+    if any(
+        group.get("weight_decay") and not group.get("decoupled_weight_decay", True)
+        for group in saved_groups
+    ):
+        warn("the loaded state used an L2 penalty: BGEAdam decouples weight_decay, as AdamW does")

@@ -1,0 +1,71 @@
+"""Naming parameters, and refusing those that cannot be stepped."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradkeel._backends.tensors import is_freed, overlaps_itself, why_no_kernel
+from gradkeel.optim._settings import Group
+
+_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+class ParameterFault(Exception):
+    """What is wrong with a parameter and the remedy. The catcher adds the name, which is slow."""
+
+
+def describe(groups: Sequence[Group], param: Tensor) -> str:
+    """Return the parameter's name if it was given one, or else its place and shape."""
+    group_index, index = next(
+        (group_index, index)
+        for group_index, group in enumerate(groups)
+        for index, candidate in enumerate(group["params"])
+        if candidate is param
+    )
+    names = groups[group_index].get("param_names", ())
+    if index < len(names):
+        return f"parameter {names[index]!r}"
+    return f"parameter {index} of group {group_index} (shape {tuple(param.shape)})"
+
+
+def check_steppable(param: Tensor, grad: Tensor) -> None:
+    """Raise ParameterFault unless some back end can step the parameter on this gradient."""
+    if param.layout != torch.strided:
+        raise ParameterFault(f"it is sparse ({param.layout}): store it with to_dense()")
+    if grad.layout != torch.strided:
+        raise ParameterFault(
+            "its gradient is sparse: build the layer with sparse=False, or give this parameter "
+            "to torch.optim.SparseAdam"
+        )
+    if param.is_complex() or grad.is_complex():
+        raise ParameterFault(
+            "it or its gradient is complex: keep it as a real parameter and use "
+            "torch.view_as_complex() in the model, or give it to torch.optim.AdamW"
+        )
+    if param.dtype not in _DTYPES:
+        raise ParameterFault(f"it is {param.dtype}: convert it with float(), or freeze it")
+    if grad.shape != param.shape or grad.device != param.device:
+        raise ParameterFault(
+            f"it is {tuple(param.shape)} on {param.device}, but its gradient is "
+            f"{tuple(grad.shape)} on {grad.device}: set .grad to None after replacing .data"
+        )
+    if is_freed(param) or is_freed(grad):
+        raise ParameterFault("its storage or its gradient's was freed: restore it before step()")
+    if overlaps_itself(param):
+        raise ParameterFault("its elements share memory, as after expand(): use a clone() of it")
+
+
+def takes_kernel(param: Tensor, grad: Tensor, backend: str) -> bool:
+    """Whether the kernels step this parameter. Raises ParameterFault if they must but cannot."""
+    if backend == "torch":
+        return False
+    obstacle = why_no_kernel(param)
+    if obstacle is None and (grad_obstacle := why_no_kernel(grad)):
+        obstacle = f"of its gradient: {grad_obstacle}"
+    if obstacle is not None and backend == "native":
+        raise ParameterFault(
+            f"backend='native' has no kernel for it, because {obstacle}. Pass backend='auto' to "
+            "step it with torch operations"
+        )
+    return obstacle is None

@@ -1,0 +1,95 @@
+"""tensor_stats and its result."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradkeel._backends import native
+from gradkeel._backends.summary import FIGURES, summarize_one
+from gradkeel._backends.tensors import has_values, is_freed
+from gradkeel._results import Result
+
+_MAX_PRINTED_ROWS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class TensorStats(Result):
+    """Arrays with one entry for each tensor.
+
+    Attributes:
+        norm: ``sqrt(sum(x**2))``.
+        l1: ``sum(|x|)``.
+        mean: The mean, NaN for an empty tensor, like the next three.
+        std: The population standard deviation, as from ``torch.std(x, correction=0)``.
+        min: The smallest value.
+        max: The largest value.
+        entropy: ``-sum(q * ln(q))`` with ``q = |x| / l1``; 0 where ``l1`` is.
+        zeros: How many elements are zero.
+        nonfinite: How many are NaN or infinite. They spread to the other figures as in torch.
+    """
+
+    norm: NDArray[np.float64]
+    l1: NDArray[np.float64]
+    mean: NDArray[np.float64]
+    std: NDArray[np.float64]
+    min: NDArray[np.float64]
+    max: NDArray[np.float64]
+    entropy: NDArray[np.float64]
+    zeros: NDArray[np.int64]
+    nonfinite: NDArray[np.int64]
+
+    def __str__(self) -> str:
+        count = len(self.norm)
+        lines = ["tensor" + "".join(f"{name:>11}" for name in FIGURES)]
+        for index in range(min(count, _MAX_PRINTED_ROWS)):
+            values = (getattr(self, name)[index].item() for name in FIGURES)
+            cells = (f"{x:>11.4g}" if isinstance(x, float) else f"{x:>11}" for x in values)
+            lines.append(f"{index:>6}" + "".join(cells))
+        if count > _MAX_PRINTED_ROWS:
+            lines.append(f"... and {count - _MAX_PRINTED_ROWS} more")
+        return "\n".join(lines)
+
+
+def tensor_stats(tensors: Iterable[Tensor]) -> TensorStats:
+    """Return nine figures for each tensor, from one read of its memory.
+
+    Dense float32 and float64 CPU tensors are read in place, all in one native call. Other CPU
+    tensors are copied first, one at a time, and other devices use torch operations.
+
+    Example:
+        >>> stats = tensor_stats([torch.tensor([3.0, -4.0, 0.0]), torch.ones(2, 2)])
+        >>> stats.norm
+        array([5., 2.])
+        >>> stats.zeros
+        array([1, 0])
+    """
+    if isinstance(tensors, Tensor):
+        raise TypeError("tensor_stats takes a list of tensors, not one: pass [tensor]")
+    tensors = tuple(tensors)
+    table, declined = native.summarize(tensors)
+    for index in declined:
+        _check(index, tensors[index])
+        table[:, index] = summarize_one(tensors[index])
+    norm, l1, mean, std, low, high, entropy = table[:-2]
+    zeros, nonfinite = table[-2:].astype(np.int64)
+    return TensorStats(norm, l1, mean, std, low, high, entropy, zeros, nonfinite)
+
+
+def _check(index: int, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        hint = ": leave out parameters that have no gradient" if tensor is None else ""
+        raise TypeError(f"tensors[{index}] is {type(tensor).__name__}, not a tensor{hint}")
+    if tensor.is_nested:
+        raise TypeError(f"tensors[{index}] is nested: pass the parts from its unbind()")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"tensors[{index}] is {tensor.layout}: pass its to_dense()")
+    if tensor.is_complex():
+        raise TypeError(f"tensors[{index}] is complex: pass torch.view_as_real() of it")
+    if tensor.is_quantized:
+        raise TypeError(f"tensors[{index}] is quantized: pass its dequantize()")
+    if not has_values(tensor) or is_freed(tensor):
+        raise ValueError(f"tensors[{index}] has no values: it is meta or fake, or was freed")

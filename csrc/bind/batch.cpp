@@ -22,12 +22,26 @@ struct Names {
   py::handle entropy_state = intern("entropy_state");
 };
 
+py::object own(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
+
 // dict.get(key), which never inserts into a defaultdict. None if `dict` is not one.
-py::handle lookup(py::handle dict, py::handle key) {
-  if (!PyDict_Check(dict.ptr())) return Py_None;
+py::object lookup(py::handle dict, py::handle key) {
+  if (!PyDict_Check(dict.ptr())) return py::none();
   PyObject* value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
   if (value == nullptr && PyErr_Occurred()) throw py::error_already_set();
-  return value ? value : Py_None;
+  return own(value ? value : Py_None);
+}
+
+// Looks up parameters in the optimizer's state. Hashing a tensor runs Python code, so this first
+// tries the next entry: state is usually in the order of the parameters.
+py::object lookup_in_order(py::handle state, py::handle param, Py_ssize_t& position) {
+  Py_ssize_t next = position;
+  PyObject *key, *value;
+  if (!PyDict_Next(state.ptr(), &next, &key, &value) || key != param.ptr()) {
+    return lookup(state, param);
+  }
+  position = next;
+  return own(value);
 }
 
 // The step indexes the history, so it must convert to a non-negative integer.
@@ -44,57 +58,76 @@ const Rule& Batch::keep_rule(const py::tuple& rule) {
   return rules_.back();
 }
 
-bool Batch::add_slot(const Rule& rule, py::handle param, py::handle values, py::handle grad,
-                     py::handle state) {
-  const TensorReader& reader = TensorReader::instance();
+Batch::Objects Batch::collect(py::handle param, py::handle values, py::handle grad,
+                              py::handle state) {
   const Names& names = Names::instance();
-  const auto keep = [&](py::handle tensor) -> py::handle {
-    return tensors_.emplace_back(py::reinterpret_borrow<py::object>(tensor));
-  };
+  return {own(param), own(values), own(grad), lookup(state, names.exp_avg),
+          lookup(state, names.exp_avg_sq), lookup(state, names.step),
+          lookup(state, names.entropy_state)};
+}
 
-  const std::optional<TensorView> layout = reader.read(keep(values));
-  if (!layout) return false;
-  const auto read_matching = [&](py::handle tensor, Elements& elements) {
-    const std::optional<TensorView> view = reader.read(keep(tensor));
-    if (!view || !view->matches(*layout)) return false;
-    elements = view->elements;
-    return true;
-  };
-
+bool Batch::add_slot(const Rule& rule, Objects& objects) {
+  const TensorReader& reader = TensorReader::instance();
   Slot slot;
+  slot.rule = &rule;
+  slot.scalars = {
+      reader.read_doubles(objects.step, 1),
+      reader.read_doubles(objects.entropy_state, Scalars::kHeaderSize + rule.history_size)};
+  if (!slot.scalars.step || !slot.scalars.entropy_state) return false;
+  __builtin_prefetch(slot.scalars.step);
+
+  const std::optional<TensorView> layout = reader.read(objects.values);
+  if (!layout) return false;
   slot.param = layout->elements;
   slot.numel = layout->numel;
-  slot.rule = &rule;
-  if (!read_matching(grad, slot.grad) ||
-      !read_matching(lookup(state, names.exp_avg), slot.exp_avg) ||
-      !read_matching(lookup(state, names.exp_avg_sq), slot.exp_avg_sq)) {
-    return false;
-  }
-  slot.scalars = {reader.read_doubles(keep(lookup(state, names.step)), 1),
-                  reader.read_doubles(keep(lookup(state, names.entropy_state)),
-                                      Scalars::kHeaderSize + rule.history_size)};
-  if (!slot.scalars.step || !slot.scalars.entropy_state || !is_step_count(*slot.scalars.step)) {
+  const auto read_matching = [&](py::handle tensor, Elements& elements) {
+    const std::optional<TensorView> view = reader.read(tensor);
+    if (view) elements = view->elements;
+    return view && view->matches(*layout);
+  };
+  if (!read_matching(objects.grad, slot.grad) || !read_matching(objects.exp_avg, slot.exp_avg) ||
+      !read_matching(objects.exp_avg_sq, slot.exp_avg_sq) || !is_step_count(*slot.scalars.step)) {
     return false;
   }
   slots_.push_back(slot);
-  params_.push_back(py::reinterpret_borrow<py::object>(param));
+  objects_.push_back(std::move(objects));
   return true;
 }
 
 py::list Batch::add_group(const py::tuple& rule, const py::list& params, py::handle state) {
+  // With many small tensors, the step's time goes to cache misses on torch's own objects. So
+  // each loop here fetches what a later turn will need.
+  constexpr size_t kAhead = 2;
+  std::vector<Objects> candidates;
+  candidates.reserve(params.size());
+  for (size_t index = 0; index < params.size(); ++index) {
+    if (index + kAhead < params.size()) {
+      TensorReader::prefetch(PyList_GET_ITEM(params.ptr(), index + kAhead));
+    }
+    const py::object param = params[index];
+    const py::object grad = param.attr(Names::instance().grad);
+    const py::object param_state = lookup_in_order(state, param, state_position_);
+    if (!grad.is_none()) candidates.push_back(collect(param, param, grad, param_state));
+  }
+
   const Rule& kept_rule = keep_rule(rule);
   py::list declined;
-  for (const py::handle param : params) {
-    const py::object grad = param.attr(Names::instance().grad);
-    if (grad.is_none()) continue;
-    if (!add_slot(kept_rule, param, param, grad, lookup(state, param))) declined.append(param);
+  for (size_t index = 0; index < candidates.size(); ++index) {
+    if (index + kAhead < candidates.size()) {
+      const Objects& later = candidates[index + kAhead];
+      for (const py::handle tensor : std::initializer_list<py::handle>{later.values, later.grad, later.exp_avg, later.exp_avg_sq, later.step, later.entropy_state}) {
+        TensorReader::prefetch(tensor);
+      }
+    }
+    if (!add_slot(kept_rule, candidates[index])) declined.append(candidates[index].param);
   }
   return declined;
 }
 
 bool Batch::add(const py::tuple& rule, py::handle param, py::handle values, py::handle grad,
                 py::handle state) {
-  return add_slot(keep_rule(rule), param, values, grad, state);
+  Objects objects = collect(param, values, grad, state);
+  return add_slot(keep_rule(rule), objects);
 }
 
 void Batch::measure() {
@@ -110,7 +143,7 @@ void Batch::update(double clip) {
   // Without this, a backward pass that saved the old weights would silently use the new ones.
   py::list written;
   for (size_t index = 0; index < slots_.size(); ++index) {
-    if (slots_[index].outcome == Outcome::kUpdated) written.append(params_[index]);
+    if (slots_[index].outcome == Outcome::kUpdated) written.append(objects_[index].param);
   }
   TensorReader::instance().mark_written(written);
 }
@@ -124,7 +157,7 @@ double Batch::norm() const {
 py::list Batch::nonfinite() const {
   py::list params;
   for (size_t index = 0; index < slots_.size(); ++index) {
-    if (!slots_[index].magnitudes.finite()) params.append(params_[index]);
+    if (!slots_[index].magnitudes.finite()) params.append(objects_[index].param);
   }
   return params;
 }

@@ -33,14 +33,19 @@ class Batch {
   py::list nonfinite() const;
 
  private:
+  // The Python objects behind a slot, kept alive while the GIL is released.
+  struct Objects {
+    py::object param, values, grad, exp_avg, exp_avg_sq, step, entropy_state;
+  };
+
+  static Objects collect(py::handle param, py::handle values, py::handle grad, py::handle state);
   const Rule& keep_rule(const py::tuple& rule);
-  bool add_slot(const Rule& rule, py::handle param, py::handle values, py::handle grad,
-                py::handle state);
+  bool add_slot(const Rule& rule, Objects& objects);
 
   std::vector<Slot> slots_;
-  std::vector<py::object> params_;  // one for each slot
-  std::vector<py::object> tensors_;  // kept alive while the GIL is released
+  std::vector<Objects> objects_;  // one for each slot
   std::deque<Rule> rules_;
+  Py_ssize_t state_position_ = 0;
 };
 
 }  // namespace gradkeel

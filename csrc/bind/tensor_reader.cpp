@@ -1,5 +1,6 @@
 #include "bind/tensor_reader.h"
 
+#include <cstring>
 #include <stdexcept>
 
 namespace gradkeel {
@@ -59,6 +60,15 @@ const TensorReader& TensorReader::instance() {
   // Never destroyed: its Python objects must not be released after the interpreter has gone.
   static const TensorReader* reader = new TensorReader;
   return *reader;
+}
+
+// The first field of a tensor object points to its C++ side. Were that to change, this would
+// only stop helping: a prefetch cannot fault.
+void TensorReader::prefetch(py::handle tensor) {
+  if (Py_TYPE(tensor.ptr())->tp_basicsize < Py_ssize_t{sizeof(PyObject) + sizeof(void*)}) return;
+  uintptr_t address;
+  std::memcpy(&address, tensor.ptr() + 1, sizeof address);
+  for (int line = 0; line < 4; ++line) __builtin_prefetch(reinterpret_cast<void*>(address + 64 * line));
 }
 
 // A subclass that intercepts operators may keep its values anywhere, or nowhere.

@@ -36,6 +36,9 @@ class TensorReader {
   // As read(), for the optimizer's own scalars: `numel` float64 values, or null.
   double* read_doubles(py::handle tensor, int64_t numel) const;
 
+  // Starts loading what read() will need.
+  static void prefetch(py::handle tensor);
+
   // Tells autograd that these tensors were changed in place.
   void mark_written(const py::list& tensors) const { increment_version_(tensors); }
 

@@ -26,11 +26,27 @@ GK_INLINE V exp_series(V x, double coefficient = 1) {
 
 inline constexpr double kNearZero = 1.0 / 160;
 
-// exp(x) for |x| <= kNearZero, within 1.5 ulp.
+// gain * exp(rate * x) for |rate * x| <= kNearZero, within 2 ulp, as a short polynomial in x.
 template <class V>
-GK_INLINE V exp_near_zero(V x) {
-  return exp_series<(kIsSingle<V> ? 2 : 5)>(x);
-}
+class ExpNearZero {
+ public:
+  GK_INLINE ExpNearZero(double gain, double rate) {
+    for (int power = 0; power <= kDegree; ++power) {
+      terms_[power] = V(gain);
+      gain *= rate * (1.0 / (power + 1));
+    }
+  }
+
+  GK_INLINE V operator()(V x) const {
+    V sum = terms_[kDegree];
+    for (int power = kDegree - 1; power >= 0; --power) sum = fma(sum, x, terms_[power]);
+    return sum;
+  }
+
+ private:
+  static constexpr int kDegree = kIsSingle<V> ? 2 : 5;
+  V terms_[kDegree + 1];
+};
 
 // exp(x) for x <= 0, within 2 ulp. It levels off just above the smallest normal number.
 template <class V>

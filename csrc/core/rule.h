@@ -8,7 +8,7 @@
 #include "core/element.h"
 #include "core/magnitudes.h"
 
-// The per-tensor part of BGE-Adam: from a gradient's magnitudes to the element coefficients.
+// The per-tensor part of BGE-Adam: from a gradient's magnitudes to the plan for its elements.
 namespace gradkeel {
 
 // One parameter group's settings. The order is that of Rule in _backends/rule.py.
@@ -65,11 +65,6 @@ inline double bias_correction(const Rule& rule, double beta, double product, dou
   return 1 - (rule.centered && rule.adaptive_parameters ? product : std::pow(beta, step));
 }
 
-struct Plan {
-  Coefficients<double> coefficients;
-  Regime regime;
-};
-
 // Advances the tensor's scalars by one step and plans its update in arithmetic of type T.
 // `grad` is finite and not yet scaled by `clip`.
 template <class T>
@@ -87,22 +82,21 @@ Plan advance(const Rule& rule, Scalars state, const Magnitudes& grad, int64_t nu
   const double scaling = rule.entropy_weighting ? rule.entropy_scaling : 0;
   const double largest = std::numeric_limits<T>::max();
 
-  Coefficients<double> c;
-  c.prescale = huge ? 1 / kGradientLimit<T> : 1;
-  c.gain = (rule.maximize ? -clip : clip) / c.prescale;
-  c.falloff = scaling == 0 ? 0 : -std::min(scaling / (grad.l1 * c.prescale), largest);
-  c.beta1 = beta1;
-  c.one_minus_beta1 = 1 - beta1;
-  c.beta2 = beta2;
-  c.one_minus_beta2 = 1 - beta2;
-  c.step_size = rule.lr * root_c2 / c1;
+  Plan plan;
+  plan.prescale = huge ? 1 / kGradientLimit<T> : 1;
+  plan.gain = (rule.maximize ? -clip : clip) / plan.prescale;
+  plan.falloff = scaling == 0 ? 0 : -std::min(scaling / (grad.l1 * plan.prescale), largest);
+  plan.beta1 = beta1;
+  plan.beta2 = beta2;
+  plan.step_size = rule.lr * root_c2 / c1;
   // The floor stands in for a second moment that has underflowed, which matters at eps = 0.
-  c.eps = std::max(rule.eps * root_c2, 1 / kGradientLimit<T>);
-  c.decay = rule.lr * rule.weight_decay;
-
-  // No element exceeds the norm, so this bounds every weight's exponent.
-  const bool ordinary = !huge && -c.falloff * grad.norm <= kNearZero;
-  return {c, ordinary ? Regime::kOrdinary : Regime::kAny};
+  plan.eps = std::max(rule.eps * root_c2, 1 / kGradientLimit<T>);
+  plan.decay = rule.lr * rule.weight_decay;
+  // The norm bounds every element. Within these limits the powers of `falloff` stay in range.
+  const bool moderate = grad.norm <= 0x1p20 && plan.falloff >= -0x1p40;
+  const bool near_one = -plan.falloff * grad.norm <= kNearZero;
+  plan.regime = moderate && near_one ? Regime::kOrdinary : Regime::kAny;
+  return plan;
 }
 
 }  // namespace gradkeel

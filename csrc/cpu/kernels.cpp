@@ -8,14 +8,20 @@
 namespace gradkeel::GK_ISA {
 namespace {
 
+// Loops advance by a cache line, whatever the width of a vector.
+template <class T>
+constexpr int64_t kLine = 64 / sizeof(T);
+
 // Sums move to float64 after this many vectors. A longer float32 sum loses digits.
-constexpr int64_t kBlockVectors = 32;
+constexpr int64_t kBlockVectors = 64;
 
-// The hardware prefetcher stops at every page, and one core needs many reads in flight.
-constexpr uintptr_t kPrefetchBytes = 2048;
-
+// The hardware prefetcher stops at every page. Large tensors all start at the same offset in a
+// page, so each of a loop's five streams looks ahead by its own distance, and they take turns
+// to wait for the next page.
+template <int stream>
 GK_INLINE void prefetch_ahead(const void* address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + kPrefetchBytes));
+  constexpr uintptr_t distance = 768 + 832 * stream;
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + distance));
 }
 
 GK_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -134,60 +140,75 @@ class Updater {
         grad_(static_cast<const T*>(span.grad)),
         exp_avg_(static_cast<T*>(span.exp_avg)),
         exp_avg_sq_(static_cast<T*>(span.exp_avg_sq)),
-        coefficients_(broadcast<V>(*span.coefficients)) {}
+        descent_(*span.plan) {}
 
-  // Updates one vector at `at`, or `count` elements if that is given.
+  GK_INLINE void line(int64_t at) const {
+    prefetch_ahead<0>(param_ + at);
+    prefetch_ahead<1>(exp_avg_ + at);
+    prefetch_ahead<2>(exp_avg_sq_ + at);
+    prefetch_ahead<3>(grad_ + at);
+#pragma GCC unroll 4
+    for (int64_t lane = 0; lane < kLine<T>; lane += V::kLanes) vector(at + lane);
+  }
+
+  GK_INLINE void range(int64_t at, int64_t end) const {
+    for (; at + kLine<T> <= end; at += kLine<T>) line(at);
+    for (; at < end; at += V::kLanes) vector(at, smaller(V::kLanes, end - at));
+  }
+
+ private:
+  // Updates a whole vector, or `count` elements if that is given.
   template <class... Count>
-  GK_INLINE void operator()(int64_t at, Count... count) const {
-    prefetch_ahead(param_ + at);
-    prefetch_ahead(grad_ + at);
-    prefetch_ahead(exp_avg_ + at);
-    prefetch_ahead(exp_avg_sq_ + at);
+  GK_INLINE void vector(int64_t at, Count... count) const {
     const V param = V::load(param_ + at, count...);
     const V grad = V::load(grad_ + at, count...);
     V exp_avg = V::load(exp_avg_ + at, count...);
     V exp_avg_sq = V::load(exp_avg_sq_ + at, count...);
-    const V updated = param - descent<regime>(param, grad, exp_avg, exp_avg_sq, coefficients_);
+    const V updated = param - descent_(param, grad, exp_avg, exp_avg_sq);
     exp_avg.store(exp_avg_ + at, count...);
     exp_avg_sq.store(exp_avg_sq_ + at, count...);
     updated.store(param_ + at, count...);
   }
 
- private:
   T* param_;
   const T* grad_;
   T* exp_avg_;
   T* exp_avg_sq_;
-  Coefficients<V> coefficients_;
+  Descent<regime, V> descent_;
 };
 
-struct Nothing {
-  GK_INLINE void operator()(int64_t) const {}
+struct NoUpdate {
+  GK_INLINE void line(int64_t) const {}
 };
 
-// Feeds `size` elements to the accumulator, and calls `alongside` with the offset of each vector
-// below `shared`, a whole number of vectors.
-template <class T, class Accumulator, class Alongside = Nothing>
+template <class T, class Accumulator>
+GK_INLINE void accumulate_line(Accumulator& accumulator, const T* line) {
+  prefetch_ahead<4>(line);
+#pragma GCC unroll 4
+  for (int64_t lane = 0; lane < kLine<T>; lane += Vec<T>::kLanes) {
+    accumulator.add(Vec<T>::load(line + lane));
+  }
+}
+
+// Feeds `size` elements to the accumulator, and updates the first `shared` elements, a whole
+// number of lines, alongside.
+template <class T, class Accumulator, class Update = NoUpdate>
 GK_INLINE auto accumulate(Accumulator accumulator, const T* data, int64_t size, int64_t shared = 0,
-                          const Alongside& alongside = {}) {
+                          const Update& update = {}) {
   constexpr int64_t lanes = Vec<T>::kLanes;
-  const int64_t whole = size - size % lanes;
+  const int64_t whole = size - size % kLine<T>;
   int64_t at = 0;
   while (at < whole) {
     const int64_t block_end = smaller(at + kBlockVectors * lanes, whole);
-    for (const int64_t shared_end = smaller(block_end, shared); at < shared_end; at += lanes) {
-      prefetch_ahead(data + at);
-      accumulator.add(Vec<T>::load(data + at));
-      alongside(at);
+    for (const int64_t shared_end = smaller(block_end, shared); at < shared_end; at += kLine<T>) {
+      accumulate_line(accumulator, data + at);
+      update.line(at);
     }
-    for (; at < block_end; at += lanes) {
-      prefetch_ahead(data + at);
-      accumulator.add(Vec<T>::load(data + at));
-    }
+    for (; at < block_end; at += kLine<T>) accumulate_line(accumulator, data + at);
     accumulator.end_block();
   }
-  if (at < size) {
-    accumulator.add_tail(data + at, size - at);
+  for (; at < size; at += lanes) {
+    accumulator.add_tail(data + at, smaller(lanes, size - at));
     accumulator.end_block();
   }
   return accumulator.result();
@@ -195,13 +216,10 @@ GK_INLINE auto accumulate(Accumulator accumulator, const T* data, int64_t size, 
 
 template <class T, Regime regime>
 MagnitudeSums sum_and_update_in(const T* grad, int64_t size, const UpdateSpan& span) {
-  constexpr int64_t lanes = Vec<T>::kLanes;
   const Updater<T, regime> update(span);
-  const int64_t end = span.size;
-  int64_t at = smaller(size, end) / lanes * lanes;
-  const MagnitudeSums sums = accumulate(MagnitudeAccumulator<T>(), grad, size, at, update);
-  for (; at + lanes <= end; at += lanes) update(at);
-  if (at < end) update(at, end - at);
+  const int64_t shared = smaller(size, span.size) / kLine<T> * kLine<T>;
+  const MagnitudeSums sums = accumulate(MagnitudeAccumulator<T>(), grad, size, shared, update);
+  update.range(shared, span.size);
   return sums;
 }
 
@@ -209,7 +227,7 @@ template <class T>
 MagnitudeSums sum_and_update(const void* data, int64_t size, const UpdateSpan& update) {
   const T* grad = static_cast<const T*>(data);
   if (update.size == 0) return accumulate(MagnitudeAccumulator<T>(), grad, size);
-  return update.regime == Regime::kOrdinary
+  return update.plan->regime == Regime::kOrdinary
              ? sum_and_update_in<T, Regime::kOrdinary>(grad, size, update)
              : sum_and_update_in<T, Regime::kAny>(grad, size, update);
 }

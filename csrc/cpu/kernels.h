@@ -30,8 +30,7 @@ struct UpdateSpan {
   void* exp_avg = nullptr;
   void* exp_avg_sq = nullptr;
   int64_t size = 0;
-  const Coefficients<double>* coefficients = nullptr;
-  Regime regime = Regime::kOrdinary;
+  const Plan* plan = nullptr;
 };
 
 struct Kernels {

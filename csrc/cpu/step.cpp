@@ -38,8 +38,7 @@ UpdateSpan span_of(const Slot& slot, const Plan& plan, Range range) {
           slot.exp_avg.at(range.begin),
           slot.exp_avg_sq.at(range.begin),
           range.size,
-          &plan.coefficients,
-          plan.regime};
+          &plan};
 }
 
 void update_range(const Slot& slot, const Plan& plan, Range range) {
@@ -47,10 +46,13 @@ void update_range(const Slot& slot, const Plan& plan, Range range) {
 }
 
 // Steps whole tensors on one thread. Each is measured inside the update loop of the one before,
-// which hides the arithmetic and leaves its gradient in cache for its own update.
+// which hides the arithmetic and leaves its gradient in cache for its own update. Largest
+// first, every tensor's sums fit inside the loop before.
 class Pipeline {
  public:
   void push(Slot& slot, double clip) {
+    __builtin_prefetch(slot.scalars.step);
+    __builtin_prefetch(slot.scalars.entropy_state);
     if (!slot.measured) measure_while_updating(slot);
     drain();
     if (const auto plan = plan_update(slot, clip)) {

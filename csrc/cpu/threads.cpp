@@ -63,17 +63,20 @@ const ThreadPool& torch_thread_pool() {
   return pool;
 }
 
-WorkQueue::WorkQueue(const std::vector<int64_t>& weights, int workers) : runs_(workers) {
+WorkQueue::WorkQueue(const std::vector<int64_t>& weights, int workers)
+    : runs_(workers), order_(weights.size()) {
+  std::iota(order_.begin(), order_.end(), size_t{0});
+  const auto heavier = [&](size_t a, size_t b) { return weights[a] > weights[b]; };
   const int64_t total = std::accumulate(weights.begin(), weights.end(), int64_t{0});
-  size_t item = 0;
+  size_t end = 0;
   int64_t assigned = 0;
   for (int worker = 0; worker < workers; ++worker) {
-    runs_[worker].next = item;
+    const size_t begin = end;
     const int64_t target = total * (worker + 1) / workers;
-    while (item < weights.size() && assigned + weights[item] / 2 <= target) {
-      assigned += weights[item++];
-    }
-    runs_[worker].end = item;
+    while (end < weights.size() && assigned + weights[end] / 2 <= target) assigned += weights[end++];
+    std::stable_sort(order_.begin() + begin, order_.begin() + end, heavier);
+    runs_[worker].next = begin;
+    runs_[worker].end = end;
   }
 }
 
@@ -81,8 +84,8 @@ std::optional<size_t> WorkQueue::claim(int worker) {
   for (size_t offset = 0; offset < runs_.size(); ++offset) {
     Run& run = runs_[(worker + offset) % runs_.size()];
     if (run.next.load(std::memory_order_relaxed) >= run.end) continue;
-    const size_t item = run.next.fetch_add(1, std::memory_order_relaxed);
-    if (item < run.end) return item;
+    const size_t position = run.next.fetch_add(1, std::memory_order_relaxed);
+    if (position < run.end) return order_[position];
   }
   return std::nullopt;
 }

@@ -28,7 +28,8 @@ class ThreadPool {
 const ThreadPool& torch_thread_pool();
 
 // Hands out the indices of weighted items. Each worker gets a run of equal weight, so that it
-// meets the same memory at every step, and then helps with what the others have left.
+// meets the same memory at every step, takes the heaviest of it first, and then helps with what
+// the others have left.
 class WorkQueue {
  public:
   WorkQueue(const std::vector<int64_t>& weights, int workers);
@@ -41,6 +42,7 @@ class WorkQueue {
     size_t end;
   };
   std::vector<Run> runs_;
+  std::vector<size_t> order_;
 };
 
 }  // namespace gradkeel

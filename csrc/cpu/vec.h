@@ -102,7 +102,7 @@ struct Vec {
   }
   GK_INLINE void store(T* to) const { std::memcpy(to, &raw, sizeof raw); }
 
-  // Fewer than kLanes elements; the other lanes hold `padding`.
+  // Up to kLanes elements; the other lanes hold `padding`.
   GK_INLINE static Vec load(const T* from, int64_t count, T padding = 0) {
     Raw lanes = padding - Raw{};
     std::memcpy(&lanes, from, count * sizeof(T));

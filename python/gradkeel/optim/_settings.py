@@ -1,9 +1,11 @@
 """Reading and checking the hyperparameters of parameter groups."""
 
+import functools
 import math
 import numbers
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,7 +13,26 @@ from gradkeel._backends.rule import Rule
 
 Group = dict[str, Any]
 
+_T = TypeVar("_T")
+_Reader = Callable[[Mapping[str, Any]], _T]
+
 MAX_HISTORY_SIZE = 1_000_000
+_IMMUTABLE = frozenset((float, int, bool, str, type(None)))
+# What a group holds for its Rule besides lr and betas.
+_STEADY_SETTINGS = (
+    "eps",
+    "weight_decay",
+    "entropy_scaling",
+    "beta1_adaptation",
+    "beta2_adaptation",
+    "min_entropy",
+    "entropy_mode",
+    "bias_correction",
+    "entropy_weighting",
+    "adaptive_parameters",
+    "maximize",
+    "max_entropy_history",
+)
 
 
 class Policy(NamedTuple):
@@ -28,13 +49,37 @@ class Policy(NamedTuple):
         return self.nonfinite != "skip_tensor" or self.max_grad_norm is not None
 
 
+def _remembering(names: Sequence[str]) -> Callable[[_Reader[_T]], _Reader[_T]]:
+    """Spare a reader its checks while ``names`` hold values that it has accepted before.
+
+    The checks would take longer than the update of a small model.
+    """
+    get_values = operator.itemgetter(*names)
+
+    def decorate(read: _Reader[_T]) -> _Reader[_T]:
+        @functools.lru_cache(maxsize=256, typed=True)
+        def read_values(*values: Any) -> _T:
+            return read(dict(zip(names, values, strict=True)))
+
+        @functools.wraps(read)
+        def reader(group: Mapping[str, Any]) -> _T:
+            values = get_values(group)
+            # A tensor can change in place.
+            return read_values(*values) if _IMMUTABLE.issuperset(map(type, values)) else read(group)
+
+        return reader
+
+    return decorate
+
+
 def read_rule(group: Mapping[str, Any]) -> Rule:
     """Return a group's settings as they are now: schedulers change them between steps."""
-    beta1, beta2 = _betas(group["betas"])
-    return Rule(
-        _nonnegative(group, "lr"),
-        beta1,
-        beta2,
+    return Rule._make((_nonnegative(group, "lr"), *_betas(group["betas"]), *_read_steady(group)))
+
+
+@_remembering(_STEADY_SETTINGS)
+def _read_steady(group: Mapping[str, Any]) -> tuple[float, ...]:
+    return (
         _nonnegative(group, "eps"),
         _nonnegative(group, "weight_decay"),
         _nonnegative(group, "entropy_scaling"),
@@ -64,7 +109,8 @@ def read_rules(groups: Sequence[Group]) -> list[Rule]:
 def read_policy(groups: Sequence[Group]) -> Policy:
     """Return the optimizer-wide settings, on which all groups must agree."""
     first = groups[0]
-    for index, group in enumerate(groups[1:], 1):
+    for index in range(1, len(groups)):
+        group = groups[index]
         for name in Policy._fields:
             if group[name] != first[name]:
                 raise ValueError(
@@ -72,15 +118,20 @@ def read_policy(groups: Sequence[Group]) -> Policy:
                     f"group 0 and {group[name]!r} in group {index}: pass it to BGEAdam itself, "
                     "or set it in every group"
                 )
-    max_norm = first["max_grad_norm"]
+    return _read_policy(first)
+
+
+@_remembering(Policy._fields)
+def _read_policy(group: Mapping[str, Any]) -> Policy:
+    max_norm = group["max_grad_norm"]
     if max_norm is not None and not _to_float(max_norm) > 0:
         raise ValueError(f"max_grad_norm must be above 0, or None not to clip; got {max_norm!r}")
-    has_skip_limit = first["max_consecutive_skips"] is not None
+    has_skip_limit = group["max_consecutive_skips"] is not None
     return Policy(
         None if max_norm is None else float(max_norm),
-        _choice(first, "nonfinite", ("skip_tensor", "skip_step", "raise")),
-        _count(first, "max_consecutive_skips", 1, math.inf) if has_skip_limit else None,
-        _choice(first, "backend", ("auto", "native", "torch")),
+        _choice(group, "nonfinite", ("skip_tensor", "skip_step", "raise")),
+        _count(group, "max_consecutive_skips", 1, math.inf) if has_skip_limit else None,
+        _choice(group, "backend", ("auto", "native", "torch")),
     )
 
 

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+NATIVE := $(shell find csrc -type f)
+CXX_SOURCES := $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h bench/*.cpp)
+
+.PHONY: demo test bench convergence lint format
+
+demo: $(VENV)/.gradkeel
+	$(BIN)/gradkeel demo $(ARGS)
+
+test: $(VENV)/.gradkeel $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+bench: $(VENV)/.gradkeel $(VENV)/.dev
+	$(BIN)/pytest bench --benchmark-quiet $(ARGS)
+
+convergence: $(VENV)/.gradkeel $(VENV)/.dev
+	$(BIN)/python bench/convergence.py $(ARGS)
+
+lint: $(VENV)/.gradkeel $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+$(VENV)/.build: requirements/build.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) -r requirements/build.txt
+	touch $@
+
+$(VENV)/.dev: requirements/dev.txt $(VENV)/.build
+	$(PIP) -r requirements/dev.txt
+	touch $@
+
+$(VENV)/.gradkeel: pyproject.toml CMakeLists.txt $(NATIVE) $(VENV)/.build
+	$(PIP) --no-build-isolation --config-settings=build-dir=$(VENV)/build --editable ".[all]"
+	touch $@

@@ -1,0 +1,66 @@
+"""Whole calls, beside their peers. Nothing here asserts a speed."""
+
+import pytest
+import torch
+from torch.optim import AdamW
+
+from gradkeel import BGEAdam, tensor_stats
+
+
+def transformer(vocabulary, context, width, depth):
+    norm = [(width,), (width,)]
+    attention = [(width, 3 * width), (3 * width,), (width, width), (width,)]
+    mlp = [(width, 4 * width), (4 * width,), (4 * width, width), (width,)]
+    return [(vocabulary, width), (context, width), *(norm + attention + norm + mlp) * depth, *norm]
+
+
+# Shapes, and how many rounds they are timed for.
+CASES = {
+    "GPT-2 124M": (transformer(50257, 1024, 768, 12), 25),
+    "5M transformer": (transformer(1024, 256, 256, 6), 200),
+    "1,000 x 1,024": ([(1024,)] * 1000, 60),
+    "one of 10k": ([(10_000,)], 3000),
+    "one of 100k": ([(100_000,)], 2000),
+}
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    shapes, rounds = CASES[request.param]
+    torch.manual_seed(0)
+    params = [torch.nn.Parameter(torch.randn(shape) * 0.02) for shape in shapes]
+    for param in params:
+        param.grad = torch.randn_like(param) * 1e-3
+    return request.param, params, rounds
+
+
+def test_step(case, race, traffic):
+    name, params, rounds = case
+    peers = {
+        "fused AdamW": AdamW(params, fused=True).step,
+        "foreach AdamW": AdamW(params, foreach=True).step,
+        "default AdamW": AdamW(params).step,
+        '`backend="torch"`': BGEAdam(params, backend="torch").step,
+        "memory traffic alone": traffic(params, read_first=False),
+        "the same, gradients read twice": traffic(params, read_first=True),
+    }
+    race("`BGEAdam.step()`", name, BGEAdam(params).step, peers, rounds)
+
+
+def test_clipped_step(case, race):
+    name, params, rounds = case
+    fused = AdamW(params, fused=True)
+
+    def clip_and_step():
+        torch.nn.utils.clip_grad_norm_(params, 1.0)
+        fused.step()
+
+    peers = {"`clip_grad_norm_` + fused AdamW": clip_and_step}
+    race("With `max_grad_norm`", name, BGEAdam(params, max_grad_norm=1.0).step, peers, rounds)
+
+
+def test_tensor_stats(case, race):
+    name, params, rounds = case
+    grads = [param.grad for param in params]
+    peers = {"`torch._foreach_norm`": lambda: torch._foreach_norm(grads)}
+    race("`tensor_stats`", name, lambda: tensor_stats(grads), peers, rounds)

@@ -1,0 +1,84 @@
+"""``gradkeel doctor``: what is installed, and whether the kernels are right on this machine."""
+
+import platform
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor
+
+from gradkeel import __version__
+from gradkeel._backends import native
+from gradkeel._backends.summary import summarize_plain
+from gradkeel.optim import BGEAdam
+
+_TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10}
+# Less than a vector, a ragged tail, and enough to be shared between threads.
+_SIZES = (3, 1001, 70_001)
+
+
+def run(console: Console) -> bool:
+    """Print the report. Return whether every kernel agrees with plain torch."""
+    available = native.available_instruction_sets()
+    facts = {
+        "gradkeel": __version__,
+        "torch": torch.__version__,
+        "numpy": np.__version__,
+        "Python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "back ends": "native (CPU, float32 and float64), torch (everything else)",
+        "instruction set": f"{native.instruction_set()} (available: {', '.join(available)})",
+        "threads": f"{native.thread_count()} (torch has {torch.get_num_threads()})",
+    }
+    for name, value in facts.items():
+        console.print(f"{name:<16} {value}")
+
+    checks = {
+        "step": _step_error,
+        "clipped step": partial(_step_error, max_grad_norm=1.0, entropy_mode="absolute"),
+        "tensor_stats": _stats_error,
+    }
+    table = Table("kernels", "type", *checks, title="Largest difference from plain torch")
+    healthy = True
+    for name in available:
+        for dtype, tolerance in _TOLERANCES.items():
+            with native.using_instruction_set(name):
+                errors = [check(dtype) for check in checks.values()]
+            healthy &= all(error <= tolerance for error in errors)
+            cells = (f"{'ok' if error <= tolerance else 'WRONG'} {error:.0e}" for error in errors)
+            table.add_row(name, str(dtype).removeprefix("torch."), *cells)
+    console.print(table)
+    console.print(
+        "All kernels agree with plain torch."
+        if healthy
+        else "Some kernels are wrong: set GRADKEEL_ISA to a sound one, or pass backend='torch'."
+    )
+    return healthy
+
+
+def _random_tensors(dtype: torch.dtype, seed: int) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(size, dtype=dtype, generator=generator) for size in _SIZES]
+
+
+def _step_error(dtype: torch.dtype, **settings: Any) -> float:
+    results = []
+    for backend in ("native", "torch"):
+        params = _random_tensors(dtype, seed=0)
+        optimizer = BGEAdam(params, lr=0.1, **settings | {"backend": backend})
+        for seed in range(1, 4):
+            for param, grad in zip(params, _random_tensors(dtype, seed), strict=True):
+                param.grad = grad
+            optimizer.step()
+        results.append(torch.cat(params))
+    return float((results[0] - results[1]).abs().max())
+
+
+def _stats_error(dtype: torch.dtype) -> float:
+    tensors = _random_tensors(dtype, seed=0)
+    table, _ = native.summarize(tuple(tensors))
+    expected = np.stack([summarize_plain(tensor) for tensor in tensors], axis=1)
+    return float(np.max(np.abs(table - expected) / np.maximum(np.abs(expected), 1)))

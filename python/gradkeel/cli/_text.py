@@ -1,0 +1,95 @@
+"""Reading a text file, however it was saved."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import charset_normalizer
+
+MAX_BYTES = 64 << 20
+
+# UTF-32 comes first: its little-endian mark starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_CODE_PAGES = [f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949, 950)] + ["gb18030"]
+_SAMPLE_SIZE = 1 << 16
+# Control characters that text has next to none of. Tabs, line ends and escapes are not among them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+
+
+class UnusableText(Exception):
+    """The text cannot be read or is of no use. The message is for the user."""
+
+
+class Text(NamedTuple):
+    content: str
+    source: str
+
+
+def python_documentation() -> Text:
+    """Return the language reference that ``help()`` shows."""
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:
+        raise UnusableText("this Python ships no documentation: pass --text FILE") from None
+    return Text("\n".join(topics[name] for name in sorted(topics)), "Python's documentation")
+
+
+def read_text(path: Path, encoding: str | None = None) -> Text:
+    """Return a file's text with plain line ends. The encoding is detected unless given."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UnusableText(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise UnusableText(f"{path} is over the limit of {MAX_BYTES >> 20} MiB: pass a part of it")
+
+    encoding = encoding or _detect_encoding(data)
+    try:
+        content = data.decode(encoding).removeprefix("\ufeff")
+    except LookupError:
+        raise UnusableText(f"{encoding!r} is not an encoding that Python knows") from None
+    except UnicodeError as error:
+        raise UnusableText(
+            f"{path} is not text in {encoding} ({error}): name its encoding with --encoding"
+        ) from None
+    sample = content[:_SAMPLE_SIZE]
+    if len(_CONTROLS.findall(sample)) > len(sample) / 100:
+        raise UnusableText(f"{path} looks like binary data, not text")
+    if not content.strip():
+        raise UnusableText(f"{path} is empty")
+    return Text(content.replace("\r\n", "\n").replace("\r", "\n"), f"{path} ({encoding})")
+
+
+def _detect_encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    # In UTF-16, spaces and line ends leave a zero in every other byte, whatever the script.
+    even, odd = data[:_SAMPLE_SIZE:2].count(0), data[1:_SAMPLE_SIZE:2].count(0)
+    if max(even, odd) > 2 * min(even, odd) + min(len(data), _SAMPLE_SIZE) / 200:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    try:
+        data.decode("utf-8")
+    except UnicodeDecodeError:
+        return _guess_legacy_encoding(data)
+    return "utf-8"
+
+
+def _guess_legacy_encoding(data: bytes) -> str:
+    candidates = [*_CODE_PAGES, "utf_16_le", "utf_16_be"]
+    matches = charset_normalizer.from_bytes(data, cp_isolation=candidates)
+    best = matches.best()
+    # Text with few accents fits many code pages equally well, and Western is the most common.
+    if best is None or any(
+        "cp1252" in match.could_be_from_charset and match.chaos <= best.chaos for match in matches
+    ):
+        return "cp1252"
+    return best.encoding

@@ -15,6 +15,7 @@ struct Names {
   }
   static py::handle intern(const char* text) { return PyUnicode_InternFromString(text); }
 
+  py::handle native = intern("native");
   py::handle grad = intern("grad");
   py::handle step = intern("step");
   py::handle exp_avg = intern("exp_avg");
@@ -52,10 +53,10 @@ bool is_step_count(double step) { return step >= 0 && step < 0x1p53; }
 const Rule& Batch::keep_rule(const py::tuple& rule) {
   const auto number = [&](int index) { return rule[index].cast<double>(); };
   const auto flag = [&](int index) { return rule[index].cast<bool>(); };
-  rules_.push_back({number(0), number(1), number(2), number(3), number(4), number(5), number(6),
+  rules_.push_front({number(0), number(1), number(2), number(3), number(4), number(5), number(6),
                     number(7), number(8), flag(9), flag(10), flag(11), flag(12), flag(13),
                     rule[14].cast<uint32_t>()});
-  return rules_.back();
+  return rules_.front();
 }
 
 Batch::Objects Batch::collect(py::handle param, py::handle values, py::handle grad,
@@ -94,7 +95,7 @@ bool Batch::add_slot(const Rule& rule, Objects& objects) {
   return true;
 }
 
-py::list Batch::add_group(const py::tuple& rule, const py::list& params, py::handle state) {
+py::list Batch::add_group(const py::tuple& rule, const py::tuple& params, py::handle state) {
   // With many small tensors, the step's time goes to cache misses on torch's own objects. So
   // each loop here fetches what a later turn will need.
   constexpr size_t kAhead = 2;
@@ -102,7 +103,7 @@ py::list Batch::add_group(const py::tuple& rule, const py::list& params, py::han
   candidates.reserve(params.size());
   for (size_t index = 0; index < params.size(); ++index) {
     if (index + kAhead < params.size()) {
-      TensorReader::prefetch(PyList_GET_ITEM(params.ptr(), index + kAhead));
+      TensorReader::prefetch(params[index + kAhead]);
     }
     const py::object param = params[index];
     const py::object grad = param.attr(Names::instance().grad);
@@ -130,12 +131,15 @@ bool Batch::add(const py::tuple& rule, py::handle param, py::handle values, py::
   return add_slot(keep_rule(rule), objects);
 }
 
-void Batch::measure() {
-  const py::gil_scoped_release unlocked;
-  gradkeel::measure(slots_, torch_thread_pool());
+py::tuple Batch::measure() {
+  {
+    const py::gil_scoped_release unlocked;
+    gradkeel::measure(slots_, torch_thread_pool());
+  }
+  return reading();
 }
 
-void Batch::update(double clip) {
+py::tuple Batch::update(double clip) {
   {
     const py::gil_scoped_release unlocked;
     gradkeel::update(slots_, clip, torch_thread_pool());
@@ -146,20 +150,18 @@ void Batch::update(double clip) {
     if (slots_[index].outcome == Outcome::kUpdated) written.append(objects_[index].param);
   }
   TensorReader::instance().mark_written(written);
+  return reading();
 }
 
-double Batch::norm() const {
+py::tuple Batch::reading() const {
   double norm = 0;
-  for (const Slot& slot : slots_) norm = merge_norms(norm, slot.magnitudes.norm);
-  return norm;
-}
-
-py::list Batch::nonfinite() const {
-  py::list params;
+  py::list nonfinite;
   for (size_t index = 0; index < slots_.size(); ++index) {
-    if (!slots_[index].magnitudes.finite()) params.append(objects_[index].param);
+    const Magnitudes& magnitudes = slots_[index].magnitudes;
+    norm = merge_norms(norm, magnitudes.norm);
+    if (!magnitudes.finite()) nonfinite.append(objects_[index].param);
   }
-  return params;
+  return py::make_tuple(norm, nonfinite, slots_.empty() ? Py_None : Names::instance().native);
 }
 
 }  // namespace gradkeel

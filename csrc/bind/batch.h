@@ -2,7 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include <deque>
+#include <forward_list>
 #include <vector>
 
 #include "cpu/step.h"
@@ -16,21 +16,15 @@ class Batch {
  public:
   // Takes the parameters that have a gradient and that a kernel can step as they are, with
   // their entries in the optimizer's `state`. Returns the others that have a gradient.
-  py::list add_group(const py::tuple& rule, const py::list& params, py::handle state);
+  py::list add_group(const py::tuple& rule, const py::tuple& params, py::handle state);
 
   // Takes one parameter by way of stand-ins for its values and gradient. Returns whether it could.
   bool add(const py::tuple& rule, py::handle param, py::handle values, py::handle grad,
            py::handle state);
 
-  size_t size() const { return slots_.size(); }
-
-  // Reads every gradient and writes nothing.
-  void measure();
-  void update(double clip);
-
-  // Of all gradients together, once measure() or update() has run.
-  double norm() const;
-  py::list nonfinite() const;
+  // Both return a Reading: see _backends/rule.py. measure() writes to no tensor.
+  py::tuple measure();
+  py::tuple update(double clip);
 
  private:
   // The Python objects behind a slot, kept alive while the GIL is released.
@@ -41,10 +35,11 @@ class Batch {
   static Objects collect(py::handle param, py::handle values, py::handle grad, py::handle state);
   const Rule& keep_rule(const py::tuple& rule);
   bool add_slot(const Rule& rule, Objects& objects);
+  py::tuple reading() const;
 
   std::vector<Slot> slots_;
   std::vector<Objects> objects_;  // one for each slot
-  std::deque<Rule> rules_;
+  std::forward_list<Rule> rules_;  // slots point into it
   Py_ssize_t state_position_ = 0;
 };
 

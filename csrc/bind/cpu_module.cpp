@@ -64,13 +64,10 @@ PYBIND11_MODULE(_cpu, module) {
 
   py::class_<Batch>(module, "Batch")
       .def(py::init<>())
-      .def("__len__", &Batch::size)
       .def("add_group", &Batch::add_group)
       .def("add", &Batch::add)
       .def("measure", &Batch::measure)
-      .def("update", &Batch::update)
-      .def("norm", &Batch::norm)
-      .def("nonfinite", &Batch::nonfinite);
+      .def("update", &Batch::update);
   module.def("summarize", &summarize_tensors);
   module.def("available_instruction_sets", &available_instruction_sets);
   module.def("instruction_set", &instruction_set);

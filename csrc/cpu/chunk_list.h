@@ -33,6 +33,7 @@ class ChunkList {
   // Computes read(chunk) for all chunks in parallel, then calls merge(tensor, result) in order.
   template <class Read, class Merge>
   void reduce(const ThreadPool& pool, Denormals denormals, Read read, Merge merge) const {
+    if (chunks_.empty()) return;
     std::vector<decltype(read(chunks_.front()))> results(chunks_.size());
     const int workers = pool.workers_for(numel_);
     WorkQueue work = queue(workers);

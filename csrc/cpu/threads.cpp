@@ -55,7 +55,8 @@ class TorchThreadPool : public ThreadPool {
 }  // namespace
 
 int ThreadPool::workers_for(int64_t elements) const {
-  return static_cast<int>(std::clamp<int64_t>(elements / kMinElementsPerWorker, 1, size()));
+  const int64_t wanted = elements / kMinElementsPerWorker;
+  return wanted < 2 ? 1 : static_cast<int>(std::min<int64_t>(wanted, size()));
 }
 
 const ThreadPool& torch_thread_pool() {
@@ -74,7 +75,8 @@ WorkQueue::WorkQueue(const std::vector<int64_t>& weights, int workers)
     const size_t begin = end;
     const int64_t target = total * (worker + 1) / workers;
     while (end < weights.size() && assigned + weights[end] / 2 <= target) assigned += weights[end++];
-    std::stable_sort(order_.begin() + begin, order_.begin() + end, heavier);
+    const auto first = order_.begin() + begin, last = order_.begin() + end;
+    if (!std::is_sorted(first, last, heavier)) std::stable_sort(first, last, heavier);
     runs_[worker].next = begin;
     runs_[worker].end = end;
   }

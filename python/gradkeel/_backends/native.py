@@ -14,7 +14,7 @@ from gradkeel._backends._cpu import (
     summarize,
     thread_count,
 )
-from gradkeel._backends.rule import Rule, State
+from gradkeel._backends.rule import Reading, Rule, State
 from gradkeel._backends.tensors import same_order
 
 __all__ = [
@@ -30,20 +30,17 @@ __all__ = [
 class NativeBatch:
     """The parameters that the kernels take in one step."""
 
-    name = "native"
+    __slots__ = ("_batch", "_write_backs")
 
     def __init__(self) -> None:
         self._batch = _cpu.Batch()
         self._write_backs: list[tuple[Tensor, Tensor]] = []
 
-    def __len__(self) -> int:
-        return len(self._batch)
-
     def add_group(
         self, rule: Rule, params: list[Tensor], state: Mapping[Tensor, State]
     ) -> list[Tensor]:
         """Take the parameters that need no preparing. Return the others that have a gradient."""
-        return self._batch.add_group(rule, params, state)
+        return self._batch.add_group(rule, tuple(params), state)
 
     def add(self, rule: Rule, param: Tensor, grad: Tensor, state: State) -> None:
         """Take a checked parameter, through copies where its layout or its gradient's differs."""
@@ -54,21 +51,15 @@ class NativeBatch:
         if values is not param:
             self._write_backs.append((param, values))
 
-    def measure(self) -> None:
-        self._batch.measure()
+    def measure(self) -> Reading:
+        return self._batch.measure()
 
-    def update(self, clip: float) -> None:
+    def update(self, clip: float) -> Reading:
         try:
-            self._batch.update(clip)
+            return self._batch.update(clip)
         finally:  # Ctrl-C arrives after the kernels, whose moments these copies must catch up with.
             for param, values in self._write_backs:
                 param.detach().copy_(values)
-
-    def norm(self) -> float:
-        return self._batch.norm()
-
-    def nonfinite(self) -> list[Tensor]:
-        return self._batch.nonfinite()
 
 
 def _laid_out_like(model: Tensor, tensor: Tensor) -> Tensor:

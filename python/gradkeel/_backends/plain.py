@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from gradkeel._backends.rule import HISTORY_START, Rule, State
+from gradkeel._backends.rule import HISTORY_START, Reading, Rule, State
 from gradkeel._backends.tensors import arithmetic_dtype, has_values
 
 _Number = TypeVar("_Number", int, float)
@@ -68,39 +68,33 @@ class _Slot:
 class PlainBatch:
     """The parameters that torch operations take in one step."""
 
-    name = "torch"
-
     def __init__(self) -> None:
         self._slots: list[_Slot] = []
-        self._measured = False
-
-    def __len__(self) -> int:
-        return len(self._slots)
+        self._reading: Reading | None = None
 
     def add(self, rule: Rule, param: Tensor, grad: Tensor, state: State) -> None:
         if has_values(param):
             self._slots.append(_Slot(rule, param, grad, state))
 
     @torch.no_grad()
-    def measure(self) -> None:
+    def measure(self) -> Reading:
         for slot in self._slots:
             slot.magnitudes = measure(slot.grad)
-        self._measured = True
+        self._reading = (
+            math.hypot(*(slot.magnitudes.norm for slot in self._slots)),
+            [slot.param for slot in self._slots if not math.isfinite(slot.magnitudes.l1)],
+            "torch" if self._slots else None,
+        )
+        return self._reading
 
     @torch.no_grad()
-    def update(self, clip: float) -> None:
-        if not self._measured:
-            self.measure()
+    def update(self, clip: float) -> Reading:
+        reading = self._reading or self.measure()
         for slot in self._slots:
             l1 = slot.magnitudes.l1
             if math.isfinite(l1) and not _is_negligible(slot.rule, l1 * clip):
                 _update(slot, clip)
-
-    def norm(self) -> float:
-        return math.hypot(*(slot.magnitudes.norm for slot in self._slots))
-
-    def nonfinite(self) -> list[Tensor]:
-        return [slot.param for slot in self._slots if not math.isfinite(slot.magnitudes.l1)]
+        return reading
 
 
 def _clamp(value: _Number, low: _Number, high: _Number) -> _Number:

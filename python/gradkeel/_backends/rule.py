@@ -1,10 +1,13 @@
-"""What every back end is given: a group's settings and a parameter's state."""
+"""What every back end is given, and what it gives back."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
 State = dict[str, Tensor]
+# What reading a batch's gradients found: their norm, the parameters whose gradient is not finite,
+# and the name of the back end if it had any. A plain tuple, because every step makes one.
+Reading = tuple[float, list[Tensor], str | None]
 
 # state["entropy_state"] holds the mean normalized entropy, the running products of both betas,
 # and then a ring of recent entropies.

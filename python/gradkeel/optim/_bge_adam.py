@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 
 from gradkeel._backends import native
 from gradkeel._backends.rule import HISTORY_START, State
+from gradkeel._backends.step_hooks import wrap_step
 from gradkeel._backends.tensors import has_values, why_no_kernel
 from gradkeel.optim import _checkpoint
 from gradkeel.optim._reports import EntropyStats, MemoryUsage, PerformanceStats
-from gradkeel.optim._settings import Policy, read_policy, read_rule, read_rules, without_numpy
+from gradkeel.optim._settings import Policy, read_policy, read_rule, read_rule_of, without_numpy
 from gradkeel.optim._skips import SkipLog
 from gradkeel.optim._state import MOMENTS
 from gradkeel.optim._step import run_step
@@ -82,6 +83,8 @@ class BGEAdam(Optimizer):
     """
 
     __module__ = "gradkeel"  # Pickles name the public path, which will not move.
+
+    profile_hook_step = staticmethod(wrap_step)
 
     def __init__(
         self,
@@ -165,11 +168,10 @@ class BGEAdam(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         policy = read_policy(self.param_groups)
-        outcome = run_step(self.param_groups, self.state, policy)
+        self._grad_norm, culprits, backend = run_step(self.param_groups, self.state, policy)
+        self._backend = backend or self._backend
         self._steps += 1
-        self._grad_norm = outcome.grad_norm
-        self._backends = outcome.backends or self._backends
-        self._skips.record(outcome.nonfinite, self.param_groups, policy)
+        self._skips.record(culprits, self.param_groups, policy)
         return loss
 
     @property
@@ -199,19 +201,23 @@ class BGEAdam(Optimizer):
 
     def performance_stats(self) -> PerformanceStats:
         """Return the counts of steps and skips, and what the steps run on."""
-        backends = set(self._backends) or {
+        backend = self._backend or self._expected_backend()
+        uses_kernels = backend != "torch"
+        return PerformanceStats(
+            steps=self._steps,
+            skips=self._skips.total,
+            backend=backend,
+            instruction_set=native.instruction_set() if uses_kernels else None,
+            threads=native.thread_count() if uses_kernels else torch.get_num_threads(),
+        )
+
+    def _expected_backend(self) -> str:
+        backends = {
             "torch" if group["backend"] == "torch" or why_no_kernel(param) else "native"
             for group in self.param_groups
             for param in group["params"]
         }
-        uses_kernels = "native" in backends
-        return PerformanceStats(
-            steps=self._steps,
-            skips=self._skips.total,
-            backend=backends.pop() if len(backends) == 1 else "mixed",
-            instruction_set=native.instruction_set() if uses_kernels else None,
-            threads=native.thread_count() if uses_kernels else torch.get_num_threads(),
-        )
+        return backends.pop() if len(backends) == 1 else "mixed"
 
     def reset_state(self) -> None:
         """Forget moments, step counts, entropy history and counters. Settings stay."""
@@ -222,7 +228,7 @@ class BGEAdam(Optimizer):
         self._steps = 0
         self._skips = SkipLog()
         self._grad_norm: float | None = None
-        self._backends: list[str] = []
+        self._backend: str | None = None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of parameters, after checking its settings."""
@@ -231,9 +237,9 @@ class BGEAdam(Optimizer):
             shared = self.param_groups[0] if self.param_groups else self.defaults
             for name in Policy._fields:
                 param_group.setdefault(name, shared[name])
-            groups = [*self.param_groups, self.defaults | param_group]
-            read_rules(groups)
-            read_policy(groups)
+            group = self.defaults | param_group
+            read_rule_of(len(self.param_groups), group)
+            read_policy([*self.param_groups, group])
         super().add_param_group(param_group)
         self.param_groups[-1][_checkpoint.VERSION_KEY] = _checkpoint.FORMAT_VERSION
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from gradkeel._backends.rule import State
 from gradkeel._errors import warn
 from gradkeel.optim._parameters import ParameterFault, describe
-from gradkeel.optim._settings import Group, read_policy, read_rules
+from gradkeel.optim._settings import Group, read_policy, read_rule_of
 from gradkeel.optim._state import check_state, fit_state
 
 # It is kept in every group, because torch.distributed.checkpoint drops top-level keys.
@@ -35,7 +35,8 @@ def convert(
     read_policy(merged)
 
     state = {}
-    for (saved_group, group), rule in zip(pairs, read_rules(merged), strict=True):
+    for index, (saved_group, group) in enumerate(pairs):
+        rule = read_rule_of(index, merged[index])
         for key, param in zip(saved_group["params"], group["params"], strict=True):
             saved_state = saved["state"].get(key, {})
             try:

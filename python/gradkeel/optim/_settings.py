@@ -95,15 +95,12 @@ def _read_steady(group: Mapping[str, Any]) -> tuple[float, ...]:
     )
 
 
-def read_rules(groups: Sequence[Group]) -> list[Rule]:
-    """Return every group's settings, with errors that say which group is at fault."""
-    rules = []
-    for index, group in enumerate(groups):
-        try:
-            rules.append(read_rule(group))
-        except ValueError as error:
-            raise ValueError(f"parameter group {index}: {error}") from None
-    return rules
+def read_rule_of(index: int, group: Mapping[str, Any]) -> Rule:
+    """As ``read_rule``, with errors that say which group is at fault."""
+    try:
+        return read_rule(group)
+    except ValueError as error:
+        raise ValueError(f"parameter group {index}: {error}") from None
 
 
 def read_policy(groups: Sequence[Group]) -> Policy:

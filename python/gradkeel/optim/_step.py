@@ -2,63 +2,80 @@
 
 import math
 from collections.abc import MutableMapping, Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 
 from gradkeel._backends.native import NativeBatch
 from gradkeel._backends.plain import PlainBatch
-from gradkeel._backends.rule import State
+from gradkeel._backends.rule import Reading, Rule, State
 from gradkeel.optim._parameters import ParameterFault, check_steppable, describe, takes_kernel
-from gradkeel.optim._settings import Group, Policy, read_rules
+from gradkeel.optim._settings import Group, Policy, read_rule_of
 from gradkeel.optim._state import check_state, fit_state
 
 # What torch.nn.utils.clip_grad_norm_ adds to the norm.
 _CLIP_EPS = 1e-6
 
 
-class StepOutcome(NamedTuple):
-    grad_norm: float
-    nonfinite: list[Tensor]
-    backends: list[str]
+class _MixedBatch:
+    """Both back ends, as one."""
+
+    def __init__(self, native: NativeBatch, plain: PlainBatch) -> None:
+        self._native, self._plain = native, plain
+
+    def measure(self) -> Reading:
+        return self._merge(self._native.measure(), self._plain.measure())
+
+    def update(self, clip: float) -> Reading:
+        return self._merge(self._native.update(clip), self._plain.update(clip))
+
+    @staticmethod
+    def _merge(first: Reading, second: Reading) -> Reading:
+        norms, culprits, names = zip(first, second, strict=True)
+        name = "mixed" if all(names) else names[0] or names[1]
+        return math.hypot(*norms), culprits[0] + culprits[1], name
 
 
 def run_step(
     groups: Sequence[Group], state: MutableMapping[Tensor, State], policy: Policy
-) -> StepOutcome:
+) -> Reading:
     """Step every parameter that has a gradient, as far as the policy allows."""
-    batches = _gather(groups, state, policy.backend)
+    native = NativeBatch()
+    unprepared = []
+    for index, group in enumerate(groups):
+        rule, params = read_rule_of(index, group), group["params"]
+        if policy.backend != "torch":
+            # After the first step, the kernels usually take everything here.
+            params = native.add_group(rule, params, state)
+        if params:
+            unprepared.append((rule, params))
+    batch = _prepare(unprepared, native, groups, state, policy) if unprepared else native
+
     if not policy.skips_whole_step:
-        for batch in batches:
-            batch.update(1.0)
-        return _outcome(batches)
-
-    for batch in batches:
-        batch.measure()
-    outcome = _outcome(batches)
-    if not outcome.nonfinite:
-        max_norm = math.inf if policy.max_grad_norm is None else policy.max_grad_norm
-        clip = min(1.0, max_norm / (outcome.grad_norm + _CLIP_EPS))
-        for batch in batches:
-            batch.update(clip)
-    return outcome
+        return batch.update(1.0)
+    norm, culprits, _ = reading = batch.measure()
+    if not culprits:
+        max_norm = policy.max_grad_norm or math.inf
+        batch.update(min(1.0, max_norm / (norm + _CLIP_EPS)))
+    return reading
 
 
-def _gather(
-    groups: Sequence[Group], state: MutableMapping[Tensor, State], backend: str
-) -> list[NativeBatch | PlainBatch]:
-    native, plain = NativeBatch(), PlainBatch()
+def _prepare(
+    unprepared: list[tuple[Rule, list[Tensor]]],
+    native: NativeBatch,
+    groups: Sequence[Group],
+    state: MutableMapping[Tensor, State],
+    policy: Policy,
+) -> _MixedBatch:
+    plain = PlainBatch()
     checked = []
-    for group, rule in zip(groups, read_rules(groups), strict=True):
-        params = list(group["params"])
-        # After the first step, the kernels usually take everything here.
-        for param in params if backend == "torch" else native.add_group(rule, params, state):
+    for rule, params in unprepared:
+        for param in params:
             if (grad := param.grad) is None:
                 continue
             try:
                 check_steppable(param, grad)
                 check_state(param, state.get(param, {}))
-                batch = native if takes_kernel(param, grad, backend) else plain
+                batch = native if takes_kernel(param, grad, policy.backend) else plain
             except ParameterFault as fault:
                 raise RuntimeError(f"cannot step {describe(groups, param)}: {fault}") from None
             checked.append((batch, rule, param, grad))
@@ -67,12 +84,4 @@ def _gather(
         param_state = state.setdefault(param, {})
         param_state.update(fit_state(param, param_state, rule))
         batch.add(rule, param, grad, param_state)
-    return [batch for batch in (native, plain) if batch]
-
-
-def _outcome(batches: list[NativeBatch | PlainBatch]) -> StepOutcome:
-    return StepOutcome(
-        math.hypot(*[batch.norm() for batch in batches]),
-        [param for batch in batches for param in batch.nonfinite()],
-        [batch.name for batch in batches],
-    )
+    return _MixedBatch(native, plain)

@@ -1,0 +1,32 @@
+"""Torch's wrapper around ``Optimizer.step``, paid for only when it has work to do."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import profiler
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+
+def wrap_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Return ``step`` with hooks and a profiler label, as ``Optimizer.profile_hook_step`` does.
+
+    Torch opens the label even with no profiler on, which takes longer than a small model's update.
+    """
+    observed = Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def wrapper(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        is_observed = (
+            optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or profiler._is_profiler_enabled
+            or torch.autograd._profiler_enabled()
+        )
+        return (observed if is_observed else step)(optimizer, *args, **kwargs)
+
+    return wrapper

@@ -6,10 +6,10 @@
 
 namespace gradkeel {
 
-// sqrt(a^2 + b^2). std::hypot is slow, and only extreme values need it.
+// sqrt(a^2 + b^2). std::hypot is slow and lets inf hide a NaN; only extreme values need it.
 inline double merge_norms(double a, double b) {
   const double squares = a * a + b * b;
-  return std::isnormal(squares) ? std::sqrt(squares) : std::hypot(a, b);
+  return std::isnormal(squares) || std::isnan(squares) ? std::sqrt(squares) : std::hypot(a, b);
 }
 
 // What one read of |x| gives. Every field stays in range for as long as sum|x| does, which sums

@@ -15,7 +15,7 @@ from gradkeel._backends._cpu import (
     thread_count,
 )
 from gradkeel._backends.rule import Reading, Rule, State
-from gradkeel._backends.tensors import same_order
+from gradkeel._backends.tensors import copy_values, same_order
 
 __all__ = [
     "NativeBatch",
@@ -65,7 +65,7 @@ class NativeBatch:
 def _laid_out_like(model: Tensor, tensor: Tensor) -> Tensor:
     if tensor.dtype == model.dtype and same_order(tensor, model) and not tensor.is_neg():
         return tensor
-    return torch.empty_like(model).copy_(tensor.detach())
+    return copy_values(torch.empty_like(model), tensor)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradkeel._backends import native
 from gradkeel._backends.plain import measure, to_float, unit_scale
-from gradkeel._backends.tensors import arithmetic_dtype, is_plain
+from gradkeel._backends.tensors import arithmetic_dtype, copy_values, is_plain
 
 # In the order that csrc/bind/cpu_module.cpp writes them.
 FIGURES = ("norm", "l1", "mean", "std", "min", "max", "entropy", "zeros", "nonfinite")
@@ -19,7 +19,7 @@ def summarize_one(tensor: Tensor) -> NDArray[np.float64]:
     """Return the figures of a checked tensor that the kernels cannot read as it is."""
     if not (is_plain(tensor) and tensor.device.type == "cpu"):
         return summarize_plain(tensor)
-    dense = torch.empty_like(tensor, dtype=arithmetic_dtype(tensor.dtype)).copy_(tensor.detach())
+    dense = copy_values(torch.empty_like(tensor, dtype=arithmetic_dtype(tensor.dtype)), tensor)
     table, _ = native.summarize((dense,))
     return table[:, 0]
 

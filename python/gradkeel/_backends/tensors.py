@@ -55,6 +55,11 @@ def dense_layout(tensor: Tensor) -> Tensor:
     return torch.empty_like(strided)
 
 
+def copy_values(destination: Tensor, source: Tensor) -> Tensor:
+    """As ``copy_``, which from float16 to float32 loses the sign of a lazily negated view."""
+    return destination.copy_(source.detach().resolve_neg())
+
+
 def why_no_kernel(tensor: Tensor) -> str | None:
     """Return what keeps the tensor from the native kernels in any layout, or None."""
     if not is_plain(tensor):

@@ -62,7 +62,9 @@ def run(console: Console, path: Path | None, encoding: str | None, steps: int) -
     twin = copy.deepcopy(model)
     optimizer = BGEAdam(model.named_parameters(), _LEARNING_RATE, backend="native")
     ours = _Run("BGEAdam", model, optimizer)
-    peer = _Run("fused AdamW", twin, torch.optim.AdamW(twin.parameters(), _LEARNING_RATE, fused=True))
+    peer = _Run(
+        "fused AdamW", twin, torch.optim.AdamW(twin.parameters(), _LEARNING_RATE, fused=True)
+    )
 
     kernels = optimizer.performance_stats()
     parameters = sum(param.numel() for param in model.parameters())

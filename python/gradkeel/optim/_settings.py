@@ -171,7 +171,7 @@ def _betas(betas: Any) -> tuple[float, float]:
 
 
 def _flag(group: Mapping[str, Any], name: str) -> bool:
-    if group[name] not in (True, False):
+    if _to_float(group[name]) not in (0, 1):
         raise ValueError(f"{name} must be True or False; got {group[name]!r}")
     return bool(group[name])
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradkeel._backends.rule import HISTORY_START, UNMEASURED, Rule, State
 from gradkeel._backends.tensors import (
     arithmetic_dtype,
+    copy_values,
     dense_layout,
     has_values,
     is_freed,
@@ -135,7 +136,7 @@ def _moment_for(param: Tensor, values: Tensor | None) -> Tensor:
         return moment
     # AdamW lets its second moment overflow, and so may a narrower type. The kernels need it finite.
     largest = torch.finfo(dtype).max
-    return moment.copy_(values).clamp_(-largest, largest)
+    return copy_values(moment, values).clamp_(-largest, largest)
 
 
 def _entropy_state(old: Any, step: int, rule: Rule) -> Tensor:

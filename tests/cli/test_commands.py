@@ -1,0 +1,58 @@
+import re
+
+import pytest
+import torch
+
+from gradkeel._backends import native, plain
+from gradkeel.cli import main
+from gradkeel.cli._char_model import MIN_CHARACTERS
+
+
+@pytest.fixture(autouse=True)
+def _plain_wide_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+
+
+def test_the_demo_learns_like_adamw(capsys):
+    assert main(["demo", "--steps", "20"]) == 0
+    output = capsys.readouterr().out
+    rows = [line for line in output.splitlines() if " ms" in line]
+    ours, theirs = ([float(x) for x in re.findall(r"\d+\.\d+", row)] for row in rows)
+    assert ours[1] < ours[0] - 1
+    assert ours[:3] == pytest.approx(theirs[:3], rel=0.02)
+    assert f"native, {native.instruction_set()}, {torch.get_num_threads()} threads" in output
+
+
+def test_the_shortest_text_trains_and_a_shorter_one_is_refused(tmp_path, capsys):
+    path = tmp_path / "[bold]:smile:.txt"
+    text = "".join(chr(0x4E00 + index) for index in range(MIN_CHARACTERS))
+    path.write_text(text, encoding="utf-16")
+    assert main(["demo", "--text", str(path), "--steps", "1"]) == 0
+    assert f"{path} (utf-16)" in capsys.readouterr().out
+
+    path.write_text(text[1:], encoding="utf-16")
+    assert main(["demo", "--text", str(path)]) == 2
+    assert "too short: it has 649 characters, and the demo needs 650" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", [[], ["demo", "--steps", "0"], ["demo", "--steps", "x"]])
+def test_bad_arguments(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert "usage: gradkeel" in capsys.readouterr().err
+
+
+def test_the_doctor_checks_every_kernel(capsys):
+    selected = native.instruction_set()
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert torch.__version__ in output
+    assert output.count(" ok ") == 6 * len(native.available_instruction_sets())
+    assert native.instruction_set() == selected
+
+
+def test_the_doctor_notices_a_difference(capsys, monkeypatch):
+    monkeypatch.setattr(plain, "_adapt_beta", lambda rule, beta, *_: beta)
+    assert main(["doctor"]) == 1
+    assert "WRONG" in capsys.readouterr().out

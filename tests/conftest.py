@@ -1,0 +1,47 @@
+import hypothesis
+import pytest
+import torch
+
+from gradkeel._backends import native
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    # The fixtures below only select code, so examples may share them.
+    suppress_health_check=["function_scoped_fixture", "too_slow"],
+)
+hypothesis.settings.load_profile("seeded")
+
+INSTRUCTION_SETS = native.available_instruction_sets()
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def instruction_set(request):
+    with native.using_instruction_set(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=[*INSTRUCTION_SETS, "torch"])
+def backend(request):
+    """Every implementation of the step that this machine runs."""
+    if request.param == "torch":
+        yield "torch"
+    else:
+        with native.using_instruction_set(request.param):
+            yield "native"
+
+
+@pytest.fixture(params=[torch.float32, torch.float64], ids=["float32", "float64"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _isolated_torch():
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)

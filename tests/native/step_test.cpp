@@ -1,0 +1,138 @@
+#include "cpu/step.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "check.h"
+
+namespace gradkeel::test {
+namespace {
+
+constexpr Rule kRule{0.1, 0.9, 0.999, 1e-8, 0.01, 0.1, 0.05, 0.05, 1e-6,
+                     true, true, true, true, false, 2};
+
+template <class T>
+struct Parameter {
+  explicit Parameter(int64_t size)
+      : values(random_values<T>(size, 0)), grad(size), exp_avg(size), exp_avg_sq(size) {}
+
+  Slot slot() {
+    Slot slot;
+    slot.param = elements_of(values);
+    slot.grad = elements_of(grad);
+    slot.exp_avg = elements_of(exp_avg);
+    slot.exp_avg_sq = elements_of(exp_avg_sq);
+    slot.numel = values.size();
+    slot.scalars = {&step, entropy_state.data()};
+    slot.rule = &kRule;
+    return slot;
+  }
+
+  bool operator==(const Parameter& other) const {
+    return values == other.values && exp_avg == other.exp_avg && exp_avg_sq == other.exp_avg_sq &&
+           step == other.step && entropy_state == other.entropy_state;
+  }
+
+  std::vector<T> values, grad, exp_avg, exp_avg_sq;
+  double step = 0;
+  std::vector<double> entropy_state{-1, 1, 1, -1, -1};
+};
+
+// kRule, written out in scalar float64.
+struct Reference {
+  template <class T>
+  void step(const std::vector<T>& grad, double clip) {
+    double sum = 0, entropy = 0;
+    for (const T g : grad) sum += std::abs(double{g});
+    for (const T g : grad) entropy -= g == 0 ? 0 : std::abs(g) / sum * std::log(std::abs(g) / sum);
+    const double u = std::max(entropy, 1e-6) / std::log(std::max<double>(grad.size(), 2));
+    const double h = ++t == 1 ? 0 : u - mean;
+    mean += (u - mean) / t;
+    const double b1 = std::clamp(0.9 * (1 + 0.05 * h), 0.1, 0.99);
+    const double b2 = std::clamp(0.999 * (1 - 0.05 * h), 0.9, 0.9999);
+    product1 *= b1;
+    product2 *= b2;
+    for (size_t i = 0; i < p.size(); ++i) {
+      const double w = clip * grad[i] * std::exp(-0.1 * std::abs(grad[i]) / sum);
+      m[i] = b1 * m[i] + (1 - b1) * w;
+      v[i] = b2 * v[i] + (1 - b2) * w * w;
+      p[i] -= 0.1 * (m[i] / (1 - product1) / (std::sqrt(v[i] / (1 - product2)) + 1e-8) + 0.01 * p[i]);
+    }
+  }
+
+  std::vector<double> p, m = std::vector<double>(p.size()), v = m;
+  double t = 0, mean = 0, product1 = 1, product2 = 1;
+};
+
+constexpr unsigned kSteps = 3;
+
+template <class T>
+std::vector<Parameter<T>> train(const ThreadPool& pool, bool measure_first, double scale) {
+  std::vector<Parameter<T>> params;
+  for (const int64_t size : edge_sizes()) params.emplace_back(size);
+  for (unsigned seed = 1; seed <= kSteps; ++seed) {
+    std::vector<Slot> slots;
+    for (Parameter<T>& param : params) {
+      param.grad = random_values<T>(param.values.size(), seed, scale);
+      slots.push_back(param.slot());
+    }
+    if (measure_first) measure(slots, pool);
+    update(slots, 1 / scale, pool);
+  }
+  return params;
+}
+
+template <class T>
+void check_training(double tolerance, double scale) {
+  const std::vector<Parameter<T>> params = train<T>(ThreadPool(), false, scale);
+  for (const Parameter<T>& param : params) {
+    const std::vector<T> start = random_values<T>(param.values.size(), 0);
+    Reference reference{{start.begin(), start.end()}};
+    for (unsigned seed = 1; seed <= kSteps; ++seed) {
+      reference.step(random_values<T>(start.size(), seed, scale), 1 / scale);
+    }
+    for (size_t i = 0; i < start.size(); ++i) CHECK(near(param.values[i], reference.p[i], tolerance));
+  }
+  CHECK(train<T>(TestPool(3, true), false, scale) == params);
+  CHECK(train<T>(TestPool(2, true), true, scale) == params);
+  CHECK(train<T>(TestPool(5, false), false, scale) == params);
+}
+
+template <class T>
+void check_skips() {
+  for (const T poison : {std::numeric_limits<T>::quiet_NaN(), -std::numeric_limits<T>::infinity()}) {
+    for (const int64_t size : {1, 33, 40001}) {
+      Parameter<T> param(size);
+      param.grad.back() = poison;
+      std::vector<Slot> slots{param.slot()};
+      update(slots, 1, TestPool(2, true));
+      CHECK(slots[0].outcome == Outcome::kNonFinite);
+      CHECK(param == Parameter<T>(size));
+    }
+  }
+}
+
+void check_denormals() {
+  Parameter<float> param(40);
+  param.grad[0] = 1;
+  param.exp_avg[1] = 1.2e-38f;
+  std::vector<Slot> slots{param.slot()};
+  update(slots, 1, ThreadPool());
+  CHECK(param.exp_avg[1] == 0);
+  volatile float smallest_normal = std::numeric_limits<float>::min();
+  CHECK(smallest_normal / 2 > 0);
+}
+
+}  // namespace
+
+void test_step() {
+  for (const double scale : {1.0, 1e30}) {
+    check_training<float>(5e-6, scale);
+    check_training<double>(1e-11, scale);
+  }
+  check_skips<float>();
+  check_skips<double>();
+  check_denormals();
+}
+
+}  // namespace gradkeel::test

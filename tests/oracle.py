@@ -1,0 +1,75 @@
+"""The rule and the statistics as the manual states them, in float64 numpy and nothing clever."""
+
+import math
+
+import numpy as np
+
+DEFAULTS = {
+    "lr": 1e-3,
+    "betas": (0.9, 0.999),
+    "eps": 1e-8,
+    "weight_decay": 0.01,
+    "entropy_mode": "centered",
+    "entropy_scaling": 0.1,
+    "beta1_adaptation": 0.05,
+    "beta2_adaptation": 0.05,
+    "min_entropy": 1e-6,
+    "bias_correction": True,
+    "entropy_weighting": True,
+    "adaptive_parameters": True,
+    "maximize": False,
+}
+
+
+def to_numpy(tensor):
+    return tensor.detach().double().resolve_neg().numpy().copy()
+
+
+def entropy(values):
+    q = np.abs(values).ravel() / (np.abs(values).sum() or 1)
+    q = q[q > 0]
+    return float(-(q * np.log(q)).sum())
+
+
+class Oracle:
+    """One tensor's optimizer."""
+
+    def __init__(self, param, **settings):
+        self.settings = DEFAULTS | settings
+        self.p = to_numpy(param)
+        self.m, self.v = np.zeros_like(self.p), np.zeros_like(self.p)
+        self.t, self.ubar = 0, 0.0
+        self.betas, self.entropies = [], []
+
+    def step(self, grad, clip=1.0):
+        s = self.settings
+        g = to_numpy(grad) * (-clip if s["maximize"] else clip)
+        total = np.abs(g).sum()
+        if total < s["eps"] and (s["entropy_weighting"] or s["adaptive_parameters"]):
+            return
+        self.t += 1
+        h = max(entropy(g), s["min_entropy"])
+        self.entropies.append(h)
+        (b1, b2), range1, range2 = s["betas"], [0.1, 0.99], [0.9, 0.9999]
+        centered = s["entropy_mode"] == "centered"
+        if centered:
+            u = h / math.log(max(g.size, 2))
+            h = u - self.ubar if self.t > 1 else 0
+            self.ubar += (u - self.ubar) * max(1 / self.t, 0.01)
+            range1.append(b1)
+            range2.append(b2)
+        if s["adaptive_parameters"]:
+            b1 = np.clip(b1 * (1 + s["beta1_adaptation"] * h), min(range1), max(range1))
+            b2 = np.clip(b2 * (1 - s["beta2_adaptation"] * h), min(range2), max(range2))
+        self.betas.append((b1, b2))
+        w = g * np.exp(-s["entropy_scaling"] * np.abs(g) / total) if s["entropy_weighting"] else g
+        self.m = b1 * self.m + (1 - b1) * w
+        self.v = b2 * self.v + (1 - b2) * w * w
+        if not s["bias_correction"]:
+            c1 = c2 = 1
+        elif centered and s["adaptive_parameters"]:
+            c1, c2 = 1 - np.prod(self.betas, axis=0)
+        else:
+            c1, c2 = 1 - b1**self.t, 1 - b2**self.t
+        direction = self.m / c1 / (np.sqrt(self.v / c2) + s["eps"])
+        self.p = self.p - s["lr"] * (direction + s["weight_decay"] * self.p)

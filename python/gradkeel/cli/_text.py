@@ -87,9 +87,11 @@ def _guess_legacy_encoding(data: bytes) -> str:
     candidates = [*_CODE_PAGES, "utf_16_le", "utf_16_be"]
     matches = charset_normalizer.from_bytes(data, cp_isolation=candidates)
     best = matches.best()
-    # Text with few accents fits many code pages equally well, and Western is the most common.
-    if best is None or any(
-        "cp1252" in match.could_be_from_charset and match.chaos <= best.chaos for match in matches
-    ):
-        return "cp1252"
+    if best is None:
+        return "cp1252"  # It cannot be told; decoding will say what is wrong, if anything.
+    # Latin text fits many code pages about equally well, and Western is the most common.
+    for match in matches:
+        fits_as_well = match.chaos <= best.chaos or match.coherence > best.coherence
+        if "cp1252" in match.could_be_from_charset and fits_as_well:
+            return "cp1252"
     return best.encoding

@@ -180,7 +180,7 @@ class BGEAdam(Optimizer):
         return self._grad_norm
 
     def entropy_stats(self) -> EntropyStats:
-        """Return the range and mean of ``H`` over each tensor's last ``max_entropy_history`` steps."""
+        """Return the range and mean of ``H`` in each tensor's last ``max_entropy_history`` steps."""
         scalars = [state.get("entropy_state") for state in self.state.values()]
         rings = [s[HISTORY_START:].cpu() for s in scalars if s is not None and has_values(s)]
         entropies = [value for ring in rings for value in ring.tolist() if value >= 0]

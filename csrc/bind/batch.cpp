@@ -54,16 +54,20 @@ const Rule& Batch::keep_rule(const py::tuple& rule) {
   const auto number = [&](int index) { return rule[index].cast<double>(); };
   const auto flag = [&](int index) { return rule[index].cast<bool>(); };
   rules_.push_front({number(0), number(1), number(2), number(3), number(4), number(5), number(6),
-                    number(7), number(8), flag(9), flag(10), flag(11), flag(12), flag(13),
-                    rule[14].cast<uint32_t>()});
+                     number(7), number(8), flag(9), flag(10), flag(11), flag(12), flag(13),
+                     rule[14].cast<uint32_t>()});
   return rules_.front();
 }
 
 Batch::Objects Batch::collect(py::handle param, py::handle values, py::handle grad,
                               py::handle state) {
   const Names& names = Names::instance();
-  return {own(param), own(values), own(grad), lookup(state, names.exp_avg),
-          lookup(state, names.exp_avg_sq), lookup(state, names.step),
+  return {own(param),
+          own(values),
+          own(grad),
+          lookup(state, names.exp_avg),
+          lookup(state, names.exp_avg_sq),
+          lookup(state, names.step),
           lookup(state, names.entropy_state)};
 }
 
@@ -116,7 +120,9 @@ py::list Batch::add_group(const py::tuple& rule, const py::tuple& params, py::ha
   for (size_t index = 0; index < candidates.size(); ++index) {
     if (index + kAhead < candidates.size()) {
       const Objects& later = candidates[index + kAhead];
-      for (const py::handle tensor : std::initializer_list<py::handle>{later.values, later.grad, later.exp_avg, later.exp_avg_sq, later.step, later.entropy_state}) {
+      for (const py::handle tensor :
+           std::initializer_list<py::handle>{later.values, later.grad, later.exp_avg,
+                                             later.exp_avg_sq, later.step, later.entropy_state}) {
         TensorReader::prefetch(tensor);
       }
     }

@@ -38,7 +38,7 @@ class Batch {
   py::tuple reading() const;
 
   std::vector<Slot> slots_;
-  std::vector<Objects> objects_;  // one for each slot
+  std::vector<Objects> objects_;   // one for each slot
   std::forward_list<Rule> rules_;  // slots point into it
   Py_ssize_t state_position_ = 0;
 };

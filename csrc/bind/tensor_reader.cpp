@@ -68,7 +68,8 @@ void TensorReader::prefetch(py::handle tensor) {
   if (Py_TYPE(tensor.ptr())->tp_basicsize < Py_ssize_t{sizeof(PyObject) + sizeof(void*)}) return;
   uintptr_t address;
   std::memcpy(&address, tensor.ptr() + 1, sizeof address);
-  for (int line = 0; line < 4; ++line) __builtin_prefetch(reinterpret_cast<void*>(address + 64 * line));
+  for (int line = 0; line < 4; ++line)
+    __builtin_prefetch(reinterpret_cast<void*>(address + 64 * line));
 }
 
 // A subclass that intercepts operators may keep its values anywhere, or nowhere.

@@ -76,7 +76,8 @@ Plan advance(const Rule& rule, Scalars state, const Magnitudes& grad, int64_t nu
   state.beta1_product() *= beta1;
   state.beta2_product() *= beta2;
   const double c1 = bias_correction(rule, beta1, state.beta1_product(), *state.step);
-  const double root_c2 = std::sqrt(bias_correction(rule, beta2, state.beta2_product(), *state.step));
+  const double root_c2 =
+      std::sqrt(bias_correction(rule, beta2, state.beta2_product(), *state.step));
 
   const bool huge = grad.norm >= kGradientLimit<T>;
   const double scaling = rule.entropy_weighting ? rule.entropy_scaling : 0;

@@ -27,7 +27,7 @@ Magnitudes to_magnitudes(const MagnitudeSums& sums) {
 }
 
 Summary to_summary(const SummarySums& sums, const Kernels& kernels, const void* data,
-                           int64_t size) {
+                   int64_t size) {
   DeviationSums deviations{0, sums.sum, sums.magnitudes.squares};
   // A mean above the spread cancels the variance's digits. Go over the chunk again, from cache.
   if (sums.sum / size * sums.sum > sums.magnitudes.squares / 2) {
@@ -136,7 +136,9 @@ std::vector<Summary> summarize(const std::vector<DenseTensor>& tensors, const Th
   std::vector<Summary> summaries(tensors.size());
   chunks.reduce(
       pool, Denormals::kKeep,
-      [&](const auto& chunk) { return summarize_chunk(tensors[chunk.tensor].elements, chunk.range); },
+      [&](const auto& chunk) {
+        return summarize_chunk(tensors[chunk.tensor].elements, chunk.range);
+      },
       [&](size_t tensor, const Summary& part) { summaries[tensor].merge(part); });
   return summaries;
 }

@@ -74,7 +74,8 @@ WorkQueue::WorkQueue(const std::vector<int64_t>& weights, int workers)
   for (int worker = 0; worker < workers; ++worker) {
     const size_t begin = end;
     const int64_t target = total * (worker + 1) / workers;
-    while (end < weights.size() && assigned + weights[end] / 2 <= target) assigned += weights[end++];
+    while (end < weights.size() && assigned + weights[end] / 2 <= target)
+      assigned += weights[end++];
     const auto first = order_.begin() + begin, last = order_.begin() + end;
     if (!std::is_sorted(first, last, heavier)) std::stable_sort(first, last, heavier);
     runs_[worker].next = begin;

@@ -8,8 +8,8 @@
 namespace gradkeel::test {
 namespace {
 
-constexpr Rule kRule{0.1, 0.9, 0.999, 1e-8, 0.01, 0.1, 0.05, 0.05, 1e-6,
-                     true, true, true, true, false, 2};
+constexpr Rule kRule{0.1,  0.9,  0.999, 1e-8, 0.01, 0.1,   0.05, 0.05,
+                     1e-6, true, true,  true, true, false, 2};
 
 template <class T>
 struct Parameter {
@@ -56,7 +56,8 @@ struct Reference {
       const double w = clip * grad[i] * std::exp(-0.1 * std::abs(grad[i]) / sum);
       m[i] = b1 * m[i] + (1 - b1) * w;
       v[i] = b2 * v[i] + (1 - b2) * w * w;
-      p[i] -= 0.1 * (m[i] / (1 - product1) / (std::sqrt(v[i] / (1 - product2)) + 1e-8) + 0.01 * p[i]);
+      p[i] -=
+          0.1 * (m[i] / (1 - product1) / (std::sqrt(v[i] / (1 - product2)) + 1e-8) + 0.01 * p[i]);
     }
   }
 
@@ -91,7 +92,8 @@ void check_training(double tolerance, double scale) {
     for (unsigned seed = 1; seed <= kSteps; ++seed) {
       reference.step(random_values<T>(start.size(), seed, scale), 1 / scale);
     }
-    for (size_t i = 0; i < start.size(); ++i) CHECK(near(param.values[i], reference.p[i], tolerance));
+    for (size_t i = 0; i < start.size(); ++i)
+      CHECK(near(param.values[i], reference.p[i], tolerance));
   }
   CHECK(train<T>(TestPool(3, true), false, scale) == params);
   CHECK(train<T>(TestPool(2, true), true, scale) == params);
@@ -100,7 +102,8 @@ void check_training(double tolerance, double scale) {
 
 template <class T>
 void check_skips() {
-  for (const T poison : {std::numeric_limits<T>::quiet_NaN(), -std::numeric_limits<T>::infinity()}) {
+  for (const T poison :
+       {std::numeric_limits<T>::quiet_NaN(), -std::numeric_limits<T>::infinity()}) {
     for (const int64_t size : {1, 33, 40001}) {
       Parameter<T> param(size);
       param.grad.back() = poison;

@@ -4,20 +4,20 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch._C._autograd import _profiler_enabled
 from torch.autograd import profiler
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
-def wrap_step(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Return ``step`` with hooks and a profiler label, as ``Optimizer.profile_hook_step`` does.
+def wrap_step(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a step with hooks and a profiler label, as ``Optimizer.profile_hook_step`` does.
 
     Torch opens the label even with no profiler on, which takes longer than a small model's update.
     """
-    observed = Optimizer.profile_hook_step(step)
+    observed = Optimizer.profile_hook_step(func)
 
-    @functools.wraps(step)
+    @functools.wraps(func)
     def wrapper(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         is_observed = (
             optimizer._optimizer_step_pre_hooks
@@ -25,8 +25,8 @@ def wrap_step(step: Callable[..., Any]) -> Callable[..., Any]:
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
             or profiler._is_profiler_enabled
-            or torch.autograd._profiler_enabled()
+            or _profiler_enabled()
         )
-        return (observed if is_observed else step)(optimizer, *args, **kwargs)
+        return (observed if is_observed else func)(optimizer, *args, **kwargs)
 
     return wrapper

@@ -1,6 +1,7 @@
 """``gradkeel doctor``: what is installed, and whether the kernels are right on this machine."""
 
 import platform
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -36,7 +37,7 @@ def run(console: Console) -> bool:
     for name, value in facts.items():
         console.print(f"{name:<16} {value}")
 
-    checks = {
+    checks: dict[str, Callable[[torch.dtype], float]] = {
         "step": _step_error,
         "clipped step": partial(_step_error, max_grad_norm=1.0, entropy_mode="absolute"),
         "tensor_stats": _stats_error,
@@ -68,7 +69,8 @@ def _step_error(dtype: torch.dtype, **settings: Any) -> float:
     results = []
     for backend in ("native", "torch"):
         params = _random_tensors(dtype, seed=0)
-        optimizer = BGEAdam(params, lr=0.1, **settings | {"backend": backend})
+        settings["backend"] = backend
+        optimizer = BGEAdam(params, lr=0.1, **settings)
         for seed in range(1, 4):
             for param, grad in zip(params, _random_tensors(dtype, seed), strict=True):
                 param.grad = grad

@@ -86,6 +86,9 @@ class BGEAdam(Optimizer):
 
     profile_hook_step = staticmethod(wrap_step)
 
+    _grad_norm: float | None
+    _backend: str | None
+
     def __init__(
         self,
         params: ParamsT,
@@ -180,7 +183,7 @@ class BGEAdam(Optimizer):
         return self._grad_norm
 
     def entropy_stats(self) -> EntropyStats:
-        """Return the range and mean of ``H`` in each tensor's last ``max_entropy_history`` steps."""
+        """Return min, max and mean entropy in each tensor's last ``max_entropy_history`` steps."""
         scalars = [state.get("entropy_state") for state in self.state.values()]
         rings = [s[HISTORY_START:].cpu() for s in scalars if s is not None and has_values(s)]
         entropies = [value for ring in rings for value in ring.tolist() if value >= 0]
@@ -227,8 +230,8 @@ class BGEAdam(Optimizer):
     def _reset_counters(self) -> None:
         self._steps = 0
         self._skips = SkipLog()
-        self._grad_norm: float | None = None
-        self._backend: str | None = None
+        self._grad_norm = None
+        self._backend = None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of parameters, after checking its settings."""

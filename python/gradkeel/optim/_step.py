@@ -30,9 +30,8 @@ class _MixedBatch:
 
     @staticmethod
     def _merge(first: Reading, second: Reading) -> Reading:
-        norms, culprits, names = zip(first, second, strict=True)
-        name = "mixed" if all(names) else names[0] or names[1]
-        return math.hypot(*norms), culprits[0] + culprits[1], name
+        name = "mixed" if first[2] and second[2] else first[2] or second[2]
+        return math.hypot(first[0], second[0]), first[1] + second[1], name
 
 
 def run_step(

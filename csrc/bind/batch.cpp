@@ -45,9 +45,6 @@ py::object lookup_in_order(py::handle state, py::handle param, Py_ssize_t& posit
   return own(value);
 }
 
-// The step indexes the history, so it must convert to a non-negative integer.
-bool is_step_count(double step) { return step >= 0 && step < 0x1p53; }
-
 }  // namespace
 
 const Rule& Batch::keep_rule(const py::tuple& rule) {
@@ -80,6 +77,7 @@ bool Batch::add_slot(const Rule& rule, Objects& objects) {
       reader.read_doubles(objects.entropy_state, Scalars::kHeaderSize + rule.history_size)};
   if (!slot.scalars.step || !slot.scalars.entropy_state) return false;
   __builtin_prefetch(slot.scalars.step);
+  __builtin_prefetch(slot.scalars.entropy_state);
 
   const std::optional<TensorView> layout = reader.read(objects.values);
   if (!layout) return false;
@@ -91,7 +89,7 @@ bool Batch::add_slot(const Rule& rule, Objects& objects) {
     return view && view->matches(*layout);
   };
   if (!read_matching(objects.grad, slot.grad) || !read_matching(objects.exp_avg, slot.exp_avg) ||
-      !read_matching(objects.exp_avg_sq, slot.exp_avg_sq) || !is_step_count(*slot.scalars.step)) {
+      !read_matching(objects.exp_avg_sq, slot.exp_avg_sq) || !slot.scalars.is_sound()) {
     return false;
   }
   slots_.push_back(slot);

@@ -30,6 +30,12 @@ struct Scalars {
   double& beta1_product() const { return entropy_state[1]; }
   double& beta2_product() const { return entropy_state[2]; }
   double* history() const { return entropy_state + kHeaderSize; }
+
+  bool is_sound() const {
+    const auto is_fraction = [](double value) { return value >= 0 && value <= 1; };
+    return *step >= 0 && *step < 0x1p53 && std::isfinite(mean_entropy()) &&
+           is_fraction(beta1_product()) && is_fraction(beta2_product());
+  }
 };
 
 // A gradient too small to have an entropy leaves its tensor alone, unless the rule is AdamW's.
@@ -43,9 +49,14 @@ inline double record_entropy(const Rule& rule, Scalars state, double entropy, in
   if (rule.history_size > 0) {
     state.history()[static_cast<int64_t>(*state.step) % rule.history_size] = entropy;
   }
-  *state.step += 1;
   const double normalized = entropy / std::log(static_cast<double>(std::max<int64_t>(numel, 2)));
-  if (*state.step == 1 || state.mean_entropy() < 0) state.mean_entropy() = normalized;
+  if (*state.step == 0 || state.mean_entropy() < 0) {
+    // Any earlier steps were AdamW's, whose betas did not vary.
+    state.mean_entropy() = normalized;
+    state.beta1_product() = std::pow(rule.beta1, *state.step);
+    state.beta2_product() = std::pow(rule.beta2, *state.step);
+  }
+  *state.step += 1;
   const double surprise = normalized - state.mean_entropy();
   state.mean_entropy() += surprise * std::max(1 / *state.step, 0.01);
   return rule.centered ? surprise : entropy;
@@ -90,8 +101,8 @@ Plan advance(const Rule& rule, Scalars state, const Magnitudes& grad, int64_t nu
   plan.beta1 = beta1;
   plan.beta2 = beta2;
   plan.step_size = rule.lr * root_c2 / c1;
-  // The floor stands in for a second moment that has underflowed, which matters at eps = 0.
-  plan.eps = std::max(rule.eps * root_c2, 1 / kGradientLimit<T>);
+  // The floor is the largest gradient whose share of the second moment is flushed to zero.
+  plan.eps = std::max(rule.eps * root_c2, 1 / (kGradientLimit<T> * std::sqrt(1 - beta2)));
   plan.decay = rule.lr * rule.weight_decay;
   // The norm bounds every element. Within these limits the powers of `falloff` stay in range.
   const bool moderate = grad.norm <= 0x1p20 && plan.falloff >= -0x1p40;

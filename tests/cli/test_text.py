@@ -8,6 +8,7 @@ from gradkeel.cli._text import MAX_BYTES, UnusableText, read_text
 WESTERN = "Le garçon a payé 5 € pour un café, près de l\u2019église où Zoë était déjà allée.\n"
 ENGLISH = "The quick brown fox jumps over the lazy dog, and then it rests for a while.\n"
 RUSSIAN = "Вечером мы долго гуляли по старому городу и говорили про новые книги.\n"
+CHINESE = "一天下午我们一起去公园散步看到了一些很漂亮的花。\n"
 JAPANESE = "今日は天気がとても良いので、友達と一緒に公園へ散歩に行きました。\n"
 
 
@@ -19,8 +20,8 @@ JAPANESE = "今日は天気がとても良いので、友達と一緒に公園�
         (WESTERN, "utf-16-le", codecs.BOM_UTF16_LE),
         (JAPANESE, "utf-16-be", codecs.BOM_UTF16_BE),
         (WESTERN, "utf-32-le", codecs.BOM_UTF32_LE),
-        *((line, "utf-16-le", b"") for line in (ENGLISH, RUSSIAN, JAPANESE)),
-        *((line, "utf-16-be", b"") for line in (ENGLISH, RUSSIAN, JAPANESE)),
+        *((line, "utf-16-le", b"") for line in (ENGLISH, RUSSIAN, JAPANESE, CHINESE)),
+        *((line, "utf-16-be", b"") for line in (ENGLISH, RUSSIAN, JAPANESE, CHINESE)),
         (WESTERN, "cp1252", b""),
         (ENGLISH + "\u201cQuoted\u201d \u2013 it costs £3.\n", "cp1252", b""),
         (RUSSIAN, "cp1251", b""),
@@ -32,6 +33,13 @@ def test_the_same_text_however_it_was_saved(tmp_path, line, encoding, mark, line
     path = tmp_path / "text"
     path.write_bytes(mark + (line * 30).replace("\n", line_end).encode(encoding))
     assert read_text(path).content == line * 30
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_file_cut_inside_a_character(tmp_path, encoding):
+    path = tmp_path / "text"
+    path.write_bytes((RUSSIAN * 9 + "я").encode(encoding)[:-1])
+    assert read_text(path).content == RUSSIAN * 9
 
 
 def test_a_given_encoding_is_obeyed(tmp_path):
@@ -52,7 +60,7 @@ def test_a_given_encoding_is_obeyed(tmp_path):
         (codecs.BOM_UTF16_LE, "is empty"),
         (bytes(5000), "binary"),
         (random.Random(0).randbytes(5000), "binary|not text"),
-        (ENGLISH.encode("utf-16")[:-1], "not text in utf-16"),
+        (codecs.BOM_UTF16_LE + b"\x00\xdc" * 9, "not text in utf-16"),
     ],
     ids=range(6),
 )

@@ -45,6 +45,14 @@ def test_the_norm_spans_both_back_ends():
         assert optimizer.state[param]["exp_avg"][0] == pytest.approx(0.1 * 0.1)
 
 
+def test_a_float64_gradient_beyond_the_range_of_its_parameter():
+    param = torch.nn.Parameter(torch.zeros(2))
+    param.grad_dtype = torch.float64
+    param.grad = torch.tensor([1e60, -1e60], dtype=torch.float64)
+    BGEAdam([param], lr=1, max_grad_norm=1.0, backend="torch").step()
+    assert param.tolist() == pytest.approx([-1, 1])
+
+
 def test_a_gradient_clipped_below_eps_is_negligible(backend):
     params = [torch.ones(4), torch.ones(4)]
     optimizer = BGEAdam(params, max_grad_norm=1.0, backend=backend)

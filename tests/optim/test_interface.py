@@ -261,6 +261,7 @@ def with_stale_grad():
         (lambda: with_grad(torch.ones(3, dtype=torch.complex64)), "complex.*view_as_complex"),
         (lambda: with_grad(torch.ones(1).expand(3)), "share memory.*clone"),
         (lambda: with_grad(torch.ones(3, dtype=torch.float8_e5m2)), "float8.*convert"),
+        (lambda: with_grad(torch.ones(6).unfold(0, 3, 1)), "share memory.*clone"),
         (with_stale_grad, r"\(9,\).*\(4,\).*None"),
     ],
 )

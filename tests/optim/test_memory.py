@@ -174,6 +174,24 @@ def test_freed_storage_is_an_error(backend, victim, offset):
     assert_identical(params[0], before)
 
 
+def test_a_zero_gradient_without_memory(backend):
+    (param,) = make_params((10, 10))
+    optimizer = BGEAdam(
+        [param], entropy_weighting=False, adaptive_parameters=False, backend=backend
+    )
+    expected = param.detach() * (1 - 1e-5)
+    (torch.randn(3, 10) @ param.sgn()).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(param, expected, rtol=2e-7, atol=0)
+
+
+def test_a_parameter_made_under_inference_mode(backend):
+    with torch.inference_mode():
+        param = torch.ones(4)
+    train(BGEAdam([param], backend=backend), [0])
+    assert (param != 1).all()
+
+
 def test_an_empty_tensor_does_not_block_the_others(backend):
     params = make_params(0, (3, 0), 5)
     optimizer, oracle = BGEAdam(params, backend=backend), Oracle(params[2])

@@ -146,6 +146,17 @@ def test_zero_eps_keeps_unused_and_underflowing_elements_finite(backend):
     assert param.abs().max() == pytest.approx(0.1)
 
 
+@pytest.mark.parametrize("size", [1e-19, 3e-18, 1e-17])
+def test_gradients_too_small_to_square_cause_no_outsized_step(backend, size):
+    param = torch.zeros(64)
+    param.grad = torch.full((64,), size)
+    optimizer = BGEAdam([param], lr=1, eps=0, weight_decay=0, backend=backend)
+    for _ in range(1000):
+        param.zero_()
+        optimizer.step()
+    assert -1.001 < param[0] < 0
+
+
 @pytest.mark.parametrize("low_precision", [torch.bfloat16, torch.float16])
 def test_16_bit_parameters_get_float32_moments(low_precision):
     params = make_params(100, dtype=low_precision)

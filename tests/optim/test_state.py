@@ -136,6 +136,25 @@ def test_it_carries_on_from_adamw(backend, flavor, entropy):
     assert "fused" not in resumed.param_groups[0]
 
 
+def test_adamw_state_that_arrives_by_torchs_own_loader(backend):
+    adamw = trained(torch.optim.AdamW, lr=0.05)
+    resumed = BGEAdam(clones(adamw), entropy_weighting=False, backend=backend)
+    torch.optim.Optimizer.load_state_dict(resumed, copy.deepcopy(adamw.state_dict()))
+    train(adamw, [4])
+    train(resumed, [4])
+    torch.testing.assert_close(params_of(resumed), params_of(adamw))
+
+
+def test_a_subclass_may_keep_state_of_its_own():
+    (param,) = make_params(3)
+    optimizer = BGEAdam([param])
+    average = optimizer.state[param]["average"] = torch.ones(3)
+    train(optimizer, [0])
+    optimizer.load_state_dict(optimizer.state_dict())
+    average.zero_()
+    assert_identical(optimizer.state[param]["average"], torch.ones(3))
+
+
 def test_an_overflowed_adamw_moment_does_no_harm(backend):
     saved = trained(torch.optim.AdamW).state_dict()
     saved["state"][1]["exp_avg_sq"][0] = float("inf")
@@ -167,6 +186,8 @@ DAMAGE = {
     "'a'.*entropy_state": lambda s: s["state"][0].update(entropy_state=torch.ones(2)),
     "'c'.*entropy_state": lambda s: s["state"][2]["entropy_state"].fill_(float("nan")),
     "version 2.*upgrade": lambda s: s["param_groups"][0].update(format_version=2),
+    "'b'.*NaN": lambda s: s["state"][1]["exp_avg_sq"][0].fill_(float("nan")),
+    "entry '0' for no parameter": lambda s: s["state"].update({"0": s["state"].pop(0)}),
     "lr must be": lambda s: s["param_groups"][0].update(lr=-1),
     r"sizes \[2\]": lambda s: s["param_groups"][0]["params"].pop(),
     "no 'betas'": lambda s: s["param_groups"][0].pop("betas"),
@@ -194,6 +215,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(message):
         {"exp_avg_sq": torch.ones(7, 6)},
         {"step": torch.tensor(float("nan"), dtype=torch.float64)},
         {"step": torch.tensor(-5.0, dtype=torch.float64)},
+        {"entropy_state": torch.full((103,), float("nan"), dtype=torch.float64)},
         {"entropy_state": torch.ones(1, dtype=torch.float64)},
     ],
 )

@@ -63,7 +63,9 @@ class NativeBatch:
 
 
 def _laid_out_like(model: Tensor, tensor: Tensor) -> Tensor:
-    if tensor.dtype == model.dtype and same_order(tensor, model) and not tensor.is_neg():
+    # Autograd can give a gradient of zeros that has no memory.
+    is_real = tensor.data_ptr() != 0 and not tensor.is_neg()
+    if is_real and tensor.dtype == model.dtype and same_order(tensor, model):
         return tensor
     return copy_values(torch.empty_like(model), tensor)
 

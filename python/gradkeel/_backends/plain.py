@@ -4,6 +4,7 @@ It follows csrc/core/rule.h and element.h, which give the reasons for the limits
 """
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -93,7 +94,8 @@ class PlainBatch:
         for slot in self._slots:
             l1 = slot.magnitudes.l1
             if math.isfinite(l1) and not _is_negligible(slot.rule, l1 * clip):
-                _update(slot, clip)
+                with torch.inference_mode() if slot.param.is_inference() else nullcontext():
+                    _update(slot, clip)
         return reading
 
 
@@ -122,7 +124,7 @@ def _advance(slot: _Slot) -> tuple[float, float, float, float]:
     entropy = max(slot.magnitudes.entropy, rule.min_entropy)
     normalized = entropy / math.log(max(slot.param.numel(), 2))
     if step == 1 or mean < 0:
-        mean = normalized
+        mean, product1, product2 = normalized, rule.beta1 ** (step - 1), rule.beta2 ** (step - 1)
     signal = normalized - mean if rule.centered else entropy
     beta1 = _adapt_beta(rule, rule.beta1, rule.beta1_adaptation * signal, 0.1, 0.99)
     beta2 = _adapt_beta(rule, rule.beta2, -rule.beta2_adaptation * signal, 0.9, 0.9999)
@@ -143,7 +145,7 @@ def _advance(slot: _Slot) -> tuple[float, float, float, float]:
 def _weighted_gradient(slot: _Slot, clip: float, dtype: torch.dtype) -> Tensor:
     rule, magnitudes = slot.rule, slot.magnitudes
     scale = unit_scale(magnitudes.peak, dtype)
-    weighted = slot.grad.to(dtype) * scale
+    weighted = slot.grad.to(dtype, copy=True).mul_(scale)
     if rule.entropy_weighting:
         weighted.mul_(weighted.abs().mul_(-rule.entropy_scaling / (magnitudes.l1 * scale)).exp_())
     return weighted.mul_((-clip if rule.maximize else clip) / scale)
@@ -153,7 +155,7 @@ def _update(slot: _Slot, clip: float) -> None:
     rule, param = slot.rule, slot.param
     exp_avg, exp_avg_sq = slot.state["exp_avg"], slot.state["exp_avg_sq"]
     limit = 2.0**63 if exp_avg.dtype == torch.float32 else 2.0**511
-    weighted = _weighted_gradient(slot, clip, exp_avg.dtype)
+    weighted = _weighted_gradient(slot, clip, torch.promote_types(slot.grad.dtype, exp_avg.dtype))
     if slot.magnitudes.peak * clip > limit:
         weighted.clamp_(-limit, limit)
 
@@ -161,6 +163,7 @@ def _update(slot: _Slot, clip: float) -> None:
     exp_avg.mul_(beta1).add_(weighted, alpha=1 - beta1)
     exp_avg_sq.mul_(beta2).addcmul_(weighted, weighted, value=1 - beta2)
     root_c2 = math.sqrt(c2)
-    descent = exp_avg / exp_avg_sq.sqrt().add_(max(rule.eps * root_c2, 1 / limit))
+    eps = max(rule.eps * root_c2, 1 / (limit * math.sqrt(1 - beta2)))
+    descent = exp_avg / exp_avg_sq.sqrt().add_(eps)
     descent.mul_(rule.lr * root_c2 / c1).add_(param, alpha=rule.lr * rule.weight_decay)
     param.sub_(descent)

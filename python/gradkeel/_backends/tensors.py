@@ -37,10 +37,13 @@ def is_freed(tensor: Tensor) -> bool:
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
-    """Whether two indices surely name the same element, as they do after expand()."""
-    return tensor.numel() > 0 and any(
-        size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    """Whether two indices surely name the same element, as after expand() or unfold()."""
+    reaches = [
+        (size - 1) * stride
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        if size > 1
+    ]
+    return tensor.numel() > 0 and (0 in reaches or sum(reaches) + 1 < tensor.numel())
 
 
 def same_order(a: Tensor, b: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Arguments and exit codes."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from gradkeel.cli._text import MAX_BYTES, UnusableText
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code."""
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for file names in any script
     # File names are shown as they are, not as rich's markup.
     console = Console(markup=False, emoji=False, highlight=False)
     try:

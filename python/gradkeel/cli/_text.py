@@ -53,7 +53,7 @@ def read_text(path: Path, encoding: str | None = None) -> Text:
 
     encoding = encoding or _detect_encoding(data)
     try:
-        content = data.decode(encoding).removeprefix("\ufeff")
+        content = _decode(data, encoding).removeprefix("\ufeff")
     except LookupError:
         raise UnusableText(f"{encoding!r} is not an encoding that Python knows") from None
     except UnicodeError as error:
@@ -68,16 +68,30 @@ def read_text(path: Path, encoding: str | None = None) -> Text:
     return Text(content.replace("\r\n", "\n").replace("\r", "\n"), f"{path} ({encoding})")
 
 
+def _decode(data: bytes, encoding: str) -> str:
+    """Decode, but drop a last character that is incomplete, as it may be after ``head -c``."""
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if error.end < len(data) or error.start == 0:
+            raise
+        return data[: error.start].decode(encoding)
+
+
 def _detect_encoding(data: bytes) -> str:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return encoding
-    # In UTF-16, spaces and line ends leave a zero in every other byte, whatever the script.
-    even, odd = data[:_SAMPLE_SIZE:2].count(0), data[1:_SAMPLE_SIZE:2].count(0)
-    if max(even, odd) > 2 * min(even, odd) + min(len(data), _SAMPLE_SIZE) / 200:
-        return "utf-16-be" if even > odd else "utf-16-le"
+    # Spaces and line ends give away UTF-16 and its byte order, whatever the script.
+    sample = data[:_SAMPLE_SIZE]
+    little, big = (
+        sum(map(sample.decode(order, "ignore").count, " \n"))
+        for order in ("utf-16-le", "utf-16-be")
+    )
+    if max(little, big) > 4 * min(little, big) + len(sample) / 2000:
+        return "utf-16-le" if little > big else "utf-16-be"
     try:
-        data.decode("utf-8")
+        _decode(data, "utf-8")
     except UnicodeDecodeError:
         return _guess_legacy_encoding(data)
     return "utf-8"

@@ -15,7 +15,14 @@ from gradkeel._backends.step_hooks import wrap_step
 from gradkeel._backends.tensors import has_values, why_no_kernel
 from gradkeel.optim import _checkpoint
 from gradkeel.optim._reports import EntropyStats, MemoryUsage, PerformanceStats
-from gradkeel.optim._settings import Policy, read_policy, read_rule, read_rule_of, without_numpy
+from gradkeel.optim._settings import (
+    SETTINGS,
+    Policy,
+    read_policy,
+    read_rule,
+    read_rule_of,
+    without_numpy,
+)
 from gradkeel.optim._skips import SkipLog
 from gradkeel.optim._state import MOMENTS
 from gradkeel.optim._step import run_step
@@ -220,7 +227,7 @@ class BGEAdam(Optimizer):
             for group in self.param_groups
             for param in group["params"]
         }
-        return backends.pop() if len(backends) == 1 else "mixed"
+        return "mixed" if len(backends) > 1 else next(iter(backends), "native")
 
     def reset_state(self) -> None:
         """Forget moments, step counts, entropy history and counters. Settings stay."""
@@ -266,7 +273,7 @@ class BGEAdam(Optimizer):
         state: dict[Tensor, State] = {}
 
         def set_state_aside(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, fitted = _checkpoint.convert(saved, self.param_groups, list(self.defaults))
+            groups, fitted = _checkpoint.convert(saved, self.param_groups)
             state.update(fitted)
             return {"state": {}, "param_groups": groups}
 
@@ -282,6 +289,8 @@ class BGEAdam(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({key: value for key, value in state.items() if key != "counters"})
+        for group in self.param_groups:  # Torch's own loader may have brought AdamW's groups.
+            group.update({name: self.defaults[name] for name in SETTINGS if name not in group})
         if "counters" in state:  # load_state_dict() comes here too, without them.
             self._reset_counters()
             self._steps, self._grad_norm, *skips = state["counters"]

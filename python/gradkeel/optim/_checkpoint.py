@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from gradkeel._backends.rule import State
+from gradkeel._backends.rule import Rule, State
 from gradkeel._errors import warn
 from gradkeel.optim._parameters import ParameterFault, describe
-from gradkeel.optim._settings import Group, read_policy, read_rule_of
-from gradkeel.optim._state import check_state, fit_state
+from gradkeel.optim._settings import SETTINGS, Group, read_policy, read_rule_of
+from gradkeel.optim._state import check_moment_values, check_state, fit_state
 
 # It is kept in every group, because torch.distributed.checkpoint drops top-level keys.
 VERSION_KEY = "format_version"
@@ -22,32 +22,38 @@ _TORCH_ONLY_KEYS = frozenset(
 
 
 def convert(
-    saved: Mapping[str, Any], groups: Sequence[Group], settings: Sequence[str]
+    saved: Mapping[str, Any], groups: Sequence[Group]
 ) -> tuple[list[Group], dict[Tensor, State]]:
     """Return the groups to load, and a copy of the state that fits the parameters of ``groups``.
 
-    Those of ``settings`` that the checkpoint lacks keep their values. Raises ValueError, having
+    Settings that the checkpoint lacks keep their values. Raises ValueError, having
     changed nothing, if the checkpoint does not fit.
     """
     _check_outline(saved, groups)
     pairs = list(zip(saved["param_groups"], groups, strict=True))
-    merged = [_merge_group(saved_group, group, settings) for saved_group, group in pairs]
+    merged = [_merge_group(saved_group, group) for saved_group, group in pairs]
     read_policy(merged)
 
     state = {}
     for index, (saved_group, group) in enumerate(pairs):
         rule = read_rule_of(index, merged[index])
         for key, param in zip(saved_group["params"], group["params"], strict=True):
-            saved_state = saved["state"].get(key, {})
+            if saved["state"].get(key, {}) == {}:
+                continue
             try:
-                check_state(param, saved_state)
+                state[param] = _copy_state(param, saved["state"][key], rule)
             except ParameterFault as fault:
                 raise ValueError(f"cannot load {describe(groups, param)}: {fault}") from None
-            if saved_state:
-                state[param] = fit_state(param, saved_state, rule, copy=True)
-                state[param].pop("max_exp_avg_sq", None)
     _warn_of_lost_settings(saved["param_groups"])
     return merged, state
+
+
+def _copy_state(param: Tensor, saved: Mapping[str, Any], rule: Rule) -> State:
+    check_state(param, saved)
+    without_amsgrad = {key: value for key, value in saved.items() if key != "max_exp_avg_sq"}
+    state = fit_state(param, without_amsgrad, rule, copy=True)
+    check_moment_values(state)
+    return state
 
 
 def _check_outline(saved: Mapping[str, Any], groups: Sequence[Group]) -> None:
@@ -77,10 +83,15 @@ def _check_outline(saved: Mapping[str, Any], groups: Sequence[Group]) -> None:
             f"the state has parameter groups of sizes {saved_sizes}, but this optimizer has "
             f"{sizes}: build it with the same groups as the one that was saved"
         )
+    if strays := saved["state"].keys() - {key for group in saved_groups for key in group["params"]}:
+        raise ValueError(
+            f"the state has an entry {strays.pop()!r} for no parameter of its groups: its keys "
+            "must be those that the groups list under 'params'"
+        )
 
 
-def _merge_group(saved: Group, current: Group, settings: Sequence[str]) -> Group:
-    merged = {name: current[name] for name in settings if name in current} | saved
+def _merge_group(saved: Group, current: Group) -> Group:
+    merged = {name: current[name] for name in SETTINGS} | saved
     # The back end suits this machine, not the one that saved.
     merged |= {"backend": current["backend"], VERSION_KEY: FORMAT_VERSION}
     return {name: value for name, value in merged.items() if name not in _TORCH_ONLY_KEYS}

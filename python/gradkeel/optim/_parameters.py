@@ -26,11 +26,14 @@ def describe(groups: Sequence[Group], param: Tensor) -> str:
     names = groups[group_index].get("param_names", ())
     if index < len(names):
         return f"parameter {names[index]!r}"
-    return f"parameter {index} of group {group_index} (shape {tuple(param.shape)})"
+    shape = "" if param.is_nested else f" (shape {tuple(param.shape)})"
+    return f"parameter {index} of group {group_index}{shape}"
 
 
 def check_steppable(param: Tensor, grad: Tensor) -> None:
     """Raise ParameterFault unless some back end can step the parameter on this gradient."""
+    if param.is_nested:
+        raise ParameterFault("it is a nested tensor: make each part a parameter of its own")
     if param.layout != torch.strided:
         raise ParameterFault(f"it is sparse ({param.layout}): store it with to_dense()")
     if grad.layout != torch.strided:

@@ -49,6 +49,9 @@ class Policy(NamedTuple):
         return self.nonfinite != "skip_tensor" or self.max_grad_norm is not None
 
 
+SETTINGS = ("lr", "betas", *_STEADY_SETTINGS, *Policy._fields)
+
+
 def _remembering(names: Sequence[str]) -> Callable[[_Reader[_T]], _Reader[_T]]:
     """Spare a reader its checks while ``names`` hold values that it has accepted before.
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from gradkeel._backends.tensors import (
 from gradkeel.optim._parameters import ParameterFault
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_REQUIRED = ("step", *MOMENTS)
+_OWN_KEYS = frozenset((*_REQUIRED, "entropy_state"))
 
 
 def check_state(param: Tensor, state: Mapping[str, Any]) -> None:
@@ -31,12 +34,19 @@ def check_state(param: Tensor, state: Mapping[str, Any]) -> None:
         )
 
 
+def check_moment_values(state: State) -> None:
+    """Raise ParameterFault if fitted moments would turn the weights to NaN. Reads them whole."""
+    exp_avg, exp_avg_sq = (state[key] for key in MOMENTS)
+    if has_values(exp_avg) and (exp_avg.isnan().any() or not (exp_avg_sq >= 0).all()):
+        raise ParameterFault("its moments are damaged (NaN or negative): use an earlier checkpoint")
+
+
 def _find_fault(param: Tensor, state: Mapping[str, Any]) -> str | None:
     if not isinstance(state, Mapping):
         return f"its state is a {type(state).__name__}, not a dict"
-    if not state:
+    if state.keys().isdisjoint(_REQUIRED):  # New, apart from what a subclass may keep here.
         return None
-    for key in ("step", *MOMENTS):
+    for key in _REQUIRED:
         if key not in state:
             return f"its state has no {key!r}"
     for key in MOMENTS:
@@ -87,6 +97,8 @@ def fit_state(param: Tensor, state: Mapping[str, Any], rule: Rule, *, copy: bool
     Tensors that already have that form are reused, unless ``copy`` is set.
     """
     fitted = dict(state)
+    if copy:
+        fitted |= {key: deepcopy(state[key]) for key in state.keys() - _OWN_KEYS}
     step = state.get("step", 0)
     if copy or not _is_scalars(step, ()):
         fitted["step"] = _scalars(float(step) if _is_readable(step) else 0.0)
@@ -142,8 +154,7 @@ def _moment_for(param: Tensor, values: Tensor | None) -> Tensor:
 def _entropy_state(old: Any, step: int, rule: Rule) -> Tensor:
     ring = [UNMEASURED] * rule.history_size
     if not _is_readable(old):
-        # New, or from AdamW, whose betas did not vary.
-        return _scalars([UNMEASURED, rule.beta1**step, rule.beta2**step, *ring])
+        return _scalars([UNMEASURED, 1.0, 1.0, *ring])
     values = old.tolist()
     old_ring = values[HISTORY_START:]
     for earlier in range(max(step - min(len(ring), len(old_ring)), 0), step):

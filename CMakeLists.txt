@@ -29,7 +29,7 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   add_kernels(baseline)
-  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernels(neon)

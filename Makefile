@@ -43,5 +43,5 @@ $(VENV)/.dev: requirements/dev.txt $(VENV)/.build
 	touch $@
 
 $(VENV)/.gradkeel: pyproject.toml CMakeLists.txt $(NATIVE) $(VENV)/.build
-	$(PIP) --no-build-isolation --config-settings=build-dir=$(VENV)/build --editable ".[all]"
+	$(PIP) --no-build-isolation --config-settings=build-dir=$(VENV)/build --editable .
 	touch $@

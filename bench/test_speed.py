@@ -24,11 +24,16 @@ CASES = {
 }
 
 
+@pytest.fixture
+def dtype():
+    return torch.float32
+
+
 @pytest.fixture(params=CASES)
-def case(request):
+def case(request, dtype):
     shapes, rounds = CASES[request.param]
     torch.manual_seed(0)
-    params = [torch.nn.Parameter(torch.randn(shape) * 0.02) for shape in shapes]
+    params = [torch.nn.Parameter((torch.randn(shape) * 0.02).to(dtype)) for shape in shapes]
     for param in params:
         param.grad = torch.randn_like(param) * 1e-3
     return request.param, params, rounds
@@ -45,6 +50,17 @@ def test_step(case, race, traffic):
         "the same, gradients read twice": traffic(params, read_first=True),
     }
     race("`BGEAdam.step()`", name, BGEAdam(params).step, peers, rounds)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_step(case, race, dtype):
+    name, params, rounds = case
+    # AdamW gets weights of its own: in float16 it turns them to NaN.
+    twins = [param.detach().clone() for param in params]
+    for twin, param in zip(twins, params, strict=True):
+        twin.grad = param.grad.clone()
+    peers = {"fused AdamW in the same type": AdamW(twins, fused=True).step}
+    race(f"`{dtype}`", name, BGEAdam(params).step, peers, rounds)
 
 
 def test_clipped_step(case, race):

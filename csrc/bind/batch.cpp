@@ -17,6 +17,7 @@ struct Names {
 
   py::handle native = intern("native");
   py::handle grad = intern("grad");
+  py::handle residual = intern("residual");
   py::handle step = intern("step");
   py::handle exp_avg = intern("exp_avg");
   py::handle exp_avg_sq = intern("exp_avg_sq");
@@ -65,7 +66,38 @@ Batch::Objects Batch::collect(py::handle param, py::handle values, py::handle gr
           lookup(state, names.exp_avg),
           lookup(state, names.exp_avg_sq),
           lookup(state, names.step),
-          lookup(state, names.entropy_state)};
+          lookup(state, names.entropy_state),
+          lookup(state, names.residual)};
+}
+
+bool Batch::read_tensors(const Objects& objects, Slot& slot) {
+  const TensorReader& reader = TensorReader::instance();
+  const std::optional<TensorView> values = reader.read(objects.values);
+  if (!values || !values->dtype) return false;
+  slot.param = {values->data, *values->dtype};
+  slot.numel = slot.whole_numel = values->numel;
+
+  const auto read_alike = [&](py::handle tensor) {
+    const std::optional<TensorView> view = reader.read(tensor);
+    return view && view->is_ordered_like(*values) ? view : std::nullopt;
+  };
+  const DType wide = arithmetic_dtype(slot.param.dtype);
+  const auto read_floats = [&](py::handle tensor, DType other_choice, Elements& elements) {
+    const std::optional<TensorView> view = read_alike(tensor);
+    if (!view || (view->dtype != wide && view->dtype != other_choice)) return false;
+    elements = {view->data, *view->dtype};
+    return true;
+  };
+  if (is_16_bit(slot.param.dtype)) {
+    const std::optional<TensorView> residual = read_alike(objects.residual);
+    if (!residual || !residual->is_int16) return false;
+    slot.residual = static_cast<int16_t*>(residual->data);
+  } else if (!objects.residual.is_none()) {
+    return false;  // left from before a change of type, for Python to remove
+  }
+  return read_floats(objects.grad, slot.param.dtype, slot.grad) &&
+         read_floats(objects.exp_avg, wide, slot.exp_avg) &&
+         read_floats(objects.exp_avg_sq, wide, slot.exp_avg_sq);
 }
 
 bool Batch::add_slot(const Rule& rule, Objects& objects) {
@@ -79,19 +111,7 @@ bool Batch::add_slot(const Rule& rule, Objects& objects) {
   __builtin_prefetch(slot.scalars.step);
   __builtin_prefetch(slot.scalars.entropy_state);
 
-  const std::optional<TensorView> layout = reader.read(objects.values);
-  if (!layout) return false;
-  slot.param = layout->elements;
-  slot.numel = layout->numel;
-  const auto read_matching = [&](py::handle tensor, Elements& elements) {
-    const std::optional<TensorView> view = reader.read(tensor);
-    if (view) elements = view->elements;
-    return view && view->matches(*layout);
-  };
-  if (!read_matching(objects.grad, slot.grad) || !read_matching(objects.exp_avg, slot.exp_avg) ||
-      !read_matching(objects.exp_avg_sq, slot.exp_avg_sq) || !slot.scalars.is_sound()) {
-    return false;
-  }
+  if (!read_tensors(objects, slot) || !slot.scalars.is_sound()) return false;
   slots_.push_back(slot);
   objects_.push_back(std::move(objects));
   return true;
@@ -129,10 +149,27 @@ py::list Batch::add_group(const py::tuple& rule, const py::tuple& params, py::ha
   return declined;
 }
 
-bool Batch::add(const py::tuple& rule, py::handle param, py::handle values, py::handle grad,
-                py::handle state) {
+bool Batch::add(const py::tuple& rule, py::handle param, int64_t whole_numel, py::handle values,
+                py::handle grad, py::handle state) {
   Objects objects = collect(param, values, grad, state);
-  return add_slot(keep_rule(rule), objects);
+  if (!add_slot(keep_rule(rule), objects)) return false;
+  slots_.back().whole_numel = whole_numel;
+  return true;
+}
+
+Batch::MagnitudeRows Batch::magnitudes() const {
+  MagnitudeRows rows;
+  for (const Slot& slot : slots_) {
+    rows.push_back({slot.magnitudes.l1, slot.magnitudes.norm, slot.magnitudes.mean_log});
+  }
+  return rows;
+}
+
+void Batch::set_magnitudes(const MagnitudeRows& rows) {
+  for (size_t index = 0; index < slots_.size(); ++index) {
+    const auto [l1, norm, mean_log] = rows.at(index);
+    slots_[index].magnitudes = {l1, norm, mean_log};
+  }
 }
 
 py::tuple Batch::measure() {
@@ -151,7 +188,10 @@ py::tuple Batch::update(double clip) {
   // Without this, a backward pass that saved the old weights would silently use the new ones.
   py::list written;
   for (size_t index = 0; index < slots_.size(); ++index) {
-    if (slots_[index].outcome == Outcome::kUpdated) written.append(objects_[index].param);
+    if (slots_[index].outcome != Outcome::kUpdated) continue;
+    const Objects& objects = objects_[index];
+    written.append(objects.param);
+    if (!objects.values.is(objects.param)) written.append(objects.values);
   }
   TensorReader::instance().mark_written(written);
   return reading();

@@ -22,8 +22,9 @@ py::tuple summarize_tensors(const py::tuple& tensors) {
   std::vector<DenseTensor> dense(tensors.size());
   py::list declined;
   for (size_t index = 0; index < dense.size(); ++index) {
-    if (const auto view = TensorReader::instance().read(tensors[index])) {
-      dense[index] = {view->elements, view->numel};
+    const auto view = TensorReader::instance().read(tensors[index]);
+    if (view && view->dtype) {
+      dense[index] = {{view->data, *view->dtype}, view->numel};
     } else {
       declined.append(index);
     }
@@ -67,6 +68,8 @@ PYBIND11_MODULE(_cpu, module) {
       .def("add_group", &Batch::add_group)
       .def("add", &Batch::add)
       .def("measure", &Batch::measure)
+      .def("magnitudes", &Batch::magnitudes)
+      .def("set_magnitudes", &Batch::set_magnitudes)
       .def("update", &Batch::update);
   module.def("summarize", &summarize_tensors);
   module.def("available_instruction_sets", &available_instruction_sets);

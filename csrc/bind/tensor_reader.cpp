@@ -7,7 +7,9 @@ namespace gradkeel {
 namespace {
 
 std::optional<DType> to_dtype(const dlpack::Tensor& tensor) {
-  if (tensor.type_code != dlpack::kCodeFloat || tensor.type_lanes != 1) return std::nullopt;
+  if (tensor.type_code == dlpack::kCodeBfloat && tensor.type_bits == 16) return DType::kBFloat16;
+  if (tensor.type_code != dlpack::kCodeFloat) return std::nullopt;
+  if (tensor.type_bits == 16) return DType::kFloat16;
   if (tensor.type_bits == 32) return DType::kFloat32;
   if (tensor.type_bits == 64) return DType::kFloat64;
   return std::nullopt;
@@ -32,8 +34,8 @@ py::object call(const py::object& method, py::handle self) {
 
 }  // namespace
 
-bool TensorView::matches(const TensorView& other) const {
-  if (elements.dtype != other.elements.dtype || ndim != other.ndim) return false;
+bool TensorView::is_ordered_like(const TensorView& other) const {
+  if (ndim != other.ndim) return false;
   for (int32_t dim = 0; dim < ndim; ++dim) {
     if (shape[dim] != other.shape[dim]) return false;
     if (numel > 0 && shape[dim] > 1 && strides[dim] != other.strides[dim]) return false;
@@ -95,13 +97,14 @@ std::optional<TensorView> TensorReader::read_memory(py::handle tensor) const {
     PyErr_Clear();  // sparse, meta and the like: the caller takes another path
     return std::nullopt;
   }
-  const std::optional<DType> dtype = to_dtype(exported);
-  if (!dtype || exported.device_type != dlpack::kDeviceCpu) return std::nullopt;
+  if (exported.device_type != dlpack::kDeviceCpu || exported.type_lanes != 1) return std::nullopt;
   int64_t numel = 1;
   for (int32_t dim = 0; dim < exported.ndim; ++dim) numel *= exported.shape[dim];
   if (numel > 0 && (!is_dense(exported, numel) || is_freed(tensor, exported))) return std::nullopt;
   void* data = static_cast<char*>(exported.data) + exported.byte_offset;
-  return TensorView{{data, *dtype}, numel, exported.ndim, exported.shape, exported.strides};
+  const bool is_int16 = exported.type_code == dlpack::kCodeInt && exported.type_bits == 16;
+  return TensorView{data,          to_dtype(exported), is_int16,        numel,
+                    exported.ndim, exported.shape,     exported.strides};
 }
 
 std::optional<TensorView> TensorReader::read(py::handle tensor) const {
@@ -113,8 +116,8 @@ std::optional<TensorView> TensorReader::read(py::handle tensor) const {
 
 double* TensorReader::read_doubles(py::handle tensor, int64_t numel) const {
   const std::optional<TensorView> view = read_memory(tensor);
-  if (!view || view->elements.dtype != DType::kFloat64 || view->numel != numel) return nullptr;
-  return static_cast<double*>(view->elements.data);
+  if (!view || view->dtype != DType::kFloat64 || view->numel != numel) return nullptr;
+  return static_cast<double*>(view->data);
 }
 
 }  // namespace gradkeel

@@ -15,14 +15,16 @@ namespace py = pybind11;
 // A tensor whose elements fill one stretch of memory, in any order of dimensions. Shape and
 // strides are borrowed: use them before any Python code runs.
 struct TensorView {
-  Elements elements;
+  void* data;
+  std::optional<DType> dtype;  // if it is one that the kernels compute with
+  bool is_int16;
   int64_t numel;
   int32_t ndim;
   const int64_t* shape;
   const int64_t* strides;
 
-  // Whether both have the same type and hold the same index at the same offset.
-  bool matches(const TensorView& other) const;
+  // Whether both hold the same index at the same offset.
+  bool is_ordered_like(const TensorView& other) const;
 };
 
 // Gets raw pointers from torch tensors. Without libtorch, every safety check is ours.

@@ -2,17 +2,62 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
 
 namespace gradkeel {
 
+// The conversions are for single values. cpu/storage.h has those for vectors.
+struct BFloat16 {
+  uint16_t bits;
+
+  explicit operator double() const {
+    const uint32_t wide = uint32_t{bits} << 16;
+    float value;
+    std::memcpy(&value, &wide, sizeof value);
+    return value;
+  }
+};
+
+struct Float16 {
+  uint16_t bits;
+
+  explicit operator double() const {
+    using Limits = std::numeric_limits<double>;
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const double sign = bits >> 15 ? -1 : 1;
+    if (exponent == 31) return fraction ? Limits::quiet_NaN() : sign * Limits::infinity();
+    if (exponent == 0) return sign * fraction * 0x1p-24;
+    return sign * (1024 + fraction) * (1 << exponent) * 0x1p-25;
+  }
+};
+
+// The type that sums, moments and updates of stored values are computed in.
+template <class Stored>
+using Arithmetic = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
+
 // Storage types, in the order of KernelTable.
-enum class DType { kFloat32, kFloat64 };
-inline constexpr int kDTypeCount = 2;
+enum class DType { kFloat32, kFloat64, kBFloat16, kFloat16 };
+inline constexpr int kDTypeCount = 4;
+
+inline bool is_16_bit(DType dtype) { return dtype == DType::kBFloat16 || dtype == DType::kFloat16; }
+
+inline DType arithmetic_dtype(DType dtype) { return is_16_bit(dtype) ? DType::kFloat32 : dtype; }
 
 // Calls `function` with a value of the C++ type that `dtype` names.
 template <class Function>
 auto with_type(DType dtype, Function function) {
-  return dtype == DType::kFloat32 ? function(float{}) : function(double{});
+  switch (dtype) {
+    case DType::kFloat32:
+      return function(float{});
+    case DType::kFloat64:
+      return function(double{});
+    case DType::kBFloat16:
+      return function(BFloat16{});
+    default:
+      return function(Float16{});
+  }
 }
 
 // A typed pointer to dense elements.

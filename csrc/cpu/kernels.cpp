@@ -2,21 +2,25 @@
 #include "cpu/kernels.h"
 
 #include "core/element.h"
-#include "core/math.h"
+#include "cpu/accumulators.h"
+#include "cpu/storage.h"
 #include "cpu/vec.h"
 
 namespace gradkeel::GK_ISA {
 namespace {
 
-// Loops advance by a cache line, whatever the width of a vector.
-template <class T>
-constexpr int64_t kLine = 64 / sizeof(T);
+template <class Stored>
+constexpr int64_t kLanes = Vec<Arithmetic<Stored>>::kLanes;
+
+// Loops advance by a cache line of moments, whatever the width of a vector.
+template <class Stored>
+constexpr int64_t kLine = 64 / sizeof(Arithmetic<Stored>);
 
 // Sums move to float64 after this many vectors. A longer float32 sum loses digits.
 constexpr int64_t kBlockVectors = 64;
 
 // The hardware prefetcher stops at every page. Large tensors all start at the same offset in a
-// page, so each of a loop's five streams looks ahead by its own distance, and they take turns
+// page, so each of a loop's streams looks ahead by its own distance, and they take turns
 // to wait for the next page.
 template <int stream>
 GK_INLINE void prefetch_ahead(const void* address) {
@@ -26,118 +30,16 @@ GK_INLINE void prefetch_ahead(const void* address) {
 
 GK_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
-template <class T>
-class Sum {
- public:
-  GK_INLINE void add(Vec<T> x) { block_ = block_ + x; }
-  GK_INLINE void add_product(Vec<T> a, Vec<T> b) { block_ = fma(a, b, block_); }
-  GK_INLINE void end_block() {
-    wide_.add(block_);
-    block_ = Vec<T>();
-  }
-  GK_INLINE double total() const { return wide_.total(); }
-
- private:
-  Vec<T> block_;
-  WideSum<T> wide_;
-};
-
-template <class T>
-class MagnitudeAccumulator {
- public:
-  GK_INLINE void add(Vec<T> x) {
-    const Vec<T> magnitude = abs(x);
-    l1_.add(magnitude);
-    squares_.add_product(magnitude, magnitude);
-    l1_log2_.add_product(magnitude, log2_magnitude(magnitude));
-  }
-  GK_INLINE void add_tail(const T* data, int64_t count) { add(Vec<T>::load(data, count)); }
-  GK_INLINE void end_block() {
-    l1_.end_block();
-    squares_.end_block();
-    l1_log2_.end_block();
-  }
-  GK_INLINE MagnitudeSums result() const {
-    return {l1_.total(), squares_.total(), l1_log2_.total()};
-  }
-
- private:
-  Sum<T> l1_, squares_, l1_log2_;
-};
-
-template <class T>
-class SummaryAccumulator {
-  using V = Vec<T>;
-
- public:
-  GK_INLINE explicit SummaryAccumulator(T first) : min_(first), max_(first) {}
-
-  GK_INLINE void add(V x) { add(x, x); }
-  GK_INLINE void add_tail(const T* data, int64_t count) {
-    add(V::load(data, count), V::load(data, count, data[0]));
-    padding_ = V::kLanes - count;
-  }
-  GK_INLINE void end_block() {
-    magnitudes_.end_block();
-    sum_.end_block();
-  }
-  GK_INLINE SummarySums result() const {
-    SummarySums sums{magnitudes_.result(), sum_.total(), min_.raw[0], max_.raw[0], -padding_};
-    for (int lane = 0; lane < V::kLanes; ++lane) {
-      if (min_.raw[lane] < sums.min) sums.min = min_.raw[lane];
-      if (max_.raw[lane] > sums.max) sums.max = max_.raw[lane];
-      sums.zeros += zeros_[lane];
-    }
-    return sums;
-  }
-
- private:
-  // A tail is padded with zeros for the sums, and with one of its own values for the extremes.
-  GK_INLINE void add(V for_sums, V for_extremes) {
-    magnitudes_.add(for_sums);
-    sum_.add(for_sums);
-    zeros_ = for_sums.raw == 0 ? zeros_ + 1 : zeros_;
-    min_ = min(min_, for_extremes);
-    max_ = max(max_, for_extremes);
-  }
-
-  MagnitudeAccumulator<T> magnitudes_;
-  Sum<T> sum_;
-  V min_, max_;
-  typename V::Bits zeros_{};
-  int64_t padding_ = 0;
-};
-
-template <class T>
-class DeviationAccumulator {
- public:
-  GK_INLINE explicit DeviationAccumulator(T pivot) : pivot_(pivot) {}
-
-  GK_INLINE void add(Vec<T> x) {
-    const Vec<T> deviation = x - Vec<T>(pivot_);
-    sum_.add(deviation);
-    squares_.add_product(deviation, deviation);
-  }
-  GK_INLINE void add_tail(const T* data, int64_t count) { add(Vec<T>::load(data, count, pivot_)); }
-  GK_INLINE void end_block() {
-    sum_.end_block();
-    squares_.end_block();
-  }
-  GK_INLINE DeviationSums result() const { return {pivot_, sum_.total(), squares_.total()}; }
-
- private:
-  T pivot_;
-  Sum<T> sum_, squares_;
-};
-
-template <class T, Regime regime>
+template <class Param, class Grad, Regime regime>
 class Updater {
-  using V = Vec<T>;
+  using T = Arithmetic<Param>;
+  static constexpr bool kHasResidual = sizeof(Param) == 2;
 
  public:
   GK_INLINE explicit Updater(const UpdateSpan& span)
-      : param_(static_cast<T*>(span.param)),
-        grad_(static_cast<const T*>(span.grad)),
+      : param_(static_cast<Param*>(span.param)),
+        residual_(span.residual),
+        grad_(static_cast<const Grad*>(span.grad)),
         exp_avg_(static_cast<T*>(span.exp_avg)),
         exp_avg_sq_(static_cast<T*>(span.exp_avg_sq)),
         descent_(*span.plan) {}
@@ -147,107 +49,141 @@ class Updater {
     prefetch_ahead<1>(exp_avg_ + at);
     prefetch_ahead<2>(exp_avg_sq_ + at);
     prefetch_ahead<3>(grad_ + at);
+    if constexpr (kHasResidual) prefetch_ahead<1>(residual_ + at);
 #pragma GCC unroll 4
-    for (int64_t lane = 0; lane < kLine<T>; lane += V::kLanes) vector(at + lane);
+    for (int64_t lane = 0; lane < kLine<T>; lane += kLanes<T>) {
+      const int64_t i = at + lane;
+      vector(param_ + i, kHasResidual ? residual_ + i : nullptr, grad_ + i, exp_avg_ + i,
+             exp_avg_sq_ + i);
+    }
   }
 
   GK_INLINE void range(int64_t at, int64_t end) const {
     for (; at + kLine<T> <= end; at += kLine<T>) line(at);
-    for (; at < end; at += V::kLanes) vector(at, smaller(V::kLanes, end - at));
+    for (; at < end; at += kLanes<T>) tail(at, smaller(kLanes<T>, end - at));
   }
 
  private:
-  // Updates a whole vector, or `count` elements if that is given.
-  template <class... Count>
-  GK_INLINE void vector(int64_t at, Count... count) const {
-    const V param = V::load(param_ + at, count...);
-    const V grad = V::load(grad_ + at, count...);
-    V exp_avg = V::load(exp_avg_ + at, count...);
-    V exp_avg_sq = V::load(exp_avg_sq_ + at, count...);
-    const V updated = param - descent_(param, grad, exp_avg, exp_avg_sq);
-    exp_avg.store(exp_avg_ + at, count...);
-    exp_avg_sq.store(exp_avg_sq_ + at, count...);
-    updated.store(param_ + at, count...);
+  GK_INLINE void vector(Param* param, int16_t* residual, const Grad* grad, T* exp_avg,
+                        T* exp_avg_sq) const {
+    const Vec<T> weights = load_weights(param, residual);
+    Vec<T> m = load(exp_avg), v = load(exp_avg_sq);
+    const Vec<T> updated = weights - descent_(weights, load(grad), m, v);
+    store_lanes(m.raw, exp_avg);
+    store_lanes(v.raw, exp_avg_sq);
+    store_weights(updated, param, residual);
   }
 
-  T* param_;
-  const T* grad_;
+  GK_INLINE void tail(int64_t at, int64_t count) const {
+    Tail<Param, kLanes<T>> param(param_ + at, count);
+    const Tail<Grad, kLanes<T>> grad(grad_ + at, count);
+    Tail<T, kLanes<T>> exp_avg(exp_avg_ + at, count), exp_avg_sq(exp_avg_sq_ + at, count);
+    if constexpr (kHasResidual) {
+      Tail<int16_t, kLanes<T>> residual(residual_ + at, count);
+      vector(param.values, residual.values, grad.values, exp_avg.values, exp_avg_sq.values);
+      residual.copy_to(residual_ + at, count);
+    } else {
+      vector(param.values, nullptr, grad.values, exp_avg.values, exp_avg_sq.values);
+    }
+    param.copy_to(param_ + at, count);
+    exp_avg.copy_to(exp_avg_ + at, count);
+    exp_avg_sq.copy_to(exp_avg_sq_ + at, count);
+  }
+
+  Param* param_;
+  int16_t* residual_;
+  const Grad* grad_;
   T* exp_avg_;
   T* exp_avg_sq_;
-  Descent<regime, V> descent_;
+  Descent<regime, Vec<T>> descent_;
 };
 
 struct NoUpdate {
   GK_INLINE void line(int64_t) const {}
 };
 
-template <class T, class Accumulator>
-GK_INLINE void accumulate_line(Accumulator& accumulator, const T* line) {
+template <class Stored, class Accumulator>
+GK_INLINE void accumulate_line(Accumulator& accumulator, const Stored* line) {
   prefetch_ahead<4>(line);
 #pragma GCC unroll 4
-  for (int64_t lane = 0; lane < kLine<T>; lane += Vec<T>::kLanes) {
-    accumulator.add(Vec<T>::load(line + lane));
+  for (int64_t lane = 0; lane < kLine<Stored>; lane += kLanes<Stored>) {
+    accumulator.add(load(line + lane));
   }
 }
 
 // Feeds `size` elements to the accumulator, and updates the first `shared` elements, a whole
 // number of lines, alongside.
-template <class T, class Accumulator, class Update = NoUpdate>
-GK_INLINE auto accumulate(Accumulator accumulator, const T* data, int64_t size, int64_t shared = 0,
-                          const Update& update = {}) {
-  constexpr int64_t lanes = Vec<T>::kLanes;
-  const int64_t whole = size - size % kLine<T>;
+template <class Stored, class Accumulator, class Update = NoUpdate>
+GK_INLINE auto accumulate(Accumulator accumulator, const Stored* data, int64_t size,
+                          int64_t shared = 0, const Update& update = {}) {
+  constexpr int64_t lanes = kLanes<Stored>, line = kLine<Stored>;
+  const int64_t whole = size - size % line;
   int64_t at = 0;
   while (at < whole) {
     const int64_t block_end = smaller(at + kBlockVectors * lanes, whole);
-    for (const int64_t shared_end = smaller(block_end, shared); at < shared_end; at += kLine<T>) {
+    for (const int64_t shared_end = smaller(block_end, shared); at < shared_end; at += line) {
       accumulate_line(accumulator, data + at);
       update.line(at);
     }
-    for (; at < block_end; at += kLine<T>) accumulate_line(accumulator, data + at);
+    for (; at < block_end; at += line) accumulate_line(accumulator, data + at);
     accumulator.end_block();
   }
   for (; at < size; at += lanes) {
-    accumulator.add_tail(data + at, smaller(lanes, size - at));
+    const int64_t count = smaller(lanes, size - at);
+    accumulator.add_tail(load(Tail<Stored, lanes>(data + at, count).values), count);
     accumulator.end_block();
   }
   return accumulator.result();
 }
 
-template <class T, Regime regime>
-MagnitudeSums sum_and_update_in(const T* grad, int64_t size, const UpdateSpan& span) {
-  const Updater<T, regime> update(span);
-  const int64_t shared = smaller(size, span.size) / kLine<T> * kLine<T>;
-  const MagnitudeSums sums = accumulate(MagnitudeAccumulator<T>(), grad, size, shared, update);
+template <class Param, class Grad, Regime regime>
+MagnitudeSums sum_and_update_in(const Grad* grad, int64_t size, const UpdateSpan& span) {
+  const Updater<Param, Grad, regime> update(span);
+  const int64_t shared = smaller(size, span.size) / kLine<Grad> * kLine<Grad>;
+  const MagnitudeSums sums =
+      accumulate(MagnitudeAccumulator<Arithmetic<Grad>>(), grad, size, shared, update);
   update.range(shared, span.size);
   return sums;
 }
 
-template <class T>
-MagnitudeSums sum_and_update(const void* data, int64_t size, const UpdateSpan& update) {
-  const T* grad = static_cast<const T*>(data);
-  if (update.size == 0) return accumulate(MagnitudeAccumulator<T>(), grad, size);
+template <class Param, class Grad>
+MagnitudeSums sum_and_update_as(const Grad* grad, int64_t size, const UpdateSpan& update) {
   return update.plan->regime == Regime::kOrdinary
-             ? sum_and_update_in<T, Regime::kOrdinary>(grad, size, update)
-             : sum_and_update_in<T, Regime::kAny>(grad, size, update);
+             ? sum_and_update_in<Param, Grad, Regime::kOrdinary>(grad, size, update)
+             : sum_and_update_in<Param, Grad, Regime::kAny>(grad, size, update);
 }
 
-template <class T>
+template <class Grad>
+MagnitudeSums sum_and_update(const void* data, int64_t size, const UpdateSpan& update) {
+  const Grad* grad = static_cast<const Grad*>(data);
+  if (update.size == 0) return accumulate(MagnitudeAccumulator<Arithmetic<Grad>>(), grad, size);
+  if constexpr (std::is_same_v<Grad, float>) {
+    if (update.param_dtype == DType::kBFloat16)
+      return sum_and_update_as<BFloat16>(grad, size, update);
+    if (update.param_dtype == DType::kFloat16)
+      return sum_and_update_as<Float16>(grad, size, update);
+  }
+  return sum_and_update_as<Grad>(grad, size, update);
+}
+
+template <class Stored>
 SummarySums summarize(const void* data, int64_t size) {
-  const T* values = static_cast<const T*>(data);
-  return accumulate(SummaryAccumulator<T>(values[0]), values, size);
+  return accumulate(SummaryAccumulator<Arithmetic<Stored>>(), static_cast<const Stored*>(data),
+                    size);
 }
 
-template <class T>
+template <class Stored>
 DeviationSums deviations(const void* data, int64_t size, double pivot) {
-  return accumulate(DeviationAccumulator<T>(pivot), static_cast<const T*>(data), size);
+  return accumulate(DeviationAccumulator<Arithmetic<Stored>>(pivot),
+                    static_cast<const Stored*>(data), size);
 }
 
-template <class T>
-constexpr Kernels kKernels{sum_and_update<T>, summarize<T>, deviations<T>};
+template <class Stored>
+constexpr Kernels kKernels{sum_and_update<Stored>, summarize<Stored>, deviations<Stored>};
 
 }  // namespace
 
-extern const KernelTable kTable{{kKernels<float>, kKernels<double>}};
+extern const KernelTable kTable{
+    {kKernels<float>, kKernels<double>, kKernels<BFloat16>, kKernels<Float16>}};
 
 }  // namespace gradkeel::GK_ISA

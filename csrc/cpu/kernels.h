@@ -23,9 +23,11 @@ struct SummarySums {
   int64_t zeros;
 };
 
-// Elements to update, or none.
+// Elements to update, or none. The gradient has the parameter's type or its arithmetic type.
 struct UpdateSpan {
+  DType param_dtype = DType::kFloat32;
   void* param = nullptr;
+  int16_t* residual = nullptr;  // for 16-bit parameters
   const void* grad = nullptr;
   void* exp_avg = nullptr;
   void* exp_avg_sq = nullptr;
@@ -41,6 +43,7 @@ struct Kernels {
   DeviationSums (*deviations)(const void* data, int64_t size, double pivot);
 };
 
+// By the type of the gradient or data.
 struct KernelTable {
   Kernels by_dtype[kDTypeCount];
 };

@@ -16,8 +16,9 @@ constexpr int64_t kMinFloat32Elements = 32;
 
 // Whether the kernel's sums met no NaN, no overflow, and no loss of digits that matters.
 bool is_reliable(const MagnitudeSums& sums, DType dtype, int64_t size) {
-  if (dtype == DType::kFloat32 && size < kMinFloat32Elements) return false;
-  const double smallest_square = dtype == DType::kFloat32 ? 0x1p-90 : 0x1p-930;
+  const bool is_single = dtype != DType::kFloat64;
+  if (is_single && size < kMinFloat32Elements) return false;
+  const double smallest_square = is_single ? 0x1p-90 : 0x1p-930;
   return sums.l1 == 0 || (std::isfinite(sums.squares) && sums.squares >= smallest_square * size);
 }
 
@@ -46,8 +47,7 @@ Summary to_summary(const SummarySums& sums, const Kernels& kernels, const void* 
 }
 
 // NaN and inf spread to the figures as they do in torch's own reductions.
-template <class T>
-Summary summarize_nonfinite(const T* values, int64_t size) {
+Summary summarize_nonfinite(const double* values, int64_t size) {
   constexpr double nan = std::numeric_limits<double>::quiet_NaN();
   Summary summary;
   summary.count = size;
@@ -68,45 +68,47 @@ Summary summarize_nonfinite(const T* values, int64_t size) {
   return summary;
 }
 
-// Right for any values: works in float64, scaled by a power of two, a small piece at a time.
-template <class T>
-Summary summarize_rescaled(const T* values, int64_t size) {
-  constexpr int64_t kPiece = 1024;
-  const Kernels& kernels = kernels_for(DType::kFloat64);
-  Summary summary;
-  for (int64_t begin = 0; begin < size; begin += kPiece) {
-    const T* piece = values + begin;
-    const int64_t count = std::min(kPiece, size - begin);
-    if (!std::all_of(piece, piece + count, [](T value) { return std::isfinite(value); })) {
-      summary.merge(summarize_nonfinite(piece, count));
-      continue;
-    }
-    const auto [low, high] = std::minmax_element(piece, piece + count);
-    const double peak = std::max<double>({-*low, *high, std::numeric_limits<double>::min()});
-    const int twos = std::min(std::ilogb(peak), 1022);
-    const double scale = std::ldexp(1.0, twos), inverse = 1 / scale;
-    double scaled[kPiece];
-    std::transform(piece, piece + count, scaled, [&](T value) { return value * inverse; });
-
-    Summary part = to_summary(kernels.summarize(scaled, count), kernels, scaled, count);
-    part.magnitudes.l1 *= scale;
-    part.magnitudes.norm *= scale;
-    part.magnitudes.mean_log += twos * kLn2;
-    part.mean *= scale;
-    part.deviation_norm *= scale;
-    // Scaling down can turn small values into zeros.
-    part.zeros = std::count(piece, piece + count, T{0});
-    part.min = *low;
-    part.max = *high;
-    summary.merge(part);
+// Scales the values by a power of two into the range of the float64 kernel, and its sums back.
+Summary summarize_rescaled(double* values, int64_t size) {
+  if (!std::all_of(values, values + size, [](double value) { return std::isfinite(value); })) {
+    return summarize_nonfinite(values, size);
   }
+  // Scaling down can turn small values into zeros, so these come first.
+  const double low = *std::min_element(values, values + size);
+  const double high = *std::max_element(values, values + size);
+  const int64_t zeros = std::count(values, values + size, 0.0);
+
+  const int twos =
+      std::min(std::ilogb(std::max({-low, high, std::numeric_limits<double>::min()})), 1022);
+  const double scale = std::ldexp(1.0, twos), inverse = 1 / scale;
+  for (int64_t i = 0; i < size; ++i) values[i] *= inverse;
+  const Kernels& kernels = kernels_for(DType::kFloat64);
+  Summary summary = to_summary(kernels.summarize(values, size), kernels, values, size);
+  summary.magnitudes.l1 *= scale;
+  summary.magnitudes.norm *= scale;
+  summary.magnitudes.mean_log += twos * kLn2;
+  summary.mean *= scale;
+  summary.deviation_norm *= scale;
+  summary.zeros = zeros;
+  summary.min = low;
+  summary.max = high;
   return summary;
 }
 
+// Right for any values: converts them to float64, a small piece at a time.
 Summary summarize_carefully(Elements values, Range chunk) {
-  return with_type(values.dtype, [&](auto type) {
-    return summarize_rescaled(static_cast<decltype(type)*>(values.at(chunk.begin)), chunk.size);
-  });
+  constexpr int64_t kPiece = 1024;
+  Summary summary;
+  for (int64_t done = 0; done < chunk.size; done += kPiece) {
+    const int64_t count = std::min(kPiece, chunk.size - done);
+    double piece[kPiece];
+    with_type(values.dtype, [&](auto type) {
+      const auto* stored = static_cast<const decltype(type)*>(values.at(chunk.begin + done));
+      for (int64_t i = 0; i < count; ++i) piece[i] = static_cast<double>(stored[i]);
+    });
+    summary.merge(summarize_rescaled(piece, count));
+  }
+  return summary;
 }
 
 Summary summarize_chunk(Elements values, Range chunk) {

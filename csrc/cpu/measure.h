@@ -18,7 +18,8 @@ struct DenseTensor {
   int64_t numel = 0;
 };
 
-// The magnitudes of one chunk. `alongside`, of the same type, is carried out on the way.
+// The magnitudes of one chunk. `alongside`, whose gradient has the same type, is carried out on the
+// way.
 Magnitudes measure_chunk(Elements values, Range chunk, const UpdateSpan& alongside = {});
 
 std::vector<Summary> summarize(const std::vector<DenseTensor>& tensors, const ThreadPool& pool);

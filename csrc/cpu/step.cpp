@@ -27,13 +27,16 @@ std::optional<Plan> plan_update(Slot& slot, double clip) {
     return std::nullopt;
   }
   slot.outcome = Outcome::kUpdated;
-  return with_type(slot.exp_avg.dtype, [&](auto type) {
-    return advance<decltype(type)>(*slot.rule, slot.scalars, slot.magnitudes, slot.numel, clip);
+  return with_type(slot.param.dtype, [&](auto type) {
+    return advance<Arithmetic<decltype(type)>>(*slot.rule, slot.scalars, slot.magnitudes,
+                                               slot.whole_numel, clip);
   });
 }
 
 UpdateSpan span_of(const Slot& slot, const Plan& plan, Range range) {
-  return {slot.param.at(range.begin),
+  return {slot.param.dtype,
+          slot.param.at(range.begin),
+          slot.residual ? slot.residual + range.begin : nullptr,
           slot.grad.at(range.begin),
           slot.exp_avg.at(range.begin),
           slot.exp_avg_sq.at(range.begin),
@@ -42,7 +45,7 @@ UpdateSpan span_of(const Slot& slot, const Plan& plan, Range range) {
 }
 
 void update_range(const Slot& slot, const Plan& plan, Range range) {
-  kernels_for(slot.param.dtype).sum_and_update(nullptr, 0, span_of(slot, plan, range));
+  kernels_for(slot.grad.dtype).sum_and_update(nullptr, 0, span_of(slot, plan, range));
 }
 
 // Steps whole tensors on one thread. Each is measured inside the update loop of the one before,

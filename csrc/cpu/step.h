@@ -12,15 +12,17 @@ namespace gradkeel {
 
 enum class Outcome { kPending, kUpdated, kNegligible, kNonFinite };
 
-// One parameter's part in a step. Its four tensors are dense and in the same order.
+// One parameter's part in a step. Its tensors are dense and in the same order.
 struct Slot {
   Elements param, grad, exp_avg, exp_avg_sq;
+  int16_t* residual = nullptr;  // for 16-bit parameters
   int64_t numel = 0;
+  int64_t whole_numel = 0;  // more than numel if this is one shard of the parameter
   Scalars scalars{};
   const Rule* rule = nullptr;
 
   bool measured = false;
-  Magnitudes magnitudes;
+  Magnitudes magnitudes;  // of the whole gradient, by the time of the update
   Outcome outcome = Outcome::kPending;
 };
 

@@ -94,25 +94,6 @@ struct Vec {
   GK_INLINE Vec(Raw lanes) : raw(lanes) {}
   GK_INLINE explicit Vec(double value) : raw(static_cast<T>(value) - Raw{}) {}
 
-  // Memory need not be aligned.
-  GK_INLINE static Vec load(const T* from) {
-    Raw lanes;
-    std::memcpy(&lanes, from, sizeof lanes);
-    return lanes;
-  }
-  GK_INLINE void store(T* to) const { std::memcpy(to, &raw, sizeof raw); }
-
-  // Up to kLanes elements; the other lanes hold `padding`.
-  GK_INLINE static Vec load(const T* from, int64_t count, T padding = 0) {
-    Raw lanes = padding - Raw{};
-    std::memcpy(&lanes, from, count * sizeof(T));
-    return lanes;
-  }
-  GK_INLINE void store(T* to, int64_t count) const {
-    const Raw lanes = raw;
-    std::memcpy(to, &lanes, count * sizeof(T));
-  }
-
   GK_INLINE Bits bits() const { return (Bits)raw; }
   GK_INLINE static Vec from_bits(Bits bits) { return (Raw)bits; }
 
@@ -125,6 +106,13 @@ struct Vec {
   GK_INLINE friend Vec min(Vec a, Vec b) { return a.raw < b.raw ? a.raw : b.raw; }
   GK_INLINE friend Vec max(Vec a, Vec b) { return a.raw > b.raw ? a.raw : b.raw; }
   GK_INLINE friend Vec abs(Vec x) { return from_bits(x.bits() & (~Word{0} >> 1)); }
+
+  // The first `count` lanes of x, and the other lanes of `rest`.
+  GK_INLINE friend Vec first_lanes(Vec x, int64_t count, Vec rest) {
+    Bits index;
+    for (int lane = 0; lane < kLanes; ++lane) index[lane] = lane;
+    return index < static_cast<Word>(count) ? x.raw : rest.raw;
+  }
 
   // x = mantissa(x) * 2^exponent(x) with the mantissa in [1, 2), for positive normal x.
   GK_INLINE friend Vec mantissa(Vec x) {

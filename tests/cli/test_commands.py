@@ -48,7 +48,7 @@ def test_the_doctor_checks_every_kernel(capsys):
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert torch.__version__ in output
-    assert output.count(" ok ") == 6 * len(native.available_instruction_sets())
+    assert output.count(" ok ") == 12 * len(native.available_instruction_sets())
     assert native.instruction_set() == selected
 
 

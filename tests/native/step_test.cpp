@@ -22,7 +22,7 @@ struct Parameter {
     slot.grad = elements_of(grad);
     slot.exp_avg = elements_of(exp_avg);
     slot.exp_avg_sq = elements_of(exp_avg_sq);
-    slot.numel = values.size();
+    slot.numel = slot.whole_numel = values.size();
     slot.scalars = {&step, entropy_state.data()};
     slot.rule = &kRule;
     return slot;

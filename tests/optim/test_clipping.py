@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gradkeel import BGEAdam
-from tests.helpers import assert_identical, assert_matches, make_params, set_grads
+from tests.helpers import Wrapper, assert_identical, assert_matches, make_params, set_grads
 from tests.oracle import Oracle, to_numpy
 
 SHAPES = 5, (30, 7), 70_000
@@ -34,7 +34,7 @@ def test_it_is_clip_grad_norm_over_all_groups_then_a_step(backend, dtype, max_no
 
 
 def test_the_norm_spans_both_back_ends():
-    params = [torch.zeros(9), torch.zeros(16, dtype=torch.bfloat16)]
+    params = [torch.zeros(9), Wrapper(torch.zeros(16))]
     optimizer = BGEAdam(params, max_grad_norm=0.5, entropy_weighting=False)
     for param in params:
         param.grad = torch.ones_like(param)
@@ -42,7 +42,7 @@ def test_the_norm_spans_both_back_ends():
     assert optimizer.grad_norm == pytest.approx(5)
     assert optimizer.performance_stats().backend == "mixed"
     for param in params:
-        assert optimizer.state[param]["exp_avg"][0] == pytest.approx(0.1 * 0.1)
+        assert optimizer.state[param]["exp_avg"][0].item() == pytest.approx(0.1 * 0.1)
 
 
 def test_a_float64_gradient_beyond_the_range_of_its_parameter():

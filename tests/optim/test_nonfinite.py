@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gradkeel import BGEAdam, GradkeelWarning, NonFiniteGradientError
-from tests.helpers import assert_identical, make_params, set_grads, snapshot, train
+from tests.helpers import Wrapper, assert_identical, make_params, set_grads, snapshot, train
 
 poisons = pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
 
@@ -58,9 +58,10 @@ def test_raise_comes_before_any_write(backend, poison):
 
 @pytest.mark.parametrize("bad", [0, 1])
 def test_one_back_end_stops_the_other(bad):
-    params = [torch.ones(4), torch.ones(4, dtype=torch.bfloat16)]
+    params = [torch.ones(4), Wrapper(torch.ones(4))]
     optimizer = BGEAdam(params, lr=0.5, nonfinite="skip_step")
-    set_grads(params, 0)
+    for param in params:
+        param.grad = param.clone()
     params[bad].grad[0] = math.nan
     with pytest.warns(GradkeelWarning, match=rf"parameter {bad} of group 0 \(shape \(4,\)\)"):
         optimizer.step()

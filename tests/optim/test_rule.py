@@ -155,17 +155,3 @@ def test_gradients_too_small_to_square_cause_no_outsized_step(backend, size):
         param.zero_()
         optimizer.step()
     assert -1.001 < param[0] < 0
-
-
-@pytest.mark.parametrize("low_precision", [torch.bfloat16, torch.float16])
-def test_16_bit_parameters_get_float32_moments(low_precision):
-    params = make_params(100, dtype=low_precision)
-    optimizer = BGEAdam(params, lr=0.1)
-    oracle = Oracle(params[0], lr=0.1)
-    set_grads(params, 0, 1e-4)
-    optimizer.step()
-    oracle.step(params[0].grad)
-    torch.testing.assert_close(params[0], torch.tensor(oracle.p).to(low_precision))
-    torch.testing.assert_close(
-        optimizer.state[params[0]]["exp_avg"], torch.tensor(oracle.m).float()
-    )

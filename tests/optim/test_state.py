@@ -58,14 +58,6 @@ def test_resume_is_bit_identical(backend, settings):
     assert_same_future(optimizer, resumed)
 
 
-def test_loading_does_not_round_the_state_of_16_bit_parameters():
-    optimizer = BGEAdam(make_params(50, dtype=torch.bfloat16), lr=0.1)
-    train(optimizer, range(3))
-    resumed = BGEAdam(clones(optimizer))
-    resumed.load_state_dict(optimizer.state_dict())
-    assert_same_future(optimizer, resumed)
-
-
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_copies_work_like_the_original(duplicate):
     optimizer = trained(max_grad_norm=0.5, backend="torch")

@@ -4,16 +4,25 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradkeel._backends.rule import Reading, Rule, State
+from gradkeel._backends.rule import Magnitudes, Reading, Rule, State
 
 class Batch:
     def add_group(
         self, rule: Rule, params: tuple[Tensor, ...], state: Mapping[Tensor, State], /
     ) -> list[Tensor]: ...
     def add(
-        self, rule: Rule, param: Tensor, values: Tensor, grad: Tensor, state: State, /
+        self,
+        rule: Rule,
+        param: Tensor,
+        whole_numel: int,
+        values: Tensor,
+        grad: Tensor,
+        state: State,
+        /,
     ) -> bool: ...
     def measure(self) -> Reading: ...
+    def magnitudes(self) -> list[list[float]]: ...
+    def set_magnitudes(self, rows: list[Magnitudes], /) -> None: ...
     def update(self, clip: float, /) -> Reading: ...
 
 def summarize(tensors: tuple[Tensor, ...], /) -> tuple[NDArray[np.float64], list[int]]: ...

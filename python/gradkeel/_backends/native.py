@@ -14,7 +14,7 @@ from gradkeel._backends._cpu import (
     summarize,
     thread_count,
 )
-from gradkeel._backends.rule import Reading, Rule, State
+from gradkeel._backends.rule import Magnitudes, Part, Reading, Rule, State
 from gradkeel._backends.tensors import copy_values, same_order
 
 __all__ = [
@@ -42,14 +42,25 @@ class NativeBatch:
         """Take the parameters that need no preparing. Return the others that have a gradient."""
         return self._batch.add_group(rule, tuple(params), state)
 
-    def add(self, rule: Rule, param: Tensor, grad: Tensor, state: State) -> None:
+    def add(self, part: Part) -> None:
         """Take a checked parameter, through copies where its layout or its gradient's differs."""
-        values = _laid_out_like(state["exp_avg"], param)
-        grad = _laid_out_like(state["exp_avg"], grad)
-        if not self._batch.add(rule, param, values, grad, state):
+        rule, param, home, grad, state = part
+        model = state["exp_avg"]
+        values = _laid_out_like(model, home, home.dtype)
+        grad = _laid_out_like(model, grad, home.dtype if grad.dtype == home.dtype else model.dtype)
+        if not self._batch.add(rule, param, param.numel(), values, grad, state):
             raise RuntimeError("the kernels cannot read a tensor's memory: pass backend='torch'")
-        if values is not param:
-            self._write_backs.append((param, values))
+        if values is not home:
+            self._write_backs.append((home, values))
+
+    def magnitudes(self) -> list[Magnitudes]:
+        """Return what measure() found, in the order that the parameters were added."""
+        return list(map(Magnitudes._make, self._batch.magnitudes()))
+
+    def set_magnitudes(self, magnitudes: list[Magnitudes]) -> Reading:
+        """Replace what measure() found."""
+        self._batch.set_magnitudes(magnitudes)
+        return self._batch.measure()
 
     def measure(self) -> Reading:
         return self._batch.measure()
@@ -58,16 +69,16 @@ class NativeBatch:
         try:
             return self._batch.update(clip)
         finally:  # Ctrl-C arrives after the kernels, whose moments these copies must catch up with.
-            for param, values in self._write_backs:
-                param.detach().copy_(values)
+            for home, values in self._write_backs:
+                home.detach().copy_(values)
 
 
-def _laid_out_like(model: Tensor, tensor: Tensor) -> Tensor:
+def _laid_out_like(model: Tensor, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     # Autograd can give a gradient of zeros that has no memory.
     is_real = tensor.data_ptr() != 0 and not tensor.is_neg()
-    if is_real and tensor.dtype == model.dtype and same_order(tensor, model):
+    if is_real and tensor.dtype == dtype and same_order(tensor, model):
         return tensor
-    return copy_values(torch.empty_like(model), tensor)
+    return copy_values(torch.empty_like(model, dtype=dtype), tensor)
 
 
 @contextlib.contextmanager

@@ -1,12 +1,14 @@
 """What every back end is given, and what it gives back."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
 
 State = dict[str, Tensor]
 # What reading a batch's gradients found: their norm, the parameters whose gradient is not finite,
-# and the name of the back end if it had any. A plain tuple, because every step makes one.
+# and the name of the back end if it had any. The norm is NaN, with no parameter to blame, if a
+# gradient on another rank is not finite. A plain tuple, because every step makes one.
 Reading = tuple[float, list[Tensor], str | None]
 
 # state["entropy_state"] holds the mean normalized entropy, the running products of both betas,
@@ -34,3 +36,26 @@ class Rule(NamedTuple):
     adaptive_parameters: bool
     maximize: bool
     history_size: int
+
+
+class Part(NamedTuple):
+    """What this rank steps of a parameter: all of it, or one shard with that shard's state."""
+
+    rule: Rule
+    param: Tensor
+    values: Tensor
+    grad: Tensor
+    state: State
+
+
+class Magnitudes(NamedTuple):
+    """What one read of ``|x|`` gives, as in csrc/core/magnitudes.h."""
+
+    l1: float = 0.0
+    norm: float = 0.0
+    mean_log: float = 0.0
+
+    def entropy(self, numel: int) -> float:
+        if self.l1 == 0:
+            return 0.0
+        return min(max(math.log(self.l1) - self.mean_log, 0.0), math.log(numel))

@@ -1,13 +1,21 @@
-"""Torch's wrapper around ``Optimizer.step``, paid for only when it has work to do."""
+"""The wrappers around ``step``: hooks, the profiler, and the compiler."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from torch._C._autograd import _profiler_enabled
+from torch._compile import _disable_dynamo
 from torch.autograd import profiler
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def run_eagerly(function: _Function) -> _Function:
+    """As ``torch.compiler.disable``, without its slow import of the compiler."""
+    return cast(_Function, _disable_dynamo(function))
 
 
 def wrap_step(func: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradkeel._backends import native
-from gradkeel._backends.plain import measure, to_float, unit_scale
+from gradkeel._backends.plain import measure, unit_scale
+from gradkeel._backends.shards import whole
 from gradkeel._backends.tensors import arithmetic_dtype, copy_values, is_plain
 
 # In the order that csrc/bind/cpu_module.cpp writes them.
@@ -17,6 +18,7 @@ FIGURES = ("norm", "l1", "mean", "std", "min", "max", "entropy", "zeros", "nonfi
 
 def summarize_one(tensor: Tensor) -> NDArray[np.float64]:
     """Return the figures of a checked tensor that the kernels cannot read as it is."""
+    tensor = whole(tensor.detach())
     if not (is_plain(tensor) and tensor.device.type == "cpu"):
         return summarize_plain(tensor)
     dense = copy_values(torch.empty_like(tensor, dtype=arithmetic_dtype(tensor.dtype)), tensor)
@@ -31,23 +33,23 @@ def summarize_plain(tensor: Tensor) -> NDArray[np.float64]:
         return np.array([0, 0, math.nan, math.nan, math.nan, math.nan, 0, 0, 0])
     values = tensor.to(arithmetic_dtype(tensor.dtype))
     magnitudes = measure(values)
-    scale = unit_scale(magnitudes.peak, values.dtype)
+    scale = unit_scale(magnitudes.norm, values.dtype)
     scaled = values * scale
     pivot = scaled.mean()
     # The mean is rounded to the values' type: what it missed shows in the deviations.
     deviations = scaled - pivot
-    offset = to_float(deviations.mean()) if math.isfinite(magnitudes.peak) else 0.0
-    variance = max(to_float(deviations.square().mean()) - offset**2, 0.0)
+    offset = float(deviations.mean()) if math.isfinite(magnitudes.norm) else 0.0
+    variance = max(float(deviations.square().mean()) - offset**2, 0.0)
     return np.array(
         [
             magnitudes.norm,
             magnitudes.l1,
-            (to_float(pivot) + offset) / scale,
+            (float(pivot) + offset) / scale,
             math.sqrt(variance) / scale,
-            to_float(values.min()),
-            to_float(values.max()),
-            magnitudes.entropy,
-            to_float((values == 0).sum()),
-            to_float((~values.isfinite()).sum()),
+            float(values.min()),
+            float(values.max()),
+            magnitudes.entropy(values.numel()),
+            float((values == 0).sum()),
+            float((~values.isfinite()).sum()),
         ]
     )

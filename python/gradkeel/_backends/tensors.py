@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-KERNEL_DTYPES = (torch.float32, torch.float64)
-
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return the type that sums and moments of such values are kept in."""
@@ -23,7 +21,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def has_values(tensor: Tensor) -> bool:
     """Whether the tensor is more than a shape, as meta and fake tensors are not."""
-    return not tensor.is_meta and not is_fake(tensor)
+    return not tensor.is_meta and (is_plain(tensor) or not is_fake(tensor))
 
 
 def is_freed(tensor: Tensor) -> bool:
@@ -53,7 +51,9 @@ def same_order(a: Tensor, b: Tensor) -> bool:
 
 
 def dense_layout(tensor: Tensor) -> Tensor:
-    """Return a meta tensor with these strides, or with their order if they leave gaps."""
+    """Return a tensor with these strides, or with their order if they leave gaps."""
+    if tensor.is_contiguous():
+        return tensor
     strided = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
     return torch.empty_like(strided)
 
@@ -69,6 +69,4 @@ def why_no_kernel(tensor: Tensor) -> str | None:
         return f"it is a {type(tensor).__name__} that keeps no values of its own"
     if tensor.device.type != "cpu":
         return f"it is on {tensor.device}"
-    if tensor.dtype not in KERNEL_DTYPES:
-        return f"it is {tensor.dtype}"
     return None

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from gradkeel import __version__
 from gradkeel._backends import native
+from gradkeel._backends.residuals import exact_weights
 from gradkeel._backends.summary import summarize_plain
 from gradkeel.optim import BGEAdam
 
-_TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10}
+_TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10, torch.bfloat16: 1e-4, torch.float16: 1e-4}
 # Less than a vector, a ragged tail, and enough to be shared between threads.
 _SIZES = (3, 1001, 70_001)
 
@@ -30,7 +31,7 @@ def run(console: Console) -> bool:
         "numpy": np.__version__,
         "Python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
-        "back ends": "native (CPU, float32 and float64), torch (everything else)",
+        "back ends": "native (CPU), torch (other devices)",
         "instruction set": f"{native.instruction_set()} (available: {', '.join(available)})",
         "threads": f"{native.thread_count()} (torch has {torch.get_num_threads()})",
     }
@@ -75,7 +76,11 @@ def _step_error(dtype: torch.dtype, **settings: Any) -> float:
             for param, grad in zip(params, _random_tensors(dtype, seed), strict=True):
                 param.grad = grad
             optimizer.step()
-        results.append(torch.cat(params))
+        weights = torch.cat(params)
+        if dtype.itemsize == 2:
+            residuals = [optimizer.state[param]["residual"] for param in params]
+            weights = exact_weights(weights, torch.cat(residuals))
+        results.append(weights)
     return float((results[0] - results[1]).abs().max())
 
 

@@ -11,8 +11,11 @@ from torch.optim import Optimizer
 
 from gradkeel._backends import native
 from gradkeel._backends.rule import HISTORY_START, State
-from gradkeel._backends.step_hooks import wrap_step
+from gradkeel._backends.shards import local
+from gradkeel._backends.step_hooks import run_eagerly, wrap_step
 from gradkeel._backends.tensors import has_values, why_no_kernel
+from gradkeel._backends.wrappers import Peers, is_flattened_by_fsdp1, zero_redundancy_peers
+from gradkeel._errors import warn
 from gradkeel.optim import _checkpoint
 from gradkeel.optim._reports import EntropyStats, MemoryUsage, PerformanceStats
 from gradkeel.optim._settings import (
@@ -95,6 +98,7 @@ class BGEAdam(Optimizer):
 
     _grad_norm: float | None
     _backend: str | None
+    _partition_peers: Peers | None = None
 
     def __init__(
         self,
@@ -143,6 +147,7 @@ class BGEAdam(Optimizer):
         read_policy([defaults])
         super().__init__(params, defaults)
         self._reset_counters()
+        self._partition_peers = zero_redundancy_peers()
 
     @classmethod
     def for_large_models(cls, params: ParamsT, **overrides: Any) -> Self:
@@ -165,6 +170,7 @@ class BGEAdam(Optimizer):
     @overload
     def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
 
+    @run_eagerly
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
         """Update every parameter that has a gradient, and return the closure's result.
 
@@ -178,10 +184,11 @@ class BGEAdam(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         policy = read_policy(self.param_groups)
-        self._grad_norm, culprits, backend = run_step(self.param_groups, self.state, policy)
+        reading = run_step(self.param_groups, self.state, policy, self._partition_peers)
+        self._grad_norm, _, backend = reading
         self._backend = backend or self._backend
         self._steps += 1
-        self._skips.record(culprits, self.param_groups, policy)
+        self._skips.record(reading, self.param_groups, policy)
         return loss
 
     @property
@@ -199,14 +206,16 @@ class BGEAdam(Optimizer):
         return EntropyStats(min(entropies), max(entropies), sum(entropies) / len(entropies))
 
     def memory_usage(self) -> MemoryUsage:
-        """Return the size of the optimizer's state, which the first step allocates."""
+        """Return the size of this rank's state, which the first step allocates."""
         states = {param: state for param, state in self.state.items() if state}
         entries = [item for state in states.values() for item in state.items()]
         return MemoryUsage(
             tensors=len(states),
-            parameters=sum(param.numel() for param in states),
-            moment_bytes=sum(value.nbytes for key, value in entries if key in MOMENTS),
-            total_bytes=sum(value.nbytes for _, value in entries if isinstance(value, Tensor)),
+            parameters=sum(local(param).numel() for param in states),
+            moment_bytes=sum(local(value).nbytes for key, value in entries if key in MOMENTS),
+            total_bytes=sum(
+                local(value).nbytes for _, value in entries if isinstance(value, Tensor)
+            ),
         )
 
     def performance_stats(self) -> PerformanceStats:
@@ -223,7 +232,7 @@ class BGEAdam(Optimizer):
 
     def _expected_backend(self) -> str:
         backends = {
-            "torch" if group["backend"] == "torch" or why_no_kernel(param) else "native"
+            "torch" if group["backend"] == "torch" or why_no_kernel(local(param)) else "native"
             for group in self.param_groups
             for param in group["params"]
         }
@@ -252,6 +261,12 @@ class BGEAdam(Optimizer):
             read_policy([*self.param_groups, group])
         super().add_param_group(param_group)
         self.param_groups[-1][_checkpoint.VERSION_KEY] = _checkpoint.FORMAT_VERSION
+        if any(map(is_flattened_by_fsdp1, param_group["params"])):
+            warn(
+                "FSDP1 flattens and splits parameters where BGEAdam cannot see it: entropy, "
+                "max_grad_norm and skips will go by each rank's own slices, not by whole tensors. "
+                "Use FSDP2 (torch.distributed.fsdp.fully_shard)"
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in a form that ``torch.load(weights_only=True)`` accepts."""

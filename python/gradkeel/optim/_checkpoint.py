@@ -50,8 +50,8 @@ def convert(
 
 def _copy_state(param: Tensor, saved: Mapping[str, Any], rule: Rule) -> State:
     check_state(param, saved)
-    without_amsgrad = {key: value for key, value in saved.items() if key != "max_exp_avg_sq"}
-    state = fit_state(param, without_amsgrad, rule, copy=True)
+    state = {key: value for key, value in saved.items() if key != "max_exp_avg_sq"}
+    fit_state(param, state, rule, copy=True)
     check_moment_values(state)
     return state
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradkeel._backends.shards import local
 from gradkeel._backends.tensors import is_freed, overlaps_itself, why_no_kernel
 from gradkeel.optim._settings import Group
 
@@ -53,9 +54,9 @@ def check_steppable(param: Tensor, grad: Tensor) -> None:
             f"it is {tuple(param.shape)} on {param.device}, but its gradient is "
             f"{tuple(grad.shape)} on {grad.device}: set .grad to None after replacing .data"
         )
-    if is_freed(param) or is_freed(grad):
+    if is_freed(local(param)) or is_freed(local(grad)):
         raise ParameterFault("its storage or its gradient's was freed: restore it before step()")
-    if overlaps_itself(param):
+    if overlaps_itself(local(param)):
         raise ParameterFault("its elements share memory, as after expand(): use a clone() of it")
 
 
@@ -63,8 +64,8 @@ def takes_kernel(param: Tensor, grad: Tensor, backend: str) -> bool:
     """Whether the kernels step this parameter. Raises ParameterFault if they must but cannot."""
     if backend == "torch":
         return False
-    obstacle = why_no_kernel(param)
-    if obstacle is None and (grad_obstacle := why_no_kernel(grad)):
+    obstacle = why_no_kernel(local(param))
+    if obstacle is None and (grad_obstacle := why_no_kernel(local(grad))):
         obstacle = f"of its gradient: {grad_obstacle}"
     if obstacle is not None and backend == "native":
         raise ParameterFault(

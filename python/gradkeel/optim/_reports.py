@@ -22,7 +22,7 @@ class MemoryUsage(Result):
         tensors: Parameter tensors that have state.
         parameters: Their elements.
         moment_bytes: The size of ``exp_avg`` and ``exp_avg_sq``.
-        total_bytes: That, with the step counts and the entropy histories.
+        total_bytes: That, with step counts, entropy histories and the residuals of 16-bit weights.
     """
 
     tensors: int

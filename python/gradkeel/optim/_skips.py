@@ -1,10 +1,10 @@
 """Counting the steps that met a NaN or inf gradient, and deciding when to speak of them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
+from gradkeel._backends.rule import Reading
 from gradkeel._errors import NonFiniteGradientError, warn
 from gradkeel.optim._parameters import describe
 from gradkeel.optim._settings import Group, Policy
@@ -21,9 +21,10 @@ class SkipLog:
     consecutive: int = 0
     announced: set[str] = field(default_factory=set)
 
-    def record(self, culprits: Sequence[Tensor], groups: Sequence[Group], policy: Policy) -> None:
-        """Note one step, in which the gradients of ``culprits`` were not finite."""
-        if not culprits:
+    def record(self, reading: Reading, groups: Sequence[Group], policy: Policy) -> None:
+        """Note what one step found in its gradients."""
+        norm, culprits, _ = reading
+        if not (culprits or math.isnan(norm)):
             self.consecutive = 0
             return
         self.total += 1
@@ -31,7 +32,7 @@ class SkipLog:
         names = ", ".join(describe(groups, param) for param in culprits[:_MAX_NAMES_SHOWN])
         if len(culprits) > _MAX_NAMES_SHOWN:
             names += f" and {len(culprits) - _MAX_NAMES_SHOWN} more"
-        found = f"NaN or inf in the gradient of {names}"
+        found = f"NaN or inf in the gradient of {names or 'a parameter on another rank'}"
 
         if policy.nonfinite == "raise":
             raise NonFiniteGradientError(

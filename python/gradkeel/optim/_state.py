@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradkeel._backends.rule import HISTORY_START, UNMEASURED, Rule, State
+from gradkeel._backends.shards import is_placed_like, join_like, local, shard_like
 from gradkeel._backends.tensors import (
     arithmetic_dtype,
     copy_values,
@@ -22,7 +23,7 @@ from gradkeel.optim._parameters import ParameterFault
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _REQUIRED = ("step", *MOMENTS)
-_OWN_KEYS = frozenset((*_REQUIRED, "entropy_state"))
+_OWN_KEYS = frozenset((*_REQUIRED, "entropy_state", "residual"))
 
 
 def check_state(param: Tensor, state: Mapping[str, Any]) -> None:
@@ -36,7 +37,7 @@ def check_state(param: Tensor, state: Mapping[str, Any]) -> None:
 
 def check_moment_values(state: State) -> None:
     """Raise ParameterFault if fitted moments would turn the weights to NaN. Reads them whole."""
-    exp_avg, exp_avg_sq = (state[key] for key in MOMENTS)
+    exp_avg, exp_avg_sq = (local(state[key]) for key in MOMENTS)
     if has_values(exp_avg) and (exp_avg.isnan().any() or not (exp_avg_sq >= 0).all()):
         raise ParameterFault("its moments are damaged (NaN or negative): use an earlier checkpoint")
 
@@ -49,15 +50,18 @@ def _find_fault(param: Tensor, state: Mapping[str, Any]) -> str | None:
     for key in _REQUIRED:
         if key not in state:
             return f"its state has no {key!r}"
-    for key in MOMENTS:
-        moment = state[key]
-        if not _is_real_tensor(moment):
-            return f"its {key} is not a dense floating-point tensor with storage"
-        if moment.shape != param.shape:
-            return f"it has shape {tuple(param.shape)}, but its {key} has {tuple(moment.shape)}"
-        if has_values(param) and not has_values(moment):
+    param_has_values = has_values(local(param))
+    for key in (*MOMENTS, "residual") if "residual" in state else MOMENTS:
+        tensor = state[key]
+        if not _is_dense(tensor):
+            return f"its {key} is not a dense tensor with storage"
+        if not (tensor.dtype == torch.int16 if key == "residual" else tensor.is_floating_point()):
+            return f"its {key} cannot be {tensor.dtype}"
+        if tensor.shape != param.shape:
+            return f"it has shape {tuple(param.shape)}, but its {key} has {tuple(tensor.shape)}"
+        if param_has_values and not has_values(local(tensor)):
             return f"its {key} is a meta or fake tensor"
-    if not has_values(param):
+    if not param_has_values:
         return None
     if not _is_step_count(state["step"]):
         return f"its step is {state['step']!r}, not a count"
@@ -66,12 +70,9 @@ def _find_fault(param: Tensor, state: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _is_real_tensor(value: Any) -> bool:
+def _is_dense(value: Any) -> bool:
     return (
-        isinstance(value, Tensor)
-        and value.layout == torch.strided
-        and value.is_floating_point()
-        and not is_freed(value)
+        isinstance(value, Tensor) and value.layout == torch.strided and not is_freed(local(value))
     )
 
 
@@ -83,35 +84,39 @@ def _is_step_count(step: Any) -> bool:
 
 
 def _is_entropy_state(value: Any) -> bool:
-    if not (_is_real_tensor(value) and value.ndim == 1 and len(value) >= HISTORY_START):
+    if not (_is_dense(value) and value.ndim == 1 and len(value) >= HISTORY_START):
         return False
     mean, *products = value[:HISTORY_START].tolist()
     return math.isfinite(mean) and all(0 <= product <= 1 for product in products)
 
 
-@torch.inference_mode(False)  # State made under inference mode could not be updated outside it.
-@torch.no_grad()
-def fit_state(param: Tensor, state: Mapping[str, Any], rule: Rule, *, copy: bool = False) -> State:
-    """Return checked state in the form that the back ends take; new state if it is empty.
+def fit_state(param: Tensor, state: dict[str, Any], rule: Rule, *, copy: bool = False) -> None:
+    """Bring checked state, which may be empty, into the form that the back ends take.
 
-    Tensors that already have that form are reused, unless ``copy`` is set.
+    Tensors that already have that form stay, unless ``copy`` is set.
     """
-    fitted = dict(state)
+    step, scalars = state.get("step", 0), state.get("entropy_state")
+    dtypes = dict.fromkeys(MOMENTS, arithmetic_dtype(param.dtype))
+    if param.dtype.itemsize == 2:
+        dtypes["residual"] = torch.int16
+    else:
+        state.pop("residual", None)
+    refit = [key for key in dtypes if copy or not _fits(state.get(key), param, dtypes[key])]
+    keeps_step = not copy and _is_scalars(step, ())
+    keeps_scalars = not copy and _is_scalars(scalars, (HISTORY_START + rule.history_size,))
+    if keeps_step and keeps_scalars and not refit:
+        return
+
+    count = float(step) if _is_readable(step) else 0.0
+    # State made under inference mode could not be updated outside it.
+    with torch.inference_mode(False), torch.no_grad():
+        fitted = {} if keeps_step else {"step": _scalars(count)}
+        fitted |= {key: _shaped_like(param, dtypes[key], state.get(key)) for key in refit}
+        if not keeps_scalars:
+            fitted["entropy_state"] = _entropy_state(scalars, int(count), rule)
     if copy:
         fitted |= {key: deepcopy(state[key]) for key in state.keys() - _OWN_KEYS}
-    step = state.get("step", 0)
-    if copy or not _is_scalars(step, ()):
-        fitted["step"] = _scalars(float(step) if _is_readable(step) else 0.0)
-    for key in MOMENTS:
-        moment = state.get(key)
-        if moment is None or copy or not _fits(moment, param):
-            fitted[key] = _moment_for(param, moment)
-
-    scalars = state.get("entropy_state")
-    if copy or not _is_scalars(scalars, (HISTORY_START + rule.history_size,)):
-        count = int(step) if _is_readable(step) else 0
-        fitted["entropy_state"] = _entropy_state(scalars, count, rule)
-    return fitted
+    state.update(fitted)
 
 
 def _is_readable(value: Any) -> bool:
@@ -133,22 +138,25 @@ def _is_scalars(value: Any, shape: tuple[int, ...]) -> bool:
     )
 
 
-def _fits(moment: Tensor, param: Tensor) -> bool:
-    if moment.dtype != arithmetic_dtype(param.dtype) or moment.device != param.device:
+def _fits(tensor: Tensor | None, param: Tensor, dtype: torch.dtype) -> bool:
+    if tensor is None or tensor.dtype != dtype or not is_placed_like(tensor, param):
+        return False
+    tensor, param = local(tensor), local(param)
+    if tensor.device != param.device or tensor.shape != param.shape:
         return False
     if not is_plain(param):
         return True
-    return is_plain(moment) and not moment.is_neg() and same_order(moment, dense_layout(param))
+    return is_plain(tensor) and not tensor.is_neg() and same_order(tensor, dense_layout(param))
 
 
-def _moment_for(param: Tensor, values: Tensor | None) -> Tensor:
-    dtype = arithmetic_dtype(param.dtype)
-    moment = torch.zeros_like(param.detach(), dtype=dtype)
-    if values is None:
-        return moment
-    # AdamW lets its second moment overflow, and so may a narrower type. The kernels need it finite.
-    largest = torch.finfo(dtype).max
-    return copy_values(moment, values).clamp_(-largest, largest)
+def _shaped_like(param: Tensor, dtype: torch.dtype, values: Tensor | None) -> Tensor:
+    shard = torch.zeros_like(local(param).detach(), dtype=dtype)
+    if values is not None:
+        copy_values(shard, shard_like(param, values))
+    if values is not None and dtype.is_floating_point:
+        # AdamW lets its second moment overflow, and so may a narrower type. Ours must be finite.
+        shard.clamp_(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return join_like(param, shard)
 
 
 def _entropy_state(old: Any, step: int, rule: Rule) -> Tensor:

@@ -57,8 +57,9 @@ class TensorStats(Result):
 def tensor_stats(tensors: Iterable[Tensor]) -> TensorStats:
     """Return nine figures for each tensor, from one read of its memory.
 
-    Dense float32 and float64 CPU tensors are read in place, all in one native call. Other CPU
-    tensors are copied first, one at a time, and other devices use torch operations.
+    Dense CPU tensors of 16 to 64 floating-point bits are read in place, all in one native call.
+    Other CPU tensors are copied first, one at a time, and distributed ones are gathered. Other
+    devices use torch operations.
 
     Example:
         >>> stats = tensor_stats([torch.tensor([3.0, -4.0, 0.0]), torch.ones(2, 2)])

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/inline.h"
+#include "core/math.h"
+#include "cpu/kernels.h"
+#include "cpu/vec.h"
+
+// Running sums of vectors. Each takes whole vectors through add(). A last, partial one comes
+// through add_tail(), padded with zeros.
+namespace gradkeel::GK_ISA {
+
+template <class T>
+class Sum {
+ public:
+  GK_INLINE void add(Vec<T> x) { block_ = block_ + x; }
+  GK_INLINE void add_product(Vec<T> a, Vec<T> b) { block_ = fma(a, b, block_); }
+  GK_INLINE void end_block() {
+    wide_.add(block_);
+    block_ = Vec<T>();
+  }
+  GK_INLINE double total() const { return wide_.total(); }
+
+ private:
+  Vec<T> block_;
+  WideSum<T> wide_;
+};
+
+template <class T>
+class MagnitudeAccumulator {
+ public:
+  GK_INLINE void add(Vec<T> x) {
+    const Vec<T> magnitude = abs(x);
+    l1_.add(magnitude);
+    squares_.add_product(magnitude, magnitude);
+    l1_log2_.add_product(magnitude, log2_magnitude(magnitude));
+  }
+  GK_INLINE void add_tail(Vec<T> zero_padded, int64_t) { add(zero_padded); }
+  GK_INLINE void end_block() {
+    l1_.end_block();
+    squares_.end_block();
+    l1_log2_.end_block();
+  }
+  GK_INLINE MagnitudeSums result() const {
+    return {l1_.total(), squares_.total(), l1_log2_.total()};
+  }
+
+ private:
+  Sum<T> l1_, squares_, l1_log2_;
+};
+
+template <class T>
+class SummaryAccumulator {
+  using V = Vec<T>;
+
+ public:
+  GK_INLINE SummaryAccumulator() : min_(__builtin_inf()), max_(-__builtin_inf()) {}
+
+  GK_INLINE void add(V x) { add(x, x); }
+  GK_INLINE void add_tail(V zero_padded, int64_t count) {
+    add(zero_padded, first_lanes(zero_padded, count, V(zero_padded.raw[0])));
+    padding_ = V::kLanes - count;
+  }
+  GK_INLINE void end_block() {
+    magnitudes_.end_block();
+    sum_.end_block();
+  }
+  GK_INLINE SummarySums result() const {
+    SummarySums sums{magnitudes_.result(), sum_.total(), min_.raw[0], max_.raw[0], -padding_};
+    for (int lane = 0; lane < V::kLanes; ++lane) {
+      if (min_.raw[lane] < sums.min) sums.min = min_.raw[lane];
+      if (max_.raw[lane] > sums.max) sums.max = max_.raw[lane];
+      sums.zeros += zeros_[lane];
+    }
+    return sums;
+  }
+
+ private:
+  // A tail is padded with zeros for the sums, and with one of its own values for the extremes.
+  GK_INLINE void add(V for_sums, V for_extremes) {
+    magnitudes_.add(for_sums);
+    sum_.add(for_sums);
+    zeros_ = for_sums.raw == 0 ? zeros_ + 1 : zeros_;
+    min_ = min(min_, for_extremes);
+    max_ = max(max_, for_extremes);
+  }
+
+  MagnitudeAccumulator<T> magnitudes_;
+  Sum<T> sum_;
+  V min_, max_;
+  typename V::Bits zeros_{};
+  int64_t padding_ = 0;
+};
+
+template <class T>
+class DeviationAccumulator {
+ public:
+  GK_INLINE explicit DeviationAccumulator(T pivot) : pivot_(pivot) {}
+
+  GK_INLINE void add(Vec<T> x) {
+    const Vec<T> deviation = x - Vec<T>(pivot_);
+    sum_.add(deviation);
+    squares_.add_product(deviation, deviation);
+  }
+  GK_INLINE void add_tail(Vec<T> zero_padded, int64_t count) {
+    add(first_lanes(zero_padded, count, Vec<T>(pivot_)));
+  }
+  GK_INLINE void end_block() {
+    sum_.end_block();
+    squares_.end_block();
+  }
+  GK_INLINE DeviationSums result() const { return {pivot_, sum_.total(), squares_.total()}; }
+
+ private:
+  T pivot_;
+  Sum<T> sum_, squares_;
+};
+
+}  // namespace gradkeel::GK_ISA

@@ -1,0 +1,98 @@
+"""Distributed tensors: this rank's part of one, and other tensors laid out the same way."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+def is_distributed(tensor: object) -> TypeGuard[DTensor]:
+    # Until someone has imported the class there can be no instance, and the import is slow.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_elsewhere(tensor: Tensor) -> bool:
+    """Whether the tensor is distributed over ranks that do not include this one."""
+    return is_distributed(tensor) and tensor.device_mesh.get_coordinate() is None
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Return this rank's shard, or the tensor itself if it is not distributed."""
+    if not is_distributed(tensor):
+        return tensor
+    shard: Any = tensor._local_tensor
+    # The result of a collective is wrapped until something has waited for it.
+    ready: Tensor = shard.wait() if hasattr(shard, "wait") else shard
+    return ready
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Return all of a tensor's values. For a distributed one, all its ranks must call this."""
+    return tensor.full_tensor() if is_distributed(tensor) else tensor
+
+
+def is_placed_like(tensor: Tensor, model: Tensor) -> bool:
+    """Whether each rank holds the same elements of both."""
+    if is_distributed(tensor) and is_distributed(model):
+        return tensor.placements == model.placements and tensor.device_mesh == model.device_mesh
+    return not is_distributed(tensor) and not is_distributed(model)
+
+
+def shard_like(model: Tensor, tensor: Tensor) -> Tensor:
+    """Return the elements of ``tensor`` that this rank holds of ``model``. It may communicate."""
+    if is_placed_like(tensor, model):
+        return local(tensor)
+    if not is_distributed(model):
+        return whole(tensor)
+    from torch.distributed.tensor import DTensor
+
+    if is_distributed(tensor) and tensor.device_mesh == model.device_mesh:
+        placed = tensor
+    else:
+        placed = DTensor.from_local(whole(tensor), model.device_mesh)
+    return local(placed.redistribute(placements=model.placements))
+
+
+def join_like(model: Tensor, shard: Tensor, placements: Sequence[Any] | None = None) -> Tensor:
+    """Return the tensor that is distributed like ``model`` and has this shard here."""
+    if not is_distributed(model):
+        return shard
+    from torch.distributed.tensor import DTensor
+
+    placements = placements or model.placements
+    return DTensor.from_local(
+        shard, model.device_mesh, placements, shape=model.shape, stride=model.stride()
+    )
+
+
+def finish_reductions(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return the tensors with their ``Partial`` placements reduced, many in one collective."""
+    if not any(map(is_distributed, tensors)):
+        return list(tensors)
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    buckets = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        # Subclasses of Partial carry data of their own, so they are left to redistribute().
+        if is_distributed(tensor) and Partial in map(type, tensor.placements):
+            pending = tuple(p if type(p) is Partial else Replicate() for p in tensor.placements)
+            buckets[tensor.device_mesh, pending, tensor.dtype].append((index, tensor))
+
+    results = list(tensors)
+    for (mesh, pending, _), bucket in buckets.items():
+        parts = [local(tensor) for _, tensor in bucket]
+        flat = DTensor.from_local(torch.cat([part.flatten() for part in parts]), mesh, pending)
+        pieces = flat.full_tensor().split([part.numel() for part in parts])
+        for (index, tensor), part, piece in zip(bucket, parts, pieces, strict=True):
+            placements = [Replicate() if type(p) is Partial else p for p in tensor.placements]
+            results[index] = join_like(tensor, piece.view(part.shape), placements)
+    return results

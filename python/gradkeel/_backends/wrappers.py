@@ -1,0 +1,41 @@
+"""Recognizing torch's wrappers that split a model among ranks without distributed tensors."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class Peers(NamedTuple):
+    """Ranks to reduce over, and the device that their collectives take."""
+
+    group: ProcessGroup
+    device: torch.device
+
+
+def zero_redundancy_peers() -> Peers | None:
+    """Return the ranks of the ZeroRedundancyOptimizer that is calling us, if one is.
+
+    It builds its inner optimizer on this rank's parameters and tells it nothing of the rest.
+    """
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    frame = inspect.currentframe()
+    while module and frame:
+        if frame.f_globals is vars(module):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, module.ZeroRedundancyOptimizer):
+                return Peers(owner.process_group, owner._default_device)
+        frame = frame.f_back
+    return None
+
+
+def is_flattened_by_fsdp1(param: Tensor) -> bool:
+    """Whether this is one of FSDP1's flat parameters, or a rank's slice of an original one."""
+    return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)

@@ -1,0 +1,1 @@
+"""Glue for other libraries. Each module is imported on its own."""

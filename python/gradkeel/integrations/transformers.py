@@ -1,0 +1,35 @@
+"""BGEAdam in the transformers Trainer."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from gradkeel.optim import BGEAdam
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
+
+__all__ = ["bge_adam"]
+
+
+def bge_adam(args: TrainingArguments, **settings: Any) -> tuple[type[BGEAdam], dict[str, Any]]:
+    """Return what ``Trainer(optimizer_cls_and_kwargs=...)`` takes to train with BGEAdam.
+
+    The Trainer passes none of its rate, betas and epsilon to such an optimizer, so they are read
+    from ``args`` here. It still schedules the rate, clips, and sets each group's weight decay.
+
+    Args:
+        args: The Trainer's own arguments.
+        **settings: Further arguments of :class:`~gradkeel.BGEAdam`.
+    """
+    if "weight_decay" in settings:
+        raise ValueError(
+            "the Trainer would override weight_decay: set it in TrainingArguments instead"
+        )
+    from_args = {
+        "lr": args.learning_rate,
+        "betas": (args.adam_beta1, args.adam_beta2),
+        "eps": args.adam_epsilon,
+        "weight_decay": args.weight_decay,
+    }
+    return BGEAdam, from_args | settings

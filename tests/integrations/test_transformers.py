@@ -1,0 +1,77 @@
+"""The real Trainer, on a tiny GPT-2."""
+
+import pytest
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+from gradkeel import BGEAdam
+from gradkeel.integrations.transformers import bge_adam
+from tests.helpers import assert_identical, snapshot
+
+TOKENS = torch.randint(50, (32, 12), generator=torch.Generator().manual_seed(0))
+
+
+def make_trainer(folder, settings, dtype=torch.float32, **overrides):
+    """Return a Trainer with BGEAdam, or with its own AdamW if ``settings`` is None."""
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=50, n_positions=12, n_embd=16, n_layer=1, n_head=2)
+    arguments = {
+        "max_steps": 6,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 0.01,
+        "warmup_steps": 2,
+        "weight_decay": 0.3,
+        "adam_beta1": 0.8,
+        "adam_beta2": 0.95,
+        "adam_epsilon": 1e-4,
+        "max_grad_norm": 0.1,
+        "save_steps": 3,
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    args = TrainingArguments(str(folder), **arguments | overrides)
+    return Trainer(
+        GPT2LMHeadModel(config).to(dtype),
+        args,
+        train_dataset=[{"input_ids": row, "labels": row} for row in TOKENS],
+        optimizer_cls_and_kwargs=None if settings is None else bge_adam(args, **settings),
+    )
+
+
+@pytest.mark.parametrize("overrides", [{}, {"bf16": True}], ids=["float32", "autocast"])
+def test_without_entropy_it_trains_as_the_trainers_own_adamw(tmp_path, overrides):
+    settings = {"entropy_weighting": False, "adaptive_parameters": False}
+    ours = make_trainer(tmp_path, settings, **overrides)
+    ours.train()
+    theirs = make_trainer(tmp_path, None, **overrides)  # This seeds dropout afresh.
+    theirs.train()
+    assert isinstance(ours.optimizer.optimizer, BGEAdam)
+    torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16], ids=str)
+def test_it_resumes_exactly(tmp_path, kind):
+    whole, resumed = make_trainer(tmp_path, {}, kind), make_trainer(tmp_path / "again", {}, kind)
+    whole.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert resumed.optimizer.optimizer.performance_stats().steps == 3
+    assert_identical(snapshot(resumed.optimizer), snapshot(whole.optimizer))
+
+
+def test_the_optimizer_sees_the_trainers_clipped_gradients(tmp_path):
+    class Recorder(TrainerCallback):
+        def on_optimizer_step(self, args, state, control, optimizer, **_):
+            norms.append(optimizer.optimizer.grad_norm)
+            assert not optimizer.step_was_skipped
+
+    norms, trainer = [], make_trainer(tmp_path, {})
+    trainer.add_callback(Recorder())
+    trainer.train()
+    assert norms == pytest.approx([0.1] * 6, rel=1e-4)
+
+
+def test_a_weight_decay_that_would_be_ignored_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="set it in TrainingArguments"):
+        make_trainer(tmp_path, {"weight_decay": 0.1})

@@ -24,8 +24,8 @@ def checkpoint_of(run):
 
 
 def all_state(run):
-    params = run[0].parameters()
-    return [{key: whole(value) for key, value in run[1].state[p].items()} for p in params]
+    saved = run[1].state_dict()["state"]
+    return [{key: whole(value) for key, value in saved[i].items()} for i in sorted(saved)]
 
 
 def save(folder, dtype):
@@ -63,22 +63,29 @@ def test_saved_on_2_ranks_it_resumes_on_1_2_and_3(ranks, tmp_path, kind):
     ranks.run(3, resume, tmp_path, kind)
 
 
-def whole_state_goes_both_ways():
-    single, sharded = alone(make_model(), **SETTINGS), spread("fsdp2", make_model())
+def whole_state_goes_both_ways(dtype):
+    single, sharded = (
+        alone(make_model(dtype=dtype), **SETTINGS),
+        spread("fsdp2", make_model(dtype=dtype)),
+    )
     train(single, range(3))
     sharded[1].load_state_dict(single[1].state_dict())
     assert_identical(all_state(sharded), all_state(single))
 
-    again, options = spread("fsdp2", make_model()), StateDictOptions(full_state_dict=True)
+    again, options = (
+        spread("fsdp2", make_model(dtype=dtype)),
+        StateDictOptions(full_state_dict=True),
+    )
     gathered = get_optimizer_state_dict(*sharded[:2], options=options)
     set_optimizer_state_dict(*again[:2], gathered, options=options)
-    back = alone(make_model())
+    back = alone(make_model(dtype=dtype))
     back[1].load_state_dict(again[1].state_dict())
     assert_identical(all_state(back), all_state(single))
 
 
-def test_state_moves_between_one_process_and_shards(ranks):
-    ranks.run(2, whole_state_goes_both_ways)
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16], ids=str)
+def test_state_moves_between_one_process_and_shards(ranks, kind):
+    ranks.run(2, whole_state_goes_both_ways, kind)
 
 
 def zero_resumes(folder, dtype):

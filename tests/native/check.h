@@ -22,6 +22,7 @@
 namespace gradkeel::test {
 
 void test_math();
+void test_narrow_types();
 void test_step();
 void test_summary();
 

@@ -121,6 +121,17 @@ def test_an_empty_tensor(stats_of):
     )
 
 
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+def test_every_16_bit_value_is_read_in_place(instruction_set, narrow):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(narrow)
+    for size in (1, 64):  # Single values and whole vectors are converted by different code.
+        rows = values.split(size)
+        assert native.summarize(rows)[1] == []
+        actual, expected = tensor_stats(rows), values.double().view(-1, size)
+        np.testing.assert_equal(actual.max, expected.amax(1).numpy())
+        np.testing.assert_allclose(actual.l1, expected.abs().sum(1), rtol=1e-6)
+
+
 def test_a_mixed_list_keeps_its_order():
     tensors = [torch.ones(4), torch.ones(18)[::2], torch.ones(0), torch.ones(16).half()]
     stats = tensor_stats(iter(tensors))

@@ -24,7 +24,6 @@ from gradkeel.optim._settings import (
     read_policy,
     read_rule,
     read_rule_of,
-    without_numpy,
 )
 from gradkeel.optim._skips import SkipLog
 from gradkeel.optim._state import MOMENTS
@@ -270,10 +269,7 @@ class BGEAdam(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in a form that ``torch.load(weights_only=True)`` accepts."""
-        saved = super().state_dict()
-        for group in saved["param_groups"]:
-            group.update({name: without_numpy(value) for name, value in group.items()})
-        return saved
+        return _checkpoint.make_portable(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of state that BGEAdam or AdamW saved.

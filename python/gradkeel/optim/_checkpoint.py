@@ -1,4 +1,4 @@
-"""Turning a saved state dict, ours or AdamW's, into groups and state for an optimizer."""
+"""The saved form of the state, and the way back from it or from AdamW's."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 from gradkeel._backends.rule import Rule, State
 from gradkeel._errors import warn
 from gradkeel.optim._parameters import ParameterFault, describe
-from gradkeel.optim._settings import SETTINGS, Group, read_policy, read_rule_of
+from gradkeel.optim._settings import SETTINGS, Group, read_policy, read_rule_of, without_numpy
 from gradkeel.optim._state import check_moment_values, check_state, fit_state
 
 # It is kept in every group, because torch.distributed.checkpoint drops top-level keys.
@@ -19,6 +19,17 @@ FORMAT_VERSION = 1
 _TORCH_ONLY_KEYS = frozenset(
     ("amsgrad", "foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
 )
+
+
+def make_portable(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return a state dict in types that safe loading and collectives accept."""
+    for group in saved["param_groups"]:
+        group.update({name: without_numpy(value) for name, value in group.items()})
+    for key, state in saved["state"].items():
+        # Neither gloo nor NCCL can gather int16.
+        if "residual" in state:
+            saved["state"][key] = state | {"residual": state["residual"].int()}
+    return saved
 
 
 def convert(

@@ -55,7 +55,7 @@ def _find_fault(param: Tensor, state: Mapping[str, Any]) -> str | None:
         tensor = state[key]
         if not _is_dense(tensor):
             return f"its {key} is not a dense tensor with storage"
-        if not (tensor.dtype == torch.int16 if key == "residual" else tensor.is_floating_point()):
+        if tensor.is_complex() or not (tensor.is_floating_point() or key == "residual"):
             return f"its {key} cannot be {tensor.dtype}"
         if tensor.shape != param.shape:
             return f"it has shape {tuple(param.shape)}, but its {key} has {tuple(tensor.shape)}"
@@ -152,10 +152,12 @@ def _fits(tensor: Tensor | None, param: Tensor, dtype: torch.dtype) -> bool:
 def _shaped_like(param: Tensor, dtype: torch.dtype, values: Tensor | None) -> Tensor:
     shard = torch.zeros_like(local(param).detach(), dtype=dtype)
     if values is not None:
-        copy_values(shard, shard_like(param, values))
-    if values is not None and dtype.is_floating_point:
-        # AdamW lets its second moment overflow, and so may a narrower type. Ours must be finite.
-        shard.clamp_(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+        source = shard_like(param, values)
+        if dtype.is_floating_point:
+            # AdamW lets its second moment overflow, and so may a narrower type. Ours is finite.
+            copy_values(shard, source).clamp_(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+        else:
+            copy_values(shard, source.int().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max))
     return join_like(param, shard)
 
 

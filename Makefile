@@ -12,8 +12,9 @@ CXX_SOURCES := $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h bench/*.
 demo: $(VENV)/.gradkeel
 	$(BIN)/gradkeel demo $(ARGS)
 
+# Idle OpenMP threads would spin on the other worker's core.
 test: $(VENV)/.gradkeel $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 bench: $(VENV)/.gradkeel $(VENV)/.dev
 	$(BIN)/pytest bench --benchmark-quiet $(ARGS)

@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--optimizer", choices=["bgeadam", "adamw"], default="bgeadam")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--encoding", default="utf-8-sig")
     parser.add_argument("--output", help="a folder to save the tuned model in")
     options = parser.parse_args()
@@ -52,6 +52,7 @@ def main() -> None:
         train_dataset=windows[:-held_out],
         eval_dataset=windows[-held_out:],
         processing_class=tokenizer,
+        data_collator=transformers.default_data_collator,  # GPT-2 has no padding token.
         # The one line that differs from training with the Trainer's AdamW.
         optimizer_cls_and_kwargs=bge_adam(args) if options.optimizer == "bgeadam" else None,
     )

@@ -32,7 +32,7 @@ def test_the_fine_tune_example_on_a_tiny_model(tmp_path):
     config = transformers.GPT2Config(vocab_size=300, n_embd=32, n_layer=1, n_head=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(tmp_path / "tokenizer.json"), pad_token="!"
+        tokenizer_file=str(tmp_path / "tokenizer.json")
     ).save_pretrained(tmp_path)
 
     script = ROOT / "examples/finetune_distilgpt2.py"

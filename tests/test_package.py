@@ -38,7 +38,9 @@ def test_docstring_examples(name):
     assert not failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/optimizer.md", "docs/tensor-stats.md", "docs/training-stacks.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/optimizer.md", "docs/tensor-stats.md", "docs/training-stacks.md"]
+)
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

@@ -12,9 +12,10 @@ CXX_SOURCES := $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h bench/*.
 demo: $(VENV)/.gradkeel
 	$(BIN)/gradkeel demo $(ARGS)
 
-# Idle OpenMP threads would spin on the other worker's core.
+# In file order the slow C++ builds start early. Idle OpenMP threads would spin on the other
+# worker's core.
 test: $(VENV)/.gradkeel $(VENV)/.dev
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 bench: $(VENV)/.gradkeel $(VENV)/.dev
 	$(BIN)/pytest bench --benchmark-quiet $(ARGS)

@@ -18,6 +18,12 @@ HISTORY_START = 3
 UNMEASURED = -1.0
 
 
+def found_nonfinite(reading: Reading) -> bool:
+    """Whether a gradient, on this rank or another, holds NaN or inf."""
+    norm, culprits, _ = reading
+    return bool(culprits) or math.isnan(norm)
+
+
 class Rule(NamedTuple):
     """One parameter group's settings, in the order of Rule in csrc/core/rule.h."""
 

@@ -1,10 +1,9 @@
 """Counting the steps that met a NaN or inf gradient, and deciding when to speak of them."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gradkeel._backends.rule import Reading
+from gradkeel._backends.rule import Reading, found_nonfinite
 from gradkeel._errors import NonFiniteGradientError, warn
 from gradkeel.optim._parameters import describe
 from gradkeel.optim._settings import Group, Policy
@@ -23,12 +22,12 @@ class SkipLog:
 
     def record(self, reading: Reading, groups: Sequence[Group], policy: Policy) -> None:
         """Note what one step found in its gradients."""
-        norm, culprits, _ = reading
-        if not (culprits or math.isnan(norm)):
+        if not found_nonfinite(reading):
             self.consecutive = 0
             return
         self.total += 1
         self.consecutive += 1
+        _, culprits, _ = reading
         names = ", ".join(describe(groups, param) for param in culprits[:_MAX_NAMES_SHOWN])
         if len(culprits) > _MAX_NAMES_SHOWN:
             names += f" and {len(culprits) - _MAX_NAMES_SHOWN} more"

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradkeel._backends import shards
 from gradkeel._backends.native import NativeBatch
 from gradkeel._backends.plain import PlainBatch
-from gradkeel._backends.rule import Part, Reading, Rule, State
+from gradkeel._backends.rule import Part, Reading, Rule, State, found_nonfinite
 from gradkeel._backends.tensors import has_values
 from gradkeel._backends.wrappers import Peers
 from gradkeel.optim._batches import Batch, MixedBatch, PartitionedBatch, ShardedBatch
@@ -53,8 +53,8 @@ def run_step(
 
     if not policy.skips_whole_step:
         return batch.update(1.0)
-    norm, culprits, _ = reading = batch.measure()
-    if not (culprits or math.isnan(norm)):
+    norm, _, _ = reading = batch.measure()
+    if not found_nonfinite(reading):
         max_norm = policy.max_grad_norm or math.inf
         batch.update(min(1.0, max_norm / (norm + _CLIP_EPS)))
     return reading

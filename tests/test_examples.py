@@ -1,7 +1,10 @@
 import re
+import runpy
 import socket
 import sys
 
+import lifelines
+import numpy as np
 import tokenizers
 import transformers
 
@@ -39,3 +42,15 @@ def test_the_fine_tune_example_on_a_tiny_model(tmp_path):
     output = run(sys.executable, script, text, "--model", tmp_path, "--steps=20", cwd=tmp_path)
     before, after = re.search(r"bgeadam: validation loss (\S+) -> (\S+)", output).groups()
     assert float(after) < float(before)
+
+
+def test_the_survival_example_agrees_with_lifelines(capsys):
+    example = runpy.run_path(str(ROOT / "examples/survival.py"))
+    model = example["main"]()
+    assert "Term 'cens' gives a NaN gradient" in capsys.readouterr().out
+    columns = [*example["FEATURES"], "start", "stop", "event"]
+    data = lifelines.datasets.load_stanford_heart_transplants()[columns]
+    theirs = lifelines.WeibullAFTFitter().fit(data, "stop", "event", entry_col="start").params_
+    expected = [*theirs["lambda_"][[*example["FEATURES"], "Intercept"]], *theirs["rho_"]]
+    ours = [*model.log_scale.weight[0], model.log_scale.bias[0], model.log_shape]
+    np.testing.assert_allclose([x.item() for x in ours], expected, atol=2e-3)

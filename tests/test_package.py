@@ -59,7 +59,17 @@ sys.exit(main(["doctor"]))
         assert re.search(r"CUDA kernels +CUDA \S+ for sm_\d+ .*compute_\d+", output, re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["BGEAdam", "GradientMonitor", "NormTracker", "tensor_stats"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "BGEAdam",
+        "GradientMonitor",
+        "LossDebugger",
+        "NormTracker",
+        "likelihood_terms",
+        "tensor_stats",
+    ],
+)
 def test_docstring_examples(name):
     names = {"torch": sys.modules["torch"], name: getattr(gradkeel, name)}
     example = doctest.DocTestParser().get_doctest(names[name].__doc__, names, name, None, 0)
@@ -72,6 +82,8 @@ def test_docstring_examples(name):
     "page",
     [
         "README.md",
+        "docs/likelihoods.md",
+        "docs/loss-debugger.md",
         "docs/monitor.md",
         "docs/optimizer.md",
         "docs/tensor-stats.md",

@@ -3,6 +3,7 @@
 from importlib.metadata import version as _version
 
 from gradkeel._errors import GradkeelWarning, NonFiniteGradientError
+from gradkeel.losses import LossDebugger, likelihood_terms
 from gradkeel.monitor import Alert, GradientMonitor, NormTracker, RunLog
 from gradkeel.optim import BGEAdam
 from gradkeel.stats import tensor_stats
@@ -12,9 +13,11 @@ __all__ = [
     "BGEAdam",
     "GradientMonitor",
     "GradkeelWarning",
+    "LossDebugger",
     "NonFiniteGradientError",
     "NormTracker",
     "RunLog",
+    "likelihood_terms",
     "tensor_stats",
 ]
 __version__ = _version("gradkeel")

@@ -5,7 +5,8 @@ import inspect
 import math
 import numbers
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 
 class GradkeelWarning(UserWarning):
@@ -15,9 +16,15 @@ class GradkeelWarning(UserWarning):
 
 
 class NonFiniteGradientError(RuntimeError):
-    """A gradient holds NaN or inf, and skipping it is not, or no longer, allowed."""
+    """A gradient holds NaN or inf, and skipping it is not, or no longer, allowed.
+
+    Attributes:
+        report: The diagnosis, if a :class:`~gradkeel.LossDebugger` raised the error.
+    """
 
     __module__ = "gradkeel"
+
+    report: Any = None
 
 
 def warn(message: str) -> None:
@@ -42,3 +49,14 @@ def check_count(name: str, value: object, low: int, high: float = math.inf) -> N
     if not (isinstance(value, numbers.Integral) and low <= int(value) <= high):
         bounds = f"{low} or more" if high == math.inf else f"from {low} to {high:,}"
         raise ValueError(f"{name} must be a whole number, {bounds}; got {value!r}")
+
+
+def check_flag(name: str, value: object) -> None:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False; got {value!r}")
+
+
+def some_of(items: Sequence[object], limit: int = 5) -> str:
+    """Return the first few, and how many more there are."""
+    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(map(str, items[:limit])) + rest

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,3 +33,19 @@ def spell_nonfinite(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value
+
+
+def printable(text: str) -> str:
+    """Escape control characters: a name must not drive the terminal."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
+def text_table(rows: Sequence[Sequence[str]], left_aligned: int = 1) -> list[str]:
+    """Return lines with the cells in columns, the first few flush left and the rest right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    pads = [str.ljust if index < left_aligned else str.rjust for index in range(len(widths))]
+    return [
+        "  ".join(pad(x, width) for pad, x, width in zip(pads, row, widths, strict=True)).rstrip()
+        for row in cells
+    ]

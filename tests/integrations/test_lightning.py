@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from gradkeel import BGEAdam, RunLog
-from gradkeel.integrations.lightning import MonitorCallback
+from gradkeel import BGEAdam, NonFiniteGradientError, RunLog
+from gradkeel.integrations.lightning import LossDebuggerCallback, MonitorCallback
 from tests.helpers import assert_identical, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
@@ -125,3 +125,29 @@ def test_each_optimizer_has_a_monitor_of_its_own(tmp_path):
         assert log.names == (f"layers.{index}.weight", f"layers.{index}.bias")
         assert (len(log.steps), log.alerts) == (12, [])
         assert log["norm"].max(axis=1).min() > 0.01
+
+
+def fit_probed(callback, **options):
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=2, callbacks=[callback], barebones=True, **options
+    )
+    trainer.fit(Regression(BGEAdam), torch.utils.data.DataLoader(torch.randn(32, 8), 4))
+
+
+def rooted_terms(module, x):
+    return {"fit": module.layers(x).sum(), "root": (module.layers(x) * 0).sqrt().sum()}
+
+
+@pytest.mark.parametrize(("every", "checks"), [(3, [(3, 0), (6, 1)]), (None, [(4, 0), (8, 1)])])
+def test_the_loss_debugger_probes_by_step_or_epoch(every, checks):
+    callback = LossDebuggerCallback(
+        rooted_terms, torch.randn(4, 8), every=every, stop_on_nonfinite=False
+    )
+    fit_probed(callback, accumulate_grad_batches=2, precision="bf16-true")
+    assert [(entry.step, entry.epoch) for entry in callback.debugger.logs] == checks
+
+
+def test_the_loss_debugger_stops_the_trainer_with_its_report():
+    with pytest.raises(NonFiniteGradientError, match="step 2") as raised:
+        fit_probed(LossDebuggerCallback(rooted_terms, torch.randn(4, 8), every=2), min_epochs=2)
+    assert [(fault.term, fault.op) for fault in raised.value.report.faults] == [("root", "sqrt")]

@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
-from gradkeel import BGEAdam, RunLog
-from gradkeel.integrations.transformers import MonitorCallback, bge_adam
+from gradkeel import BGEAdam, NonFiniteGradientError, RunLog
+from gradkeel.integrations.transformers import LossDebuggerCallback, MonitorCallback, bge_adam
 from tests.helpers import assert_identical, snapshot
 
 TOKENS = torch.randint(50, (32, 12), generator=torch.Generator().manual_seed(0))
@@ -102,3 +102,31 @@ def test_the_monitor_resumes_with_the_trainer(tmp_path):
         monitors.append(callback.monitor)
     assert RunLog(tmp_path / "log").steps.tolist() == list(range(6))
     assert_identical(*(monitor.state_dict()["arrays"]["rules.samples"] for monitor in monitors))
+
+
+PROBE = {"input_ids": TOKENS[:2], "labels": TOKENS[:2]}
+
+
+@pytest.mark.parametrize(("every", "checks"), [(4, [(4, 0), (8, 0)]), (None, [(8, 0), (10, 1)])])
+def test_the_loss_debugger_probes_without_changing_the_run(tmp_path, every, checks):
+    callback = LossDebuggerCallback(lambda model, x: {"lm": model(**x).loss}, PROBE, every=every)
+    runs = []
+    for callbacks in ([callback], []):
+        runs.append(trainer := make_trainer(tmp_path, {}, max_steps=10, save_strategy="no"))
+        trainer.callback_handler.callbacks += callbacks
+        trainer.train()
+    assert [(entry.step, entry.epoch) for entry in callback.debugger.logs] == checks
+    assert_identical(*(trainer.model.state_dict() for trainer in runs))
+
+
+def test_the_loss_debugger_stops_the_trainer_with_its_report(tmp_path):
+    def terms(model, batch):
+        output = model(**batch)
+        return {"lm": output.loss, "gap": (output.logits - output.logits).square().sqrt().mean()}
+
+    trainer = make_trainer(tmp_path, {}, bf16=True)
+    trainer.add_callback(LossDebuggerCallback(terms, PROBE, every=2))
+    with pytest.raises(NonFiniteGradientError) as raised:
+        trainer.train()
+    assert trainer.state.global_step == 2
+    assert [(fault.term, fault.op) for fault in raised.value.report.faults] == [("gap", "sqrt")]

@@ -1,4 +1,4 @@
-"""The gradient monitor as a Lightning callback."""
+"""The gradient monitor and the loss debugger as Lightning callbacks."""
 
 from pathlib import Path
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from gradkeel._errors import needing_extra
+from gradkeel.losses._probe import Probe
 from gradkeel.monitor import GradientMonitor
 from gradkeel.monitor._hooks import unwrap
 from gradkeel.monitor._layers import choose_layers
@@ -14,7 +15,7 @@ from gradkeel.monitor._sample import Sample
 with needing_extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
 
-__all__ = ["MonitorCallback"]
+__all__ = ["LossDebuggerCallback", "MonitorCallback"]
 
 
 class MonitorCallback(Callback):
@@ -96,6 +97,34 @@ class MonitorCallback(Callback):
     def _close(self) -> None:
         for monitor in self.monitors.values():
             monitor.close()
+
+
+class LossDebuggerCallback(Probe, Callback):
+    """Checks the loss's terms on a probe batch, and stops training at a NaN or inf gradient.
+
+    It takes the arguments of :class:`gradkeel.integrations.transformers.LossDebuggerCallback`.
+    ``terms`` gets the LightningModule, and runs in the Trainer's precision.
+    """
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._begin(pl_module, trainer.global_step)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._is_due(trainer.global_step):
+            self._probe(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._every is None:
+            self._probe(trainer, pl_module)
+
+    def _probe(self, trainer: Trainer, module: LightningModule) -> None:
+        def terms() -> Any:
+            batch = trainer.precision_plugin.convert_input(self._batch)
+            batch = module.transfer_batch_to_device(batch, module.device, 0)
+            with trainer.precision_plugin.train_step_context():
+                return self._terms(module, batch)
+
+        self._check(terms, trainer.global_step, trainer.current_epoch)
 
 
 def _for_one_of_several(

@@ -1,7 +1,8 @@
-"""BGEAdam and the gradient monitor in the transformers Trainer."""
+"""BGEAdam, the gradient monitor and the loss debugger in the transformers Trainer."""
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from gradkeel.optim import BGEAdam
@@ -10,17 +11,18 @@ if TYPE_CHECKING:
     from transformers import TrainingArguments
 
     from gradkeel.integrations._trainer_callback import MonitorCallback
+    from gradkeel.integrations._trainer_probe import LossDebuggerCallback
 
-__all__ = ["MonitorCallback", "bge_adam"]
+__all__ = ["LossDebuggerCallback", "MonitorCallback", "bge_adam"]
+
+# Their base class needs transformers, which bge_adam() does not.
+_CALLBACKS = {"MonitorCallback": "_trainer_callback", "LossDebuggerCallback": "_trainer_probe"}
 
 
 def __getattr__(name: str) -> Any:
-    # Its base class needs transformers, which bge_adam() does not.
-    if name != "MonitorCallback":
+    if name not in _CALLBACKS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from gradkeel.integrations._trainer_callback import MonitorCallback
-
-    return MonitorCallback
+    return getattr(importlib.import_module(f"{__package__}.{_CALLBACKS[name]}"), name)
 
 
 def bge_adam(args: TrainingArguments, **settings: Any) -> tuple[type[BGEAdam], dict[str, Any]]:

@@ -19,7 +19,7 @@ from gradkeel._backends.gpu_report import is_capturing
 from gradkeel._backends.loss_scale import scale_in_gradients
 from gradkeel._backends.shards import is_distributed, is_elsewhere
 from gradkeel._backends.step_hooks import run_eagerly
-from gradkeel._errors import check_count
+from gradkeel._errors import check_count, check_flag
 from gradkeel._files import PathLike
 from gradkeel.monitor._causes import Cause
 from gradkeel.monitor._dead_units import DeadUnits
@@ -31,7 +31,6 @@ from gradkeel.monitor._rules import Finding
 from gradkeel.monitor._run_log import RunLog, to_alert
 from gradkeel.monitor._sample import Sample
 from gradkeel.monitor._saved_state import read_array
-from gradkeel.monitor._settings import check_flag
 from gradkeel.monitor._tracker import ELEMENT_FIELDS, NormTracker
 from gradkeel.optim._observers import ObservedBatch
 

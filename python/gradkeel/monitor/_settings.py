@@ -4,7 +4,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Literal
 
-from gradkeel._errors import check_count
+from gradkeel._errors import check_count, check_flag
 
 MIN_WINDOW, MAX_WINDOW = 10, 10_000
 
@@ -34,8 +34,3 @@ class Settings:
                 f"got {low!r} and {high!r}"
             )
         check_count("history_window_size", self.history_window_size, MIN_WINDOW, MAX_WINDOW)
-
-
-def check_flag(name: str, value: object) -> None:
-    if value not in (True, False):
-        raise ValueError(f"{name} must be True or False; got {value!r}")

@@ -4,6 +4,7 @@ from collections import Counter
 
 from rich.console import Console
 
+from gradkeel._results import printable
 from gradkeel.monitor._overview import Overview
 from gradkeel.report._verdict import events, judge
 
@@ -13,9 +14,7 @@ _MAX_ALERTS = 10
 
 def print_summary(console: Console, run: Overview) -> None:
     def say(text: str, style: str | None = None) -> None:
-        # A layer's name must not drive the terminal.
-        printable = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
-        console.print(printable, style=style, markup=False, emoji=False, highlight=False)
+        console.print(printable(text), style=style, markup=False, emoji=False, highlight=False)
 
     alerts = events(run)
     verdict = judge(run, alerts)

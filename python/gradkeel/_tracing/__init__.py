@@ -1,0 +1,1 @@
+"""Watching torch run: each operation, where in the user's code it is, and what it changes."""

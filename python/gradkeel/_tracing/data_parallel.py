@@ -1,0 +1,70 @@
+"""Finding the ranks that train a model together, and running it without them."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradkeel._backends.shards import is_distributed
+from gradkeel._backends.wrappers import Peers, is_flattened_by_fsdp1
+from gradkeel._tracing.calls import map_tensors
+
+
+def find_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
+    """Return the DDP wrappers of any part of the model."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return []
+    if inside := [x for x in model.modules() if isinstance(x, DistributedDataParallel)]:
+        return inside
+    # A module holds no reference to what wraps it.
+    own = set(map(id, model.parameters()))
+    every = [x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel)]
+    return [wrapper for wrapper in every if not own.isdisjoint(map(id, wrapper.parameters()))]
+
+
+def peers_of(model: nn.Module, wrappers: list[DistributedDataParallel]) -> Peers | None:
+    """Return the ranks that run each backward pass of the model in step with this one."""
+    for wrapper in wrappers:
+        # Under join(), ranks that are out of data answer DDP's own collectives only.
+        if wrapper._join_config.enable:
+            return None
+        return Peers(wrapper.process_group, wrapper.device)
+    ranks = all_ranks(model)
+    return ranks if ranks and any(map(is_sharded, model.parameters())) else None
+
+
+def all_ranks(model: nn.Module) -> Peers | None:
+    if not (dist.is_available() and (world := dist.group.WORLD)):
+        return None
+    return Peers(world, next(model.parameters()).device)
+
+
+def is_sharded(param: torch.Tensor) -> bool:
+    return is_distributed(param) or is_flattened_by_fsdp1(param)
+
+
+@contextlib.contextmanager
+def bypassing(wrappers: list[DistributedDataParallel]) -> Iterator[None]:
+    """Have each wrapper call its module directly, so that nothing is sent or awaited."""
+    own = [vars(wrapper).get("forward") for wrapper in wrappers]
+    try:
+        for wrapper in wrappers:
+            vars(wrapper)["forward"] = partial(_call_directly, wrapper)
+        yield
+    finally:
+        for wrapper, forward in zip(wrappers, own, strict=True):
+            vars(wrapper).pop("forward", None)
+            if forward:
+                vars(wrapper)["forward"] = forward
+
+
+def _call_directly(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.device_ids:
+        args, kwargs = map_tensors(lambda tensor: tensor.to(wrapper.device), (args, kwargs))
+    return wrapper.module(*args, **kwargs)

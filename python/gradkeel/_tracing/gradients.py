@@ -1,0 +1,68 @@
+"""The gradient of one scalar among several, with no trace left in ``.grad``."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+
+def nodes_behind(tensor: Tensor) -> set[Node]:
+    found: set[Node] = set()
+    pending = [tensor.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found.add(node)
+            pending.extend(following for following, _ in node.next_functions)
+    return found
+
+
+def leaves_among(nodes: set[Node]) -> list[Tensor]:
+    return [node.variable for node in nodes if isinstance(node, torch._C._functions.AccumulateGrad)]  # type: ignore[attr-defined]
+
+
+def is_reentrant(node: Node) -> bool:
+    """Whether the node runs a backward pass of its own, which ``autograd.grad`` cannot."""
+    return "checkpoint" in node.name().lower()
+
+
+def gradients(
+    scalar: Tensor, params: Sequence[Tensor], leaves: Sequence[Tensor], reentrant: bool
+) -> list[Tensor | None]:
+    """Return the gradient for each parameter, and keep the graph.
+
+    ``leaves`` are all tensors whose ``.grad`` has been set aside, the parameters among them.
+    """
+    for leaf in leaves:
+        leaf.grad = None
+    if reentrant:
+        with _without_accumulation_hooks(leaves):
+            scalar.backward(retain_graph=True)
+        return [param.grad for param in params]
+    found = torch.autograd.grad(scalar, params, retain_graph=True, allow_unused=True)
+    # Some Functions, such as reversible layers, write their parameters' gradients themselves.
+    return [
+        grad if param.grad is None else add(grad, param.grad)
+        for grad, param in zip(found, params, strict=True)
+    ]
+
+
+def add(total: Tensor | None, grad: Tensor) -> Tensor:
+    if total is None:
+        return grad
+    return grad + total if total.is_sparse else total + grad  # A sparse one must come second.
+
+
+@contextlib.contextmanager
+def _without_accumulation_hooks(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Such a hook may be an optimizer's step."""
+    tables = [hooks for leaf in leaves if (hooks := leaf._post_accumulate_grad_hooks)]
+    saved = [dict(hooks) for hooks in tables]
+    try:
+        for hooks in tables:
+            hooks.clear()
+        yield
+    finally:
+        for hooks, own in zip(tables, saved, strict=True):
+            hooks.update(own)

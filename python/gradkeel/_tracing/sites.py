@@ -1,0 +1,203 @@
+"""Where an operation comes from: its module and line, in the backward pass too.
+
+All of it is read from the call stack. Hooks on modules would switch off their fast paths.
+"""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import enum
+import functools
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._C._autograd import _get_sequence_nr
+from torch.autograd.graph import Node
+
+from gradkeel._tracing.calls import Call, tensors_in
+from gradkeel._tracing.names import named_modules
+
+_LIBRARY_FOLDERS = (
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    sysconfig.get_path("stdlib"),
+    "<frozen",
+)
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+@dataclasses.dataclass(eq=False)
+class Site:
+    """One operation's place in a run.
+
+    Attributes:
+        op: The operator, or the autograd Function that it is part of. In the backward pass, the
+            operation that is being differentiated.
+        line: The innermost line outside torch.
+        user_line: The innermost outside all installed packages, or else ``line``.
+        module: The innermost of the model's modules: "" for the model itself.
+        node: In the backward pass, the number of the autograd node that is running.
+        maker: The site that made the operation's node, if that was seen: in the forward pass
+            this one, or the first in its Function.
+    """
+
+    op: str
+    line: Line | None = None
+    user_line: Line | None = None
+    module: str | None = None
+    node: int | None = None
+    maker: Site | None = None
+    in_checkpoint: bool = False
+    in_scaler: bool = False
+
+    @property
+    def is_backward(self) -> bool:
+        return self.node is not None
+
+
+class _Role(enum.Enum):
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    MODULE = enum.auto()
+    FUNCTION = enum.auto()
+    CHECKPOINT = enum.auto()
+    SCALER = enum.auto()
+    ENGINE = enum.auto()
+
+
+_TORCH_ROLES = {
+    ("torch.nn.modules.module", "_call_impl"): _Role.MODULE,
+    ("torch.autograd.function", "apply"): _Role.FUNCTION,
+    ("torch.autograd.graph", "_engine_run_backward"): _Role.ENGINE,
+    ("torch.amp.grad_scaler", "scale"): _Role.SCALER,
+}
+
+
+@functools.cache
+def _role(module: str, function: str, file: str) -> _Role | None:
+    if module == "torch.utils.checkpoint":
+        return _Role.CHECKPOINT
+    package = module.partition(".")[0]
+    if package == "torch" or (package == "gradkeel" and not module.startswith("gradkeel.cli")):
+        return _TORCH_ROLES.get((module, function))
+    return _Role.LIBRARY if file.startswith(_LIBRARY_FOLDERS) else _Role.USER
+
+
+class Locator:
+    """Finds the sites of operations that run beneath the function that made it."""
+
+    def __init__(self, model: nn.Module, root: FrameType | None) -> None:
+        self._root = root
+        self._names = {id(module): name for name, module in named_modules(model)}
+        self._numbers: list[int] = []
+        self._makers: list[Site] = []
+        self._first_number = _get_sequence_nr()
+
+    def locate(self, call: Call) -> Site:
+        """Return the site of a call that is being intercepted. Each must come here, in order."""
+        found = Site(call.operator.name)
+        in_function = is_recomputed = False
+        for role, frame in self._frames():
+            if role is _Role.ENGINE:
+                self._complete_from_node(found, is_recomputed or found.in_checkpoint)
+                break
+            if role is _Role.USER or role is _Role.LIBRARY:
+                line = Line(frame.f_code.co_filename, frame.f_lineno)
+                found.line = found.line or line
+                found.user_line = found.user_line or (line if role is _Role.USER else None)
+            elif role is _Role.MODULE and found.module is None:
+                is_recomputed = True
+                found.module = self._names.get(id(frame.f_locals["self"]))
+            elif role is _Role.FUNCTION and (function := frame.f_locals.get("cls")):
+                in_function = True
+                if found.module is None and not function.__module__.startswith("torch."):
+                    found.op = function.__name__
+            found.in_checkpoint |= role is _Role.CHECKPOINT
+            found.in_scaler |= role is _Role.SCALER
+        found.user_line = found.user_line or found.line
+        if in_function or is_differentiated(call):
+            self._claim_last_node(found)
+            if not found.is_backward and self._makers:
+                found.maker = self._makers[-1]
+        return found
+
+    def module_inputs(self) -> list[Tensor] | None:
+        """Return the tensors given to the outermost of the model's modules that is running."""
+        for role, frame in reversed(list(self._frames())):
+            if role is _Role.MODULE and id((names := frame.f_locals)["self"]) in self._names:
+                return tensors_in((names["args"], names["kwargs"]))
+        return None
+
+    def function_inputs(self) -> list[Tensor] | None:
+        """Return the tensors given to the user's autograd Function that is running, if one is."""
+        for role, frame in self._frames():
+            if role is _Role.FUNCTION:
+                return tensors_in(frame.f_locals["args"])
+            if role is _Role.MODULE or role is _Role.ENGINE or role is _Role.CHECKPOINT:
+                break
+        return None
+
+    def maker_of(self, node: Node) -> Site | None:
+        """Return the site of the operation that an autograd node differentiates."""
+        number = node._sequence_nr()
+        # Writing to a view makes further nodes, with the numbers that follow the operation's.
+        place = bisect.bisect_right(self._numbers, number) - 1
+        is_traced = place >= 0 and number < _get_sequence_nr()
+        return self._makers[place] if is_traced else None
+
+    def _frames(self) -> Iterator[tuple[_Role, FrameType]]:
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame is not self._root:
+            code = frame.f_code
+            if role := _role(frame.f_globals.get("__name__") or "", code.co_name, code.co_filename):
+                yield role, frame
+            frame = frame.f_back
+
+    def _claim_last_node(self, maker: Site) -> None:
+        number = _get_sequence_nr() - 1
+        if number >= (self._numbers[-1] + 1 if self._numbers else self._first_number):
+            self._numbers.append(number)
+            self._makers.append(maker)
+
+    def _complete_from_node(self, found: Site, is_recomputed: bool) -> None:
+        node = torch._C._current_autograd_node()
+        maker = self.maker_of(node) if node else None
+        if maker:
+            found.line = found.line or maker.line
+            found.user_line = found.user_line or maker.user_line
+            found.module = maker.module if found.module is None else found.module
+        if not is_recomputed:
+            found.node, found.maker = node._sequence_nr() if node else -1, maker
+            found.op = _differentiated_op(node, maker) if node else found.op
+
+
+def is_differentiated(call: Call) -> bool:
+    """Whether autograd records this call, supposing that it has a derivative."""
+    return (
+        torch.is_grad_enabled()
+        and call.operator.name != "detach"
+        and any(tensor.requires_grad for tensor in call.inputs)
+    )
+
+
+def _differentiated_op(node: Node, maker: Site | None) -> str:
+    name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        is_torchs = node._forward_cls.__module__.startswith("torch.")
+        return maker.op if maker and is_torchs else name
+    return maker.op if maker else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()

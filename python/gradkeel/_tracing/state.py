@@ -1,0 +1,161 @@
+"""Putting back what a forward and a backward pass change."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradkeel._backends.tensors import is_plain
+from gradkeel._tracing.calls import Call, tensors_in
+from gradkeel._tracing.storages import StorageNotes, is_readable, storage_of
+
+
+class Snapshot:
+    """The random state and the modules' attributes, with the values of the smallest buffers.
+
+    Attributes:
+        parameters: The model's, which are found on the way.
+    """
+
+    def __init__(self, model: nn.Module, buffer_bytes: int = 0) -> None:
+        modules = list(model.modules())
+        # An attribute may describe a buffer, as the length of a cache does, so both go back.
+        tables: list[Any] = [x for module in modules for x in (vars(module), module._buffers)]
+        self._tables = [(table, table.copy()) for table in tables if isinstance(table, dict)]
+        self.parameters = _unique(x for module in modules for x in module._parameters.values())
+        self.buffers = _unique(x for module in modules for x in module._buffers.values())
+
+        self._copies = []
+        dense = [x for x in self.buffers if type(x) is Tensor and x.layout == torch.strided]
+        for buffer in sorted(dense, key=lambda buffer: buffer.nbytes):
+            if (buffer_bytes := buffer_bytes - buffer.nbytes) < 0:
+                break
+            self._copies.append((buffer, buffer.detach().clone()))
+
+        devices = {param.device for param in self.parameters}
+        self._on_devices = {
+            device: torch.get_device_module(device).get_rng_state(device)
+            for device in devices
+            if device.type not in ("cpu", "meta")
+        }
+        self._on_host = torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
+
+    def restore(self) -> None:
+        for table, saved in self._tables:
+            table.update(saved)
+            for key in table.keys() - saved.keys():
+                del table[key]
+        for buffer, values in self._copies:
+            if buffer.shape == values.shape:
+                _overwrite(buffer, values)
+        for device, state in self._on_devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+        torch.set_rng_state(self._on_host[0])
+        random.setstate(self._on_host[1])
+        np.random.set_state(self._on_host[2])
+
+
+class Journal:
+    """Saves each tensor and generator from outside a trace, just before the trace changes it.
+
+    Attributes:
+        leaves: The tensors that collect a gradient. Their own ``.grad`` is set aside meanwhile.
+    """
+
+    def __init__(self) -> None:
+        self.leaves: list[Tensor] = []
+        self._grads: dict[int, Tensor | None] = {}
+        self._made_here = StorageNotes[bool]()
+        self._writes: dict[Any, tuple[Tensor, Tensor]] = {}
+        self._layouts: dict[int, tuple[Tensor, Tensor]] = {}
+        self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
+
+    def run(self, call: Call) -> Any:
+        for tensor in call.inputs:
+            if tensor.requires_grad and tensor.is_leaf and not self.is_made_here(tensor):
+                self.set_grad_aside(tensor)
+        for tensor in call.written:
+            if not self.is_made_here(tensor):
+                self.keep_layout(tensor)
+                self._keep_values(tensor)
+        if call.operator.is_random and (generator := call.arguments.get("generator")):
+            self._generators.setdefault(generator._cdata, (generator, generator.get_state()))
+        result = call.run()
+        if not call.operator.is_view:
+            given = [storage_of(tensor) for tensor in call.inputs]
+            for tensor in tensors_in(result):
+                if storage_of(tensor) not in given:
+                    self._made_here[tensor] = True
+        return result
+
+    def is_made_here(self, tensor: Tensor) -> bool:
+        return bool(self._made_here.get(tensor))
+
+    def set_grad_aside(self, leaf: Tensor) -> None:
+        if id(leaf) not in self._grads:
+            self.leaves.append(leaf)
+            self._grads[id(leaf)], leaf.grad = leaf.grad, None
+
+    def keep_layout(self, tensor: Tensor) -> None:
+        """Remember which memory a tensor is, against ``resize_`` and assignments to ``.data``."""
+        if id(tensor) not in self._layouts and is_plain(tensor) and tensor.layout == torch.strided:
+            self._layouts[id(tensor)] = tensor, tensor.detach()
+
+    def undo(self) -> None:
+        for tensor, alias in self._layouts.values():
+            if storage_of(tensor) is not storage_of(alias) or _place(tensor) != _place(alias):
+                tensor.data = alias
+        for alias, values in reversed(self._writes.values()):
+            _overwrite(alias, values)
+        for generator, state in self._generators.values():
+            generator.set_state(state)
+        for leaf in self.leaves:
+            leaf.grad = self._grads[id(leaf)]
+
+    def _keep_values(self, tensor: Tensor) -> None:
+        if tensor.layout == torch.strided and is_readable(tensor):
+            key = storage_of(tensor), _place(tensor)
+            if key not in self._writes:
+                self._writes[key] = tensor.detach(), tensor.detach().clone()
+
+
+@contextlib.contextmanager
+def leaving_unchanged(model: nn.Module) -> Iterator[Journal]:
+    """Undo the block's effects. Its operators must run through the journal that this yields."""
+    snapshot, journal = Snapshot(model), Journal()
+    if any(map(nn.parameter.is_lazy, snapshot.parameters + snapshot.buffers)):
+        raise ValueError("the model has lazy modules that are not yet initialized: run it once")
+    # Autocast would reuse casts of the weights from before the trace, or leave behind its own.
+    torch.clear_autocast_cache()
+    try:
+        for tensor in snapshot.parameters + snapshot.buffers:
+            journal.keep_layout(tensor)
+            if tensor.requires_grad and tensor.is_leaf:
+                journal.set_grad_aside(tensor)
+        yield journal
+    finally:
+        journal.undo()
+        snapshot.restore()
+        torch.clear_autocast_cache()
+
+
+def _unique(tensors: Iterator[Tensor | None]) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Write without counting a new version, which would spoil a graph that awaits its backward."""
+    with torch.inference_mode():
+        target = tensor.data
+        for dim, stride in enumerate(tensor.stride()):
+            if stride == 0 and tensor.shape[dim] > 1:  # Expanded, which copy_ refuses.
+                target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+        target.copy_(values)

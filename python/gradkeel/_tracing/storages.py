@@ -1,0 +1,53 @@
+"""Notes about memory, which all views of it share and which go when it does."""
+
+from typing import Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from gradkeel._backends.tensors import has_values, is_freed, is_plain
+
+_Note = TypeVar("_Note")
+
+
+def stored_values(tensor: Tensor) -> Tensor | None:
+    """Return the dense tensor that holds a tensor's values, if there is one."""
+    if tensor.layout == torch.sparse_coo:
+        return tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc):
+        return tensor.values()
+    return tensor if tensor.layout == torch.strided else None
+
+
+def storage_of(tensor: Tensor) -> UntypedStorage | None:
+    """Return the same object for every view of some memory, for as long as that lives."""
+    values = stored_values(tensor)
+    return None if values is None else values.untyped_storage()
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether a dense tensor has elements that may be read from below autograd."""
+    return (
+        not tensor.is_nested
+        and tensor.numel() > 0
+        and is_plain(tensor)
+        and has_values(tensor)
+        and not tensor._is_zerotensor()
+        and not is_freed(tensor)
+    )
+
+
+class StorageNotes(Generic[_Note]):
+    """A mapping from tensors, by their storage, that keeps none alive."""
+
+    def __init__(self) -> None:
+        self._notes: WeakKeyDictionary[UntypedStorage, _Note] = WeakKeyDictionary()
+
+    def get(self, tensor: Tensor) -> _Note | None:
+        storage = storage_of(tensor)
+        return None if storage is None else self._notes.get(storage)
+
+    def __setitem__(self, tensor: Tensor, note: _Note) -> None:
+        if (storage := storage_of(tensor)) is not None:
+            self._notes[storage] = note

@@ -1,0 +1,104 @@
+"""Which tensors of a run have a row for each example of the batch."""
+
+import enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradkeel._tracing.calls import Call, tensors_in
+from gradkeel._tracing.sites import Locator, Site
+from gradkeel._tracing.storages import StorageNotes
+
+
+class Rows(NamedTuple):
+    """Some of a batch's rows. None of them means that they cannot be told apart."""
+
+    batch_size: int
+    indices: frozenset[int]
+
+
+class _Content(enum.Enum):
+    NO_DATA = enum.auto()
+    ROWS = enum.auto()  # The examples, one after another in memory.
+    MIXED = enum.auto()  # A size may still match by chance, as in the mean of a square batch.
+
+
+class Batch:
+    """The batch is the first dimension of the first tensor that a module is given.
+
+    Until a module is called, it is that of the first tensor that is no parameter or buffer.
+    """
+
+    def __init__(self, locator: Locator, owners: StorageNotes[str]) -> None:
+        self.size: int | None = None
+        self._locator, self._owners = locator, owners
+        self._is_settled = False
+        self._contents = StorageNotes[_Content]()
+        self._shapes: dict[Site, set[torch.Size]] = {}
+
+    def settle(self, site: Site) -> list[Tensor]:
+        """Return the batch's tensors if this is the first operation of the first module."""
+        if self._is_settled or site.module is None:
+            return []
+        given = [x for x in self._locator.module_inputs() or () if self._may_be_batch(x)]
+        for tensor in given:
+            self._contents[tensor] = _Content.ROWS
+        if given:
+            self.size, self._is_settled = len(given[0]), True
+        return given
+
+    def follow(self, call: Call, site: Site, result: object) -> None:
+        """Take in an operation of the forward pass."""
+        data = [tensor for tensor in call.inputs if self._content(tensor) is _Content.ROWS]
+        if self.size is None and data:
+            self.size = len(data[0])
+        outputs = tensors_in(result)
+        if outputs and not call.operator.is_view:
+            content = self._content_of_result(call, data, outputs[0])
+            for tensor in outputs:
+                self._contents[tensor] = content
+        if site.maker and (shapes := {x.shape for x in data + outputs if self.has_rows(x)}):
+            self._shapes.setdefault(site.maker, set()).update(shapes)
+
+    def has_rows(self, tensor: Tensor) -> bool:
+        is_data = self._content(tensor) is _Content.ROWS
+        return is_data and len(tensor) == self.size and not _is_transposed(tensor)
+
+    def is_row_shaped(self, tensor: Tensor, site: Site) -> bool:
+        """Whether a result has the batch's rows. A gradient does if its forward tensor does."""
+        if not site.is_backward:
+            return self.has_rows(tensor)
+        shapes = self._shapes.get(site.maker, ()) if site.maker else ()
+        return self._may_be_batch(tensor) and tensor.shape in shapes and len(tensor) == self.size
+
+    def rows_in(self, mask: Tensor) -> Rows:
+        indices = mask.reshape(len(mask), -1).any(1).nonzero().flatten().tolist()
+        return Rows(len(mask), frozenset(indices))
+
+    def _may_be_batch(self, tensor: Tensor) -> bool:
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested
+        return is_dense and tensor.dim() > 0 and self._owners.get(tensor) is None
+
+    def _content(self, tensor: Tensor) -> _Content:
+        if not self._may_be_batch(tensor):
+            return _Content.NO_DATA
+        return self._contents.get(tensor) or _Content.ROWS
+
+    def _content_of_result(self, call: Call, data: list[Tensor], result: Tensor) -> _Content:
+        is_mixed = _Content.MIXED in map(self._content, call.inputs)
+        if not data:
+            return _Content.MIXED if is_mixed else _Content.NO_DATA
+        if call.operator.is_pointwise and call.operator.name != "clone":
+            return _Content.ROWS
+        first, dims = data[0], call.arguments.get("dim")
+        dims = [dims] if isinstance(dims, int) else dims or []
+        drops_first = not {0, -first.dim()}.isdisjoint(dims) and result.dim() < first.dim()
+        is_mixed |= (drops_first and len(first) == self.size) or _is_transposed(first)
+        return _Content.MIXED if is_mixed else _Content.ROWS
+
+
+def _is_transposed(tensor: Tensor) -> bool:
+    """Whether a dimension other than the first lies outermost in memory."""
+    rest = zip(tensor.shape[1:], tensor.stride()[1:], strict=True)
+    return len(tensor) > 1 and any(size > 1 and step > tensor.stride(0) for size, step in rest)

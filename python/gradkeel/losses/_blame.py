@@ -1,0 +1,143 @@
+"""What is to blame for each NaN and infinity in memory."""
+
+from __future__ import annotations
+
+import cmath
+import dataclasses
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from gradkeel._tracing.sites import Site
+from gradkeel._tracing.storages import StorageNotes, is_readable, stored_values
+from gradkeel.losses._batch import Rows
+
+Phase = Literal["forward", "backward", "input"]
+DATA, OTHER_RANK = "the data", "another rank"
+
+
+@dataclasses.dataclass(eq=False)
+class Origin:
+    """The birth of non-finite values, or the first use of ones that were given.
+
+    Attributes:
+        order: Lower for those that came first.
+        source: What held the given ones.
+        cause: The excused infinity that this operation turned to NaN.
+    """
+
+    site: Site
+    phase: Phase
+    order: int
+    value: str = "NaN or inf"
+    source: str | None = None
+    cause: Origin | None = None
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        """What the passes of a loop have in common."""
+        return self.phase, self.source, self.site.op, self.site.line, self.site.module
+
+
+@dataclasses.dataclass(frozen=True)
+class Blame:
+    """An origin, and what has been learned on the way from it.
+
+    Attributes:
+        is_excused: An infinity that was written or passed in, as masks and bounds are.
+        node: The autograd node within which an excused infinity was computed with.
+        became_nan: Where an infinity did so.
+    """
+
+    origin: Origin
+    rows: Rows | None = None
+    is_excused: bool = False
+    node: int | None = None
+    became_nan: Site | None = None
+
+    def merge(self, other: Blame) -> Blame:
+        first, second = sorted((self, other), key=lambda blame: blame.origin.order)
+        if first.rows and second.rows and first.rows.batch_size == second.rows.batch_size:
+            rows = first.rows._replace(indices=first.rows.indices | second.rows.indices)
+            return dataclasses.replace(first, rows=rows)
+        return dataclasses.replace(first, rows=first.rows or second.rows)
+
+
+# Some elements of a tensor, as a mask. Those without a blame came from outside the trace.
+Part = tuple[Blame, Tensor]
+
+
+def floats_of(tensor: Tensor) -> Tensor | None:
+    """Return the real numbers in a tensor's memory, if it has any that could be non-finite."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return None
+    values = stored_values(tensor)
+    if values is None or not is_readable(values):
+        return None
+    if values.is_complex():
+        return torch.view_as_real(values.conj() if values.is_conj() else values)
+    return values
+
+
+def nonfinite(floats: Tensor) -> Tensor | None:
+    """Return a mask of the NaNs and infinities, or None if there are none."""
+    floats = floats.float() if floats.itemsize == 1 else floats
+    if cmath.isfinite(floats.sum().item()):
+        return None
+    mask = (floats - floats).isnan()
+    return mask if mask.any() else None
+
+
+def spell(floats: Tensor, mask: Tensor) -> str:
+    values = floats.float()[mask] if floats.itemsize == 1 else floats[mask]
+    return "NaN" if values.isnan().any() else "inf" if (values > 0).any() else "-inf"
+
+
+class Ledger:
+    """A blame for each element of memory. It counts only while the element is not finite."""
+
+    def __init__(self) -> None:
+        self._blames: list[Blame | None] = [None]
+        self._numbers: dict[Blame, int] = {}
+        # One number for a whole storage, or one for each of its elements.
+        self._notes = StorageNotes[int | Tensor]()
+
+    def read(self, floats: Tensor, mask: Tensor) -> list[tuple[Blame | None, Tensor]]:
+        note = self._notes.get(floats)
+        if isinstance(note, Tensor) and len(note) != _capacity(floats):
+            note = int(note.max())  # Resized, or seen as another type.
+        if not isinstance(note, Tensor):
+            return [(self._blames[note or 0], mask)]
+        numbers = _view(note, floats)
+        present = numbers[mask].bincount().nonzero().flatten().tolist()
+        return [(self._blames[number], mask & (numbers == number)) for number in present]
+
+    def write(self, floats: Tensor, parts: list[Part]) -> None:
+        note = self._notes.get(floats)
+        if len(parts) == 1 and floats.numel() >= _capacity(floats):
+            self.write_all(floats, parts[0][0])
+            return
+        if not isinstance(note, Tensor) or len(note) != _capacity(floats):
+            filler = note if isinstance(note, int) else 0
+            note = floats.new_full((_capacity(floats),), filler, dtype=torch.int32)
+            self._notes[floats] = note
+        for blame, mask in parts:
+            _view(note, floats).masked_fill_(mask, self._number(blame))
+
+    def write_all(self, tensor: Tensor, blame: Blame) -> None:
+        self._notes[tensor] = self._number(blame)
+
+    def _number(self, blame: Blame) -> int:
+        if blame not in self._numbers:
+            self._numbers[blame] = len(self._blames)
+            self._blames.append(blame)
+        return self._numbers[blame]
+
+
+def _capacity(floats: Tensor) -> int:
+    return floats.untyped_storage().nbytes() // floats.itemsize
+
+
+def _view(note: Tensor, floats: Tensor) -> Tensor:
+    return note.as_strided(floats.shape, floats.stride(), floats.storage_offset())

@@ -1,0 +1,155 @@
+"""The four families that stay finite far in their tails."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Exponential, LogNormal, Normal, Weibull
+
+from gradkeel.losses._laws import Law
+
+# The exponential of this is near the largest float64.
+_MAX_EXPONENT = 700.0
+# Below this gap between two log probabilities, their difference has lost half of its digits.
+_NARROW = 1e-8
+
+
+class _ClosedForm(Law):
+    """A family whose tails are known in logarithms. It computes in float64."""
+
+    lowest = -math.inf
+
+    def parameters(self) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def density(self, x: Tensor, *params: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def tails(self, x: Tensor, *params: Tensor) -> tuple[Tensor, Tensor]:
+        """Return log P(X <= x) and log P(X > x), for an x inside the support."""
+        raise NotImplementedError
+
+    def log_density(self, x: Tensor, rows: Tensor) -> Tensor:
+        return self.density(_wide(x[rows]), *self._chosen(rows))
+
+    def log_mass(self, low: Tensor, high: Tensor, rows: Tensor) -> Tensor:
+        params, low, high = self._chosen(rows), _wide(low[rows]), _wide(high[rows])
+        (below_low, above_low), (below_high, above_high) = (
+            self._tails_at(bound, params) for bound in (low, high)
+        )
+        # Subtract within the tail where both probabilities are small.
+        in_upper = above_low < below_high
+        larger = torch.where(in_upper, above_low, below_high)
+        smaller = torch.where(in_upper, above_high, below_low)
+        is_open = smaller == -math.inf
+        gap = larger - smaller.masked_fill(is_open, 0)
+        is_narrow = ~is_open & (gap < _NARROW) & (low > self.lowest) & high.isfinite()
+        share = (-(-gap.masked_fill(is_open | is_narrow, 1).clamp_min(1e-300)).expm1()).log()
+        mass = larger + share.masked_fill(is_open, 0)
+        if is_narrow.any():
+            low, high = low[is_narrow], high[is_narrow]
+            density = self.density((low + high) / 2, *(param[is_narrow] for param in params))
+            mass = mass.masked_scatter(is_narrow, density + (high - low).log())
+        return mass
+
+    def _chosen(self, rows: Tensor) -> list[Tensor]:
+        return [
+            _wide(param.to(rows.device).expand(rows.shape)[rows]) for param in self.parameters()
+        ]
+
+    def _tails_at(self, bound: Tensor, params: list[Tensor]) -> tuple[Tensor, Tensor]:
+        inside, is_top = (bound > self.lowest) & (bound < math.inf), bound == math.inf
+        below, above = self.tails(bound[inside], *(param[inside] for param in params))
+        zeros = torch.zeros_like(bound)
+        return (
+            zeros.masked_fill(~is_top, -math.inf).masked_scatter(inside, below),
+            zeros.masked_fill(is_top, -math.inf).masked_scatter(inside, above),
+        )
+
+
+class _Normal(_ClosedForm):
+    _dist: Normal | LogNormal
+
+    def parameters(self) -> tuple[Tensor, ...]:
+        return self._dist.loc, self._dist.scale
+
+    def density(self, x: Tensor, *params: Tensor) -> Tensor:
+        loc, scale = params
+        return -((x - loc) / scale).square() / 2 - scale.log() - math.log(2 * math.pi) / 2
+
+    def tails(self, x: Tensor, *params: Tensor) -> tuple[Tensor, Tensor]:
+        loc, scale = params
+        z = (x - loc) / scale
+        is_above = z > 0
+        distance = torch.where(is_above, z, -z).clamp_max(1e150) / math.sqrt(2)
+        # The derivative of log_ndtr subtracts two large numbers, and fails far out.
+        far: Tensor = (torch.special.erfcx(distance) / 2).log() - distance.square()
+        near = (-far.exp()).log1p()
+        return torch.where(is_above, near, far), torch.where(is_above, far, near)
+
+
+class _LogNormal(_Normal):
+    lowest = 0.0
+
+    def density(self, x: Tensor, *params: Tensor) -> Tensor:
+        return super().density(x.log(), *params) - x.log()
+
+    def tails(self, x: Tensor, *params: Tensor) -> tuple[Tensor, Tensor]:
+        return super().tails(x.log(), *params)
+
+
+class _Weibull(_ClosedForm):
+    lowest = 0.0
+    _dist: Weibull
+
+    def parameters(self) -> tuple[Tensor, ...]:
+        return self._dist.scale, self._dist.concentration
+
+    def density(self, x: Tensor, *params: Tensor) -> Tensor:
+        scale, shape = params
+        log_hazard = shape * (x.log() - scale.log())
+        return shape.log() - x.log() + log_hazard - log_hazard.clamp_max(_MAX_EXPONENT).exp()
+
+    def tails(self, x: Tensor, *params: Tensor) -> tuple[Tensor, Tensor]:
+        scale, shape = params
+        return _tails_of_hazard(shape * (x.log() - scale.log()))
+
+
+class _Exponential(_ClosedForm):
+    lowest = 0.0
+    _dist: Exponential
+
+    def parameters(self) -> tuple[Tensor, ...]:
+        return (self._dist.rate,)
+
+    def density(self, x: Tensor, *params: Tensor) -> Tensor:
+        (rate,) = params
+        return rate.log() - rate * x
+
+    def tails(self, x: Tensor, *params: Tensor) -> tuple[Tensor, Tensor]:
+        (rate,) = params
+        return _tails_of_hazard(rate.log() + x.log())
+
+
+_CLOSED_FORMS: dict[type, type[Law]] = {
+    Normal: _Normal,
+    LogNormal: _LogNormal,
+    Weibull: _Weibull,
+    Exponential: _Exponential,
+}
+
+
+def law_of(dist: Distribution, like: Tensor) -> Law:
+    # By exact type, since a subclass may have changed the distribution.
+    return _CLOSED_FORMS.get(type(dist), Law)(dist, like)
+
+
+def _tails_of_hazard(log_hazard: Tensor) -> tuple[Tensor, Tensor]:
+    """Return both log probabilities where P(X > x) is exp(-exp(log_hazard))."""
+    above = -log_hazard.clamp_max(_MAX_EXPONENT).exp()
+    below = (-(-log_hazard.clamp(-40, _MAX_EXPONENT).exp()).expm1()).log()
+    return torch.where(log_hazard < -40, log_hazard, below), above
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_mps else tensor.double()

@@ -1,0 +1,194 @@
+"""LossDebugger."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+
+from gradkeel._backends.step_hooks import run_eagerly
+from gradkeel._backends.wrappers import Peers
+from gradkeel._errors import NonFiniteGradientError, check_count, check_flag
+from gradkeel._tracing.data_parallel import bypassing, find_wrappers, peers_of
+from gradkeel._tracing.gradients import add
+from gradkeel.losses._diagnosis import Diagnosis, Gradients, diagnose, trainable
+from gradkeel.losses._failure import explain_failure, has_nonfinite, starting_point
+from gradkeel.losses._log import add_entry, copies, last_outputs
+from gradkeel.losses._norms import norms_of, total_norm
+from gradkeel.losses._ranks import is_first_rank, on_any_rank, shared_report
+from gradkeel.losses._results import LogEntry, LossReport
+from gradkeel.losses._terms import TermsFunction, check_callable, evaluate
+
+
+class LossDebugger:
+    """Says which loss term, which operation and which line made a gradient NaN or infinite.
+
+    Both methods take a function that runs the forward pass and returns the loss's terms by name,
+    with None for one that is absent.
+
+    Args:
+        model: The gradients of its trainable parameters are checked. Put several models in a
+            ``ModuleDict``.
+        keep_grads: Keep copies of the gradients and of the model's outputs in ``logs``.
+        stop_on_nonfinite: Have ``backward`` raise after its diagnosis.
+        verbose: Print each report that has a fault.
+        scaler: ``backward`` scales the loss with it, and leaves an ordinary overflow to it.
+        max_logs: How many entries ``logs`` keeps.
+
+    Attributes:
+        logs: A :class:`~gradkeel.losses.LogEntry` for each of the last calls.
+        last_report: That of the last diagnosis.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> x = torch.tensor([[1.0, 2.0], [0.0, 0.0]])
+        >>> terms = lambda: {"fit": model(x).sum(), "size": model(x).square().sqrt().sum()}
+        >>> (fault,) = LossDebugger(model, verbose=False).check(terms).faults
+        >>> fault.term, fault.kind, fault.op, fault.phase, fault.rows
+        ('size', 'nan', 'sqrt', 'backward', (1,))
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        keep_grads: bool = False,
+        stop_on_nonfinite: bool = True,
+        verbose: bool = True,
+        *,
+        scaler: GradScaler | None = None,
+        max_logs: int = 100,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+        if next(model.parameters(), None) is None:
+            raise ValueError("the model has no parameters")
+        if not (scaler is None or isinstance(scaler, GradScaler)):
+            raise TypeError(f"scaler must be a torch.amp.GradScaler; got {type(scaler).__name__}")
+        check_flag("keep_grads", keep_grads)
+        check_flag("stop_on_nonfinite", stop_on_nonfinite)
+        check_flag("verbose", verbose)
+        check_count("max_logs", max_logs, 1)
+        self._model, self._scaler, self._max_logs = model, scaler, max_logs
+        self._keep_grads, self._stops, self._verbose = keep_grads, stop_on_nonfinite, verbose
+        self.logs: list[LogEntry] = []
+        self.last_report: LossReport | None = None
+
+    @run_eagerly
+    def check(
+        self, terms: TermsFunction, *, step: int | None = None, epoch: int | None = None
+    ) -> LossReport:
+        """Diagnose one batch. A fault raises nothing, and no other rank need take part.
+
+        ``terms`` is called once. ``.grad``, buffers and random state stay as they were.
+        ``step`` and ``epoch`` label the entry in ``logs``.
+        """
+        return self._check(terms, step, epoch, None)
+
+    @run_eagerly
+    def backward(
+        self, terms: TermsFunction, *, step: int | None = None, epoch: int | None = None
+    ) -> Tensor:
+        """Add the gradient of the terms' sum to ``.grad``, and return that sum, detached.
+
+        Only if a gradient is then not finite is ``terms`` called again, from the same random
+        state, for a diagnosis. Under DDP, all ranks must call this together.
+
+        Raises:
+            NonFiniteGradientError: With the diagnosis as its ``report``, on every rank.
+        """
+        _check_arguments(terms, step, epoch)
+        start = starting_point(self._model)
+        with last_outputs(self._model if self._keep_grads else None) as outputs:
+            evaluated = evaluate(terms)
+        if (loss := evaluated.total()) is None:
+            raise ValueError(
+                "no term has a gradient: each is None, or is cut from the graph, or autograd is "
+                "off. LossDebugger.check() tells which"
+            )
+        (self._scaler.scale(loss) if self._scaler else loss).backward()
+
+        grads = [param.grad for param in start.parameters if param.grad is not None]
+        norm = total_norm(norms_of(grads).tolist())
+        peers, diagnosis = peers_of(self._model, self._wrappers), None
+        if on_any_rank(not math.isfinite(norm), peers):
+            is_scaled = bool(self._scaler and self._scaler.is_enabled())
+            diagnosis = explain_failure(self._model, terms, start, is_scaled, self._wrappers)
+
+        scale = self._scaler.get_scale() if self._scaler else 1.0
+        named = trainable(self._model) if self._keep_grads else {}
+        kept = {name: x.grad / scale for name, x in named.items() if x.grad is not None}
+        entry = LogEntry(self._number(step), epoch, evaluated.values(), norm / scale)
+        self._record(entry, diagnosis, kept, outputs, peers)
+        if diagnosis:
+            self._stop_at(diagnosis.report)
+        return loss.detach()
+
+    def reset(self) -> None:
+        """Clear ``logs`` and ``last_report``. Steps count from 0 again."""
+        self.logs.clear()
+        self.last_report = None
+
+    @functools.cached_property
+    def _wrappers(self) -> list[DistributedDataParallel]:
+        return find_wrappers(self._model)
+
+    def _check(
+        self, terms: TermsFunction, step: int | None, epoch: int | None, peers: Peers | None
+    ) -> LossReport:
+        _check_arguments(terms, step, epoch)
+        with (
+            last_outputs(self._model if self._keep_grads else None) as outputs,
+            bypassing(find_wrappers(self._model)),
+        ):
+            diagnosis = diagnose(self._model, terms)
+        total: Gradients = {}
+        for grads in diagnosis.term_grads.values():
+            total |= {name: add(total.get(name), grad) for name, grad in grads.items()}
+        values = {name: term.value for name, term in diagnosis.report.terms.items()}
+        norm = total_norm(norms_of(list(total.values())).tolist())
+        diagnosis = diagnosis._replace(report=shared_report(diagnosis.report, peers))
+        entry = LogEntry(self._number(step), epoch, values, norm)
+        self._record(entry, diagnosis, total, outputs, peers)
+        return diagnosis.report
+
+    def _number(self, step: int | None) -> int:
+        return int(step) if step is not None else self.logs[-1].step + 1 if self.logs else 0
+
+    def _record(
+        self,
+        entry: LogEntry,
+        diagnosis: Diagnosis | None,
+        grads: Gradients,
+        outputs: list[Any],
+        peers: Peers | None,
+    ) -> None:
+        if diagnosis:
+            self.last_report = diagnosis.report
+            entry = dataclasses.replace(entry, report=diagnosis.report)
+        if self._keep_grads:
+            entry = dataclasses.replace(
+                entry,
+                grads=copies(grads),
+                term_grads=copies(diagnosis.term_grads) if diagnosis else None,
+                outputs=copies(outputs[0]) if outputs else None,
+            )
+        add_entry(self.logs, entry, self._max_logs)
+        if self._verbose and entry.report and not entry.report.ok and is_first_rank(peers):
+            print(f"LossDebugger, step {entry.step}:\n{entry.report}")
+
+    def _stop_at(self, report: LossReport) -> None:
+        if self._stops and has_nonfinite(report):
+            faults = "\n".join(str(fault) for fault in report.faults if fault.kind != "no_grad")
+            error = NonFiniteGradientError(f"stopped at step {self.logs[-1].step}.\n{faults}")
+            error.report = report
+            raise error
+
+
+def _check_arguments(terms: object, step: int | None, epoch: int | None) -> None:
+    check_callable(terms)
+    for name, value in (("step", step), ("epoch", epoch)):
+        if value is not None:
+            check_count(name, value, 0)

@@ -1,0 +1,182 @@
+"""One traced forward pass, and a traced backward pass for each term."""
+
+import contextlib
+import itertools
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradkeel._errors import some_of
+from gradkeel._tracing.calls import Call, intercepting
+from gradkeel._tracing.data_parallel import is_sharded
+from gradkeel._tracing.gradients import gradients, is_reentrant, leaves_among, nodes_behind
+from gradkeel._tracing.lineage import Lineage
+from gradkeel._tracing.names import named_tensors
+from gradkeel._tracing.sites import Locator
+from gradkeel._tracing.state import Journal, leaving_unchanged
+from gradkeel.losses._faults import cut_fault, nonfinite_fault
+from gradkeel.losses._norms import cosine, norms_of, total_norm
+from gradkeel.losses._results import Fault, Kind, LossReport, TermHealth
+from gradkeel.losses._stacks import Stacks
+from gradkeel.losses._terms import Terms, TermsFunction, evaluate
+from gradkeel.losses._tracer import Tracer
+
+Gradients = dict[str, Tensor]
+
+
+class Diagnosis(NamedTuple):
+    report: LossReport
+    term_grads: dict[str, Gradients]
+    is_scaled: bool  # Whether terms() used a GradScaler, whose factor was left out.
+
+
+def diagnose(model: nn.Module, terms: TermsFunction) -> Diagnosis:
+    """Return what each term does to the gradient, and leave everything as it was."""
+    with _replaying(model) as journal:
+        return _Replay(model, journal, sys._getframe()).run(terms)
+
+
+def is_finite_at(scale: float, model: nn.Module, terms: TermsFunction) -> bool:
+    """Return whether the gradient of the terms' sum is finite under this loss scale."""
+    with _replaying(model) as journal, intercepting(journal.run):
+        if (total := evaluate(terms).total()) is None:
+            return True
+        params = list(trainable(model).values())
+        reentrant = any(map(is_reentrant, nodes_behind(total)))
+        grads = gradients(total * scale, params, journal.leaves, reentrant)
+    return math.isfinite(norms_of([grad for grad in grads if grad is not None]).max(initial=0))
+
+
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: param for name, param in named_tensors(model).items() if param.requires_grad}
+
+
+def kind_of(norms: list[float]) -> Kind:
+    return "nan" if any(map(math.isnan, norms)) else "inf"
+
+
+def refuse_shards(model: nn.Module) -> None:
+    if any(map(is_sharded, model.parameters())):
+        raise NotImplementedError(
+            "LossDebugger cannot diagnose sharded parameters: run check() on an unsharded copy "
+            "of the model, with the same batch"
+        )
+
+
+@contextlib.contextmanager
+def _replaying(model: nn.Module) -> Iterator[Journal]:
+    refuse_shards(model)
+    with torch.inference_mode(False), torch.enable_grad(), leaving_unchanged(model) as journal:
+        yield journal
+
+
+class _Replay:
+    def __init__(self, model: nn.Module, journal: Journal, root: FrameType) -> None:
+        self._params = trainable(model)
+        self._journal = journal
+        self._locator = Locator(model, root)
+        self._tracer = Tracer(model, self._locator)
+        self._lineage = Lineage(self._params)
+        self._is_scaled = False
+
+    def run(self, function: TermsFunction) -> Diagnosis:
+        with intercepting(self._handle):
+            terms = evaluate(function)
+        graphs = {
+            name: nodes_behind(term)
+            for name, term in terms.present.items()
+            if isinstance(term, Tensor) and term.requires_grad
+        }
+        stacks = Stacks(graphs.values())
+        with stacks.separating():
+            grads = self._differentiate(terms, graphs)
+            if stacks.keep_unclaimed():
+                grads = self._differentiate(terms, graphs)
+
+        health = _health(terms.values(), grads)
+        faults = []
+        for name, term in terms.present.items():
+            if grads[name]:
+                faults.append(self._nonfinite_fault(name, health[name], grads[name]))
+            elif not _trains_another_model(graphs.get(name, set())):
+                faults.append(cut_fault(name, *self._lineage.of(term)))
+        unreached = tuple(x for x in self._params if all(x not in own for own in grads.values()))
+        report = LossReport(
+            list(filter(None, faults)),
+            health,
+            terms.absent,
+            unreached,
+            self._notes(health, unreached),
+        )
+        return Diagnosis(report, grads, self._is_scaled)
+
+    def _handle(self, call: Call) -> Any:
+        site = self._locator.locate(call)
+        if site.maker and site.maker.in_scaler and call.operator.name == "mul":
+            self._is_scaled = True
+            call = call.replacing(lambda x: torch.ones_like(x) if x is call.args[1] else x)
+        result = self._tracer.run(call, site, self._journal.run)
+        if not site.is_backward:
+            self._lineage.follow(call, site, result)
+        return result
+
+    def _differentiate(self, terms: Terms, graphs: dict[str, set[Any]]) -> dict[str, Gradients]:
+        grads: dict[str, Gradients] = {name: {} for name in terms.present}
+        params = list(self._params.values())
+        for name, term in terms.present.items():
+            if isinstance(term, Tensor) and name in graphs and params:
+                reentrant = any(map(is_reentrant, graphs[name]))
+                for leaf in leaves_among(graphs[name]):
+                    self._journal.set_grad_aside(leaf)
+                with intercepting(self._handle):
+                    found = gradients(term, params, self._journal.leaves, reentrant)
+                pairs = zip(self._params, found, strict=True)
+                grads[name] = {key: grad for key, grad in pairs if grad is not None}
+        return grads
+
+    def _nonfinite_fault(self, name: str, health: TermHealth, grads: Gradients) -> Fault | None:
+        bad = {key: norm for key, norm in health.param_norms.items() if not math.isfinite(norm)}
+        if not bad:
+            return None
+        blames = [blame for key in bad for blame in self._tracer.blames_in(grads[key])]
+        kind, batch_size = kind_of(list(bad.values())), self._tracer.batch.size
+        return nonfinite_fault(name, health.value, kind, list(bad), blames, batch_size)
+
+    def _notes(self, health: dict[str, TermHealth], unreached: tuple[str, ...]) -> tuple[str, ...]:
+        notes = [
+            f"Term {name!r} is {term.value}, though its gradient is finite."
+            for name, term in health.items()
+            if not math.isfinite(term.value) and math.isfinite(term.grad_norm)
+        ]
+        uses, by_cut = self._lineage.untracked_uses(), defaultdict(list)
+        for name in unreached:
+            if cut := uses.get(name):
+                by_cut[cut.cause, cut.site.user_line].append(name)
+        for (cause, line), names in by_cut.items():
+            notes.append(f"Used without a gradient, under {cause} ({line}): {some_of(names)}.")
+        return tuple(notes)
+
+
+def _trains_another_model(graph: set[Any]) -> bool:
+    return any(isinstance(leaf, nn.Parameter) for leaf in leaves_among(graph))
+
+
+def _health(values: dict[str, float], grads: dict[str, Gradients]) -> dict[str, TermHealth]:
+    health = {}
+    for name, own in grads.items():
+        norms = norms_of(list(own.values())).tolist()
+        health[name] = TermHealth(
+            values[name], total_norm(norms), dict(zip(own, norms, strict=True)), {}
+        )
+    for first, second in itertools.combinations(health, 2):
+        between = cosine(
+            grads[first], grads[second], (health[first].grad_norm, health[second].grad_norm)
+        )
+        health[first].cosines[second] = health[second].cosines[first] = between
+    return health

@@ -1,0 +1,87 @@
+"""From blames and cuts to faults, in words."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from gradkeel._errors import some_of
+from gradkeel._tracing.lineage import Cut
+from gradkeel._tracing.sites import Site
+from gradkeel.losses._blame import OTHER_RANK, Blame, Origin
+from gradkeel.losses._fixes import CUT, fix_for
+from gradkeel.losses._results import Fault, Kind
+
+
+def nonfinite_fault(
+    term: str,
+    value: float,
+    kind: Kind,
+    params: Sequence[str],
+    blames: Sequence[Blame],
+    batch_size: int | None,
+) -> Fault:
+    """Return the fault of the first blame to be born. The message mentions the others."""
+    by_place: dict[object, Blame] = {}
+    for blame in blames:
+        by_place[blame.origin.place] = blame.merge(by_place.get(blame.origin.place, blame))
+    if not by_place:
+        return Fault(term, kind, tuple(params), message="Its values could not be traced.")
+    first, *others = sorted(
+        by_place.values(), key=lambda x: (x.origin.source == OTHER_RANK, x.origin.order)
+    )
+    origin = first.origin
+    sentences = [_birth(origin)]
+    if cause := origin.cause:
+        held = f"in {cause.source}" if cause.source else f"written by {cause.site.op}"
+        sentences.append(f"It was given the {cause.value} {held}{_at(cause.site)}.")
+    if first.became_nan and origin.value.lstrip("-") == "inf":
+        sentences.append(
+            f"That became NaN in {_operation(first.became_nan)}{_at(first.became_nan)}."
+        )
+    if (site := origin.site).line != site.user_line:
+        sentences.append(f"The operation itself is at {site.line}.")
+    if others:
+        rest = [
+            f"{x.origin.source or _operation(x.origin.site)}{_at(x.origin.site)}" for x in others
+        ]
+        sentences.append(f"More comes from {some_of(rest, 3)}.")
+    rows = first.rows.indices if first.rows and first.rows.batch_size == batch_size else ()
+    return Fault(
+        term,
+        kind,
+        tuple(params),
+        op=None if origin.phase == "input" else site.op,
+        phase=origin.phase,
+        rows=tuple(sorted(rows)) or None,
+        message=" ".join(sentences),
+        fix=fix_for(origin, math.isfinite(value)),
+        **_place(site),
+    )
+
+
+def cut_fault(term: str, params: Sequence[str], cut: Cut | None) -> Fault:
+    if cut:
+        message, place = f"It was cut from the graph by {cut.cause}.", _place(cut.site)
+    else:
+        message, place = "It is not computed from any trainable parameter of the model.", {}
+    return Fault(term, "no_grad", tuple(params), phase="graph", message=message, fix=CUT, **place)
+
+
+def _birth(origin: Origin) -> str:
+    if origin.phase != "input":
+        return f"{origin.value} was born in {_operation(origin.site)}."
+    used = f", and {origin.site.op} is the first to use it" if origin.site.op else ""
+    return f"{origin.value} came in with {origin.source}{used}."
+
+
+def _operation(site: Site) -> str:
+    return f"the {'backward' if site.is_backward else 'forward'} pass of {site.op}"
+
+
+def _at(site: Site) -> str:
+    return f" ({site.user_line})" if site.user_line else ""
+
+
+def _place(site: Site) -> dict[str, Any]:
+    file, line = site.user_line or (None, None)
+    return {"file": file, "line": line, "module": site.module}

@@ -1,0 +1,122 @@
+"""Log densities and log probabilities of intervals, for the chosen rows of a distribution.
+
+A row that is not chosen, and a bound that is infinite, never reaches an operation that autograd
+sees: masking the result would leave 0 x inf in the gradient.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.distributions import (
+    Distribution,
+    Transform,
+    transform_to,
+)
+
+
+class Law:
+    """Any distribution, through its own ``log_prob`` and ``cdf``."""
+
+    def __init__(self, dist: Distribution, like: Tensor) -> None:
+        self._dist, self._like = dist, like
+
+    def log_density(self, x: Tensor, rows: Tensor) -> Tensor:
+        density: Tensor = self._dist.log_prob(torch.where(rows, x, self._stand_in))
+        return density[rows]
+
+    def log_mass(self, low: Tensor, high: Tensor, rows: Tensor) -> Tensor:
+        """Return log P(low < X <= high)."""
+        return (self._cdf(high, rows) - self._cdf(low, rows)).log()
+
+    def contains(self, x: Tensor) -> Tensor:
+        support = self._support
+        inside: Tensor = x.isfinite() & support.check(x) if support else x.isfinite()
+        return inside
+
+    def misses(self, low: Tensor, high: Tensor) -> Tensor:
+        """Return where an interval lies wholly to one side of the support."""
+        below = ~self.contains(self._on_grid(high)) & (high < self._stand_in)
+        above = ~self.contains(self._on_grid(low)) & (low > self._stand_in)
+        # A continuous distribution has no mass at the ends of its support.
+        if not self._is_discrete:
+            below = below | (high <= getattr(self._support, "lower_bound", -math.inf))
+        return below | above | (low >= getattr(self._support, "upper_bound", math.inf))
+
+    @functools.cached_property
+    def _support(self) -> torch.distributions.constraints.Constraint | None:
+        with contextlib.suppress(NotImplementedError):
+            return self._dist.support
+        return None
+
+    @property
+    def _is_discrete(self) -> bool:
+        return bool(self._support and self._support.is_discrete)
+
+    def _on_grid(self, bound: Tensor) -> Tensor:
+        return bound.floor() if self._is_discrete else bound
+
+    @functools.cached_property
+    @torch.no_grad()
+    def _stand_in(self) -> Tensor:
+        """An ordinary value for each row, which is computed with and then dropped."""
+        dist, zeros = self._dist, torch.zeros_like(self._like)
+        found = zeros + math.nan
+        for guess in (
+            lambda: dist.icdf(zeros + 0.5),
+            lambda: self._on_grid(dist.mean),
+            lambda: transform_to(self._support)(zeros),
+        ):
+            with contextlib.suppress(NotImplementedError):
+                found = torch.where(self.contains(found), found, guess()).to(zeros.dtype)
+        return torch.where(self.contains(found), found, zeros)
+
+    def _cdf(self, bound: Tensor, rows: Tensor) -> Tensor:
+        bound, name = self._on_grid(bound), type(self._dist).__name__
+        inside = rows & self.contains(bound)
+        try:
+            with torch.no_grad():
+                plain = self._dist.cdf(torch.where(inside, bound, self._stand_in))
+        except NotImplementedError:
+            raise ValueError(
+                f"{name} has no cdf, which censored and truncated rows need: "
+                "choose another distribution, or subclass it and add one"
+            ) from None
+        limit = torch.where(inside, plain, (bound > self._stand_in).to(plain.dtype))
+        # Where the cdf is flat at 0 or 1, its slope may well be 0 x inf.
+        sloped = (limit != 0) & (limit != 1)
+        cdf = self._dist.cdf(torch.where(sloped, bound, self._stand_in))
+        self._check_differentiable(cdf)
+        return torch.where(sloped, cdf, limit)[rows]
+
+    def _check_differentiable(self, cdf: Tensor) -> None:
+        learned = [tensor for tensor in parameters_of(self._dist) if tensor.requires_grad]
+        if not (learned and torch.is_grad_enabled()):
+            return
+        try:
+            torch.autograd.grad(cdf.sum(), learned, retain_graph=True, allow_unused=True)
+        except (NotImplementedError, RuntimeError) as error:
+            if cdf.requires_grad and "not implemented" not in str(error):
+                return  # A reentrant checkpoint, for one, refuses this trial and not backward().
+            raise ValueError(
+                f"the cdf of {type(self._dist).__name__} is not differentiable in its parameters "
+                f"({error}), which censored and truncated rows need"
+            ) from None
+
+
+def parameters_of(holder: object) -> Iterator[Tensor]:
+    """Yield the tensors of a distribution, and of the distributions and transforms in it."""
+    pending, seen = [holder], set()
+    while pending:
+        if id(item := pending.pop()) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, Distribution | Transform):
+            pending += vars(item).values()
+        elif isinstance(item, list | tuple):
+            pending += item

@@ -1,0 +1,146 @@
+"""likelihood_terms."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from gradkeel._errors import some_of
+from gradkeel.losses._closed_forms import law_of
+from gradkeel.losses._laws import Law, parameters_of
+
+Bound = Tensor | float | None
+
+
+def likelihood_terms(
+    dist: Distribution,
+    x: Tensor,
+    *,
+    xmin: Bound = None,
+    xmax: Bound = None,
+    tmin: Bound = None,
+    tmax: Bound = None,
+) -> dict[str, Tensor | None]:
+    """Return the terms of the mean negative log-likelihood of censored and truncated rows.
+
+    Each is a sum over its own rows, divided by the number of all rows, or None if it has none::
+
+        dens  = -log p(x)                    where x is observed
+        cens  = -log P(xmin < X <= xmax)     where x is NaN
+        trunc = +log P(tmin < X <= tmax)     where tmin or tmax is finite
+
+    Args:
+        dist: Univariate, with a batch shape that broadcasts to the shape of ``x``.
+        x: The observations, with NaN for a censored row.
+        xmin: Like the other bounds, a number or one for each row. None, NaN and inf leave it open.
+        xmax: With ``xmin``, the interval that a censored row lies in. Other rows ignore both.
+        tmin: The row would not be in the data if X were this or less.
+        tmax: Nor if X were more than this.
+
+    Raises:
+        ValueError: For impossible rows, and if a cdf is needed and is not differentiable.
+
+    Example:
+        >>> dist = torch.distributions.Exponential(torch.tensor(2.0))
+        >>> likelihood_terms(dist, torch.tensor([0.5, torch.nan]), xmin=100.0)
+        {'dens': tensor(0.1534), 'cens': tensor(100.), 'trunc': None}
+    """
+    x = _observations(dist, x)
+    censored = x.isnan()
+    is_unbounded = _bound("xmin", xmin, x).isnan() & _bound("xmax", xmax, x).isnan()
+    _refuse(censored & is_unbounded, "x is NaN, but neither xmin nor xmax says where it lies")
+    censoring = _interval(("xmin", xmin), ("xmax", xmax), x)
+    truncation = _interval(("tmin", tmin), ("tmax", tmax), x)
+    truncated = truncation[0].isfinite() | truncation[1].isfinite()
+    law = law_of(dist, x)
+    _check_rows(law, type(dist).__name__, x, censoring, truncation)
+
+    def share(logs: Tensor) -> Tensor:
+        return (logs / x.numel()).sum().to(x.dtype)
+
+    return {
+        "dens": -share(law.log_density(x, ~censored)) if not censored.all() else None,
+        "cens": -share(law.log_mass(*censoring, censored)) if censored.any() else None,
+        "trunc": share(law.log_mass(*truncation, truncated)) if truncated.any() else None,
+    }
+
+
+def _observations(dist: Distribution, given: Any) -> Tensor:
+    """Return x on the distribution's device, in the type of the results."""
+    if not isinstance(dist, Distribution):
+        raise TypeError(f"dist must be a torch.distributions object; got {type(dist).__name__}")
+    if dist.event_shape:
+        raise ValueError(
+            f"{type(dist).__name__} has events of shape {tuple(dist.event_shape)}, and only "
+            "single numbers can be censored or truncated"
+        )
+    params = list(parameters_of(dist))
+    dtypes = [param.dtype for param in params if param.is_floating_point()]
+    dtypes += [given.dtype] if isinstance(given, Tensor) else []
+    dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
+    device = next((param.device for param in params if not param.is_cpu), None)
+    x = _as_tensor("x", given, dtype, device)
+    if not _broadcasts_to(dist.batch_shape, x.shape):
+        raise ValueError(
+            f"the distribution's batch shape {tuple(dist.batch_shape)} does not broadcast to the "
+            f"shape of x, {tuple(x.shape)}: squeeze or expand one of them"
+        )
+    return x
+
+
+def _as_tensor(name: str, given: Any, dtype: torch.dtype, device: torch.device | None) -> Tensor:
+    if isinstance(given, Tensor):
+        return given.to(device, dtype)
+    try:
+        return torch.tensor(np.asarray(given, dtype=np.float64), dtype=dtype, device=device)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a tensor or numbers: {error}") from None
+
+
+def _bound(name: str, given: Bound, x: Tensor) -> Tensor:
+    bound = _as_tensor(name, math.nan if given is None else given, x.dtype, x.device)
+    if not _broadcasts_to(bound.shape, x.shape):
+        raise ValueError(f"{name} has shape {tuple(bound.shape)}, and x has {tuple(x.shape)}")
+    return bound.expand(x.shape)
+
+
+def _interval(low: tuple[str, Bound], high: tuple[str, Bound], x: Tensor) -> tuple[Tensor, Tensor]:
+    start, end = _bound(*low, x), _bound(*high, x)
+    return start.masked_fill(start.isnan(), -math.inf), end.masked_fill(end.isnan(), math.inf)
+
+
+def _broadcasts_to(shape: torch.Size, target: torch.Size) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+@torch.no_grad()
+def _check_rows(
+    law: Law,
+    name: str,
+    x: Tensor,
+    censoring: tuple[Tensor, Tensor],
+    truncation: tuple[Tensor, Tensor],
+) -> None:
+    (xmin, xmax), (tmin, tmax), censored = censoring, truncation, x.isnan()
+    _refuse(x.isinf(), "x is infinite (a censored row has NaN)")
+    _refuse(censored & (xmin > xmax), "xmin > xmax")
+    _refuse(censored & (xmin == xmax), "xmin = xmax (give an exact value as x)")
+    _refuse(tmin >= tmax, "tmin >= tmax")
+    _refuse((x <= tmin) | (x > tmax), "x is outside its truncation (tmin, tmax]")
+    is_apart = (xmax <= tmin) | (xmin >= tmax)
+    _refuse(censored & is_apart, "(xmin, xmax] is outside its truncation (tmin, tmax]")
+    _refuse(~censored & ~law.contains(x), f"x is outside the support of {name}")
+    _refuse(censored & law.misses(xmin, xmax), f"(xmin, xmax] is outside the support of {name}")
+    _refuse(censored & law.misses(tmin, tmax), f"(tmin, tmax] is outside the support of {name}")
+
+
+def _refuse(rows: Tensor, problem: str) -> None:
+    if rows.any():
+        places = torch.atleast_1d(rows).nonzero().tolist()
+        names = [place[0] if len(place) == 1 else tuple(place) for place in places]
+        raise ValueError(f"{problem} in row{'s' * (len(names) > 1)} {some_of(names, 10)}")

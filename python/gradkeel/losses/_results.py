@@ -1,0 +1,194 @@
+"""What the loss debugger tells."""
+
+import dataclasses
+import linecache
+import math
+import textwrap
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+
+from gradkeel._errors import some_of
+from gradkeel._results import Result, printable, text_table
+
+Kind = Literal["nan", "inf", "no_grad"]
+
+_MAX_PRINTED_ROWS = 30
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Fault(Result):
+    """What is wrong with one term's gradient. A field that cannot be told is None.
+
+    Attributes:
+        term: None if the gradient was bad and no single term could be shown to be.
+        kind: ``"nan"`` if any NaN lands in a parameter's gradient, else ``"inf"``; or
+            ``"no_grad"`` for a term that is cut from the graph.
+        params: Those with a bad gradient. For ``"no_grad"``, those the term was computed from.
+        op: Where the value that did the harm was born. None if it came in with the data.
+        phase: ``"forward"``, ``"backward"`` or ``"input"``; ``"graph"`` for ``"no_grad"``.
+        file: The user's file with that operation, with the data's first use, or with the cut.
+        line: The line in it.
+        module: The innermost module around that line: "" for the model itself.
+        rows: Indices into the batch.
+        message: What happened, in words.
+        fix: Advice, for well-known patterns.
+        rank: Whose batch it was, in a report that several ranks share.
+    """
+
+    term: str | None
+    kind: Kind
+    params: tuple[str, ...]
+    op: str | None = None
+    phase: Literal["forward", "backward", "input", "graph"] | None = None
+    file: str | None = None
+    line: int | None = None
+    module: str | None = None
+    rows: tuple[int, ...] | None = None
+    message: str = ""
+    fix: str | None = None
+    rank: int | None = None
+
+    def __str__(self) -> str:
+        subject = "The loss" if self.term is None else f"Term {self.term!r}"
+        harm = {"nan": "a NaN gradient", "inf": "an infinite gradient", "no_grad": "no gradient"}
+        rank = "" if self.rank is None else f" on rank {self.rank}"
+        code = linecache.getline(self.file, self.line).strip() if self.file and self.line else ""
+        details = {
+            "cause": self.message,
+            "at": self.file and f"{self.file}:{self.line}",
+            "": code,
+            "module": self.module,
+            "rows": self.rows and some_of(self.rows, 12),
+            "params": some_of(self.params),
+            "fix": self.fix,
+        }
+        lines = [f"{subject} gives {harm[self.kind]}{rank}"]
+        for label, text in details.items():
+            if text:
+                lines += _wrapped(text, f"  {label:<8}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class TermHealth(Result):
+    """One term, by itself.
+
+    Attributes:
+        value: The term's own.
+        grad_norm: Over all parameters.
+        param_norms: By name, for the parameters that it reaches.
+        cosines: Between its gradient and each other term's. None if either is zero or not finite.
+    """
+
+    value: float
+    grad_norm: float
+    param_norms: dict[str, float]
+    cosines: dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class LossReport(Result):
+    """The diagnosis of one batch.
+
+    Attributes:
+        faults: One for each guilty term.
+        terms: By name, without the absent ones.
+        absent: The terms that were None.
+        unreached: The trainable parameters that no term gives a gradient.
+        notes: What else is known, such as why those are unreached.
+    """
+
+    faults: list[Fault]
+    terms: dict[str, TermHealth]
+    absent: tuple[str, ...] = ()
+    unreached: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no fault."""
+        return not self.faults
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok} | super().to_dict()
+
+    def __str__(self) -> str:
+        parts = list(map(str, self.faults)) or ["No fault: every term's gradient is finite."]
+        if self.terms:
+            parts += ["\n".join(self._term_table()), "\n".join(self._parameter_table())]
+        remarks = [f"Absent terms: {some_of(self.absent)}"] if self.absent else []
+        if self.unreached:
+            remarks.append(f"No term reaches: {some_of(self.unreached, 10)}")
+        parts.append("\n".join(line for x in (*remarks, *self.notes) for line in _wrapped(x, "")))
+        return "\n\n".join(filter(None, parts))
+
+    def _term_table(self) -> list[str]:
+        others = list(self.terms) if len(self.terms) > 1 else []
+        rows = [["term", "value", "gradient norm", *(f"cos {name}" for name in others)]]
+        for name, term in self.terms.items():
+            cosines = [
+                "-" if (x := term.cosines.get(key)) is None else f"{x:.2f}" for key in others
+            ]
+            rows.append([name, f"{term.value:.5g}", f"{term.grad_norm:.4g}", *cosines])
+        return text_table(rows)
+
+    def _parameter_table(self) -> list[str]:
+        norms = [term.param_norms for term in self.terms.values()]
+        names = dict.fromkeys([*(name for each in norms for name in each), *self.unreached])
+        rows = [[name, *(_verdict(each.get(name)) for each in norms)] for name in names]
+        if len(rows) > _MAX_PRINTED_ROWS:
+            rows.sort(key=lambda row: not any(cell.startswith("bad") for cell in row[1:]))
+        lines = text_table([["parameter", *self.terms], *rows[:_MAX_PRINTED_ROWS]], len(norms) + 1)
+        if len(rows) > _MAX_PRINTED_ROWS:
+            lines.append(f"... and {len(rows) - _MAX_PRINTED_ROWS:,} more")
+        return lines
+
+
+@dataclass(frozen=True, eq=False)
+class LogEntry(Result):
+    """One call of ``check`` or ``backward``. Its tensors are copies on the CPU.
+
+    Attributes:
+        step: As given, or else one more than the last.
+        epoch: As given.
+        values: Each term's.
+        grad_norm: That of the terms' sum. After ``backward``, of all that ``.grad`` holds.
+        report: The diagnosis. A healthy ``backward`` makes none.
+        grads: With ``keep_grads``, that gradient by parameter.
+        term_grads: With ``keep_grads`` and a diagnosis, the same for each term.
+        outputs: With ``keep_grads``, what the model last returned.
+    """
+
+    step: int
+    epoch: int | None
+    values: dict[str, float]
+    grad_norm: float
+    report: LossReport | None = None
+    grads: dict[str, Tensor] | None = dataclasses.field(default=None, repr=False)
+    term_grads: dict[str, dict[str, Tensor]] | None = dataclasses.field(default=None, repr=False)
+    outputs: Any = dataclasses.field(default=None, repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields as plain Python values, without the tensors."""
+        plain = {key: getattr(self, key) for key in ("step", "epoch", "values", "grad_norm")}
+        return plain | {"report": self.report and self.report.to_dict()}
+
+
+def _verdict(norm: float | None) -> str:
+    if norm is None:
+        return "-"
+    return "ok" if math.isfinite(norm) else "bad (NaN)" if math.isnan(norm) else "bad (inf)"
+
+
+def _wrapped(text: str, label: str) -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        _WIDTH,
+        initial_indent=label,
+        subsequent_indent=" " * len(label),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

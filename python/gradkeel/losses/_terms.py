@@ -1,0 +1,61 @@
+"""Reading what the user's function returns."""
+
+import functools
+import numbers
+import operator
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+TermsFunction = Callable[[], Mapping[str, Tensor | float | None] | Tensor]
+
+
+class Terms(NamedTuple):
+    present: dict[str, Tensor | float]
+    absent: tuple[str, ...]
+
+    def values(self) -> dict[str, float]:
+        return {
+            name: term.item() if isinstance(term, Tensor) else float(term)
+            for name, term in self.present.items()
+        }
+
+    def total(self) -> Tensor | None:
+        """Return their sum, if it has a gradient."""
+        total = functools.reduce(operator.add, self.present.values() or [0.0])
+        return total if isinstance(total, Tensor) and total.requires_grad else None
+
+
+def check_callable(terms: object) -> None:
+    if not callable(terms):
+        raise TypeError(
+            "terms must be a function that runs the forward pass and returns the terms, so that "
+            f"it can be replayed: pass lambda: {{...}}, not a {type(terms).__name__}"
+        )
+
+
+def evaluate(terms: TermsFunction) -> Terms:
+    given = terms()
+    if isinstance(given, Tensor):
+        given = {"loss": given}
+    if not isinstance(given, Mapping):
+        raise TypeError(f"terms() must return a dict of scalars; got {type(given).__name__}")
+    present: dict[str, Tensor | float] = {}
+    for name, term in given.items():
+        if not isinstance(name, str):
+            raise TypeError(f"the names of terms must be strings; got {name!r}")
+        if isinstance(term, Tensor):
+            if term.numel() != 1 or term.is_complex():
+                raise ValueError(
+                    f"term {name!r} must be one real number; got {term.dtype} of shape "
+                    f"{tuple(term.shape)}. Reduce it with mean() or sum()"
+                )
+            present[name] = term.reshape(()) if term.dim() else term
+        elif isinstance(term, numbers.Real):
+            present[name] = float(term)
+        elif term is not None:
+            raise TypeError(
+                f"term {name!r} must be a tensor, or None if absent; got {type(term).__name__}"
+            )
+    return Terms(present, tuple(name for name in given if name not in present))

@@ -1,0 +1,225 @@
+"""Following each NaN and infinity from where it is born, through both passes."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradkeel._tracing.calls import Call, tensors_in
+from gradkeel._tracing.names import named_tensors
+from gradkeel._tracing.sites import Locator, Site
+from gradkeel._tracing.storages import StorageNotes
+from gradkeel.losses._batch import Batch, Rows
+from gradkeel.losses._blame import (
+    DATA,
+    OTHER_RANK,
+    Blame,
+    Ledger,
+    Origin,
+    Part,
+    Phase,
+    floats_of,
+    nonfinite,
+    spell,
+)
+from gradkeel.losses._operands import Operands, results_of
+
+
+@dataclass
+class _Step:
+    """One non-finite result of a call."""
+
+    call: Call
+    site: Site
+    tensor: Tensor
+    floats: Tensor
+    has_literal: bool
+
+
+class Tracer:
+    """Keeps a blame for every non-finite element that the operations given to it touch."""
+
+    def __init__(self, model: nn.Module, locator: Locator) -> None:
+        self._locator = locator
+        self._ledger = Ledger()
+        self._orders = itertools.count()
+        self._owners = StorageNotes[str]()
+        self._weights = StorageNotes[bool]()
+        for name, tensor in named_tensors(model, buffers=True).items():
+            self._owners[tensor] = f"the buffer {name}"
+        for name, tensor in named_tensors(model).items():
+            self._owners[tensor], self._weights[tensor] = f"the parameter {name}", True
+        self._given = StorageNotes[dict[bool, Origin]]()
+        self._born_forward: dict[Site, Part] = {}
+        self._opaque_forward: dict[Site, list[Blame]] = {}
+        self._seen: set[Origin] = set()
+        self._layers: set[Site | None] = set()
+        self.batch = Batch(locator, self._owners)
+
+    def run(self, call: Call, site: Site, run: Callable[[Call], Any]) -> Any:
+        operator = call.operator
+        self._label_rows(self.batch.settle(site), site)
+        moves_values = not (operator.is_view or operator.changes_layout or operator.is_collective)
+        operands = self._operands(call, site) if call.written and moves_values else None
+        sent = self._first_guilty(call.inputs, site) if operator.is_collective else None
+        result = run(call)
+        if not site.is_backward:
+            self.batch.follow(call, site, result)
+            if (
+                moves_values
+                and not operator.is_pointwise
+                and any(map(self._weights.get, call.inputs))
+            ):
+                self._layers.add(site.maker or site)
+
+        if operator.is_collective:  # Its results may arrive later.
+            received = sent or Blame(self._origin(site, "input", source=OTHER_RANK))
+            for tensor in call.inputs + tensors_in(result):
+                self._ledger.write_all(tensor, received)
+        elif "empty" in operator.name or operator.name == "lift_fresh":
+            self._expect_outside_writes(call, site, result)
+        elif moves_values:
+            if operator.name == "to_copy" and self._weights.get(call.inputs[0]):
+                self._weights[result] = True
+            for index, tensor in enumerate(results_of(call, result)):
+                floats = floats_of(tensor)
+                if floats is not None and (mask := nonfinite(floats)) is not None:
+                    operands = operands or self._operands(call, site)
+                    step = _Step(call, site, tensor, floats, operands.has_literal)
+                    explained = operands.explain(index, mask)
+                    parts = [part for each in explained for part in self._pass_on(step, *each)]
+                    self._ledger.write(floats, parts)
+        return result
+
+    def blames_in(self, gradient: Tensor) -> list[Blame]:
+        return [blame for blame, _ in self._parts(gradient, Site("", node=-1))]
+
+    def _label_rows(self, inputs: list[Tensor], site: Site) -> None:
+        """Note the bad rows of a model's inputs, before its first layer can mix them."""
+        for tensor in inputs:
+            floats, parts = floats_of(tensor), self._parts(tensor, site)
+            if floats is not None and parts and len(tensor) == self.batch.size:
+                told = [(replace(x, rows=self.batch.rows_in(mask)), mask) for x, mask in parts]
+                self._ledger.write(floats, told)
+
+    def _operands(self, call: Call, site: Site) -> Operands:
+        return Operands(call, {id(tensor): self._parts(tensor, site) for tensor in call.inputs})
+
+    def _parts(self, tensor: Tensor, user: Site) -> list[Part]:
+        floats = floats_of(tensor)
+        if floats is None or (mask := nonfinite(floats)) is None:
+            return []
+        parts = []
+        for blame, own in self._ledger.read(floats, mask):
+            if blame is None:
+                parts += self._given_parts(tensor, floats, own, user)
+            elif blame.is_excused and blame.node not in (None, user.node):
+                # It has left its node, so it is part of a gradient and no mere bound.
+                parts.append((replace(blame, is_excused=False, node=None), own))
+            else:
+                parts.append((blame, own))
+        self._seen.update(blame.origin for blame, _ in parts)
+        return parts
+
+    def _given_parts(self, tensor: Tensor, floats: Tensor, mask: Tensor, user: Site) -> list[Part]:
+        origins = self._given.get(floats) or {}
+        self._given[floats] = origins
+        nans = mask & floats.isnan()
+        parts = []
+        for is_infinite, own in ((False, nans), (True, mask & ~nans)):
+            if own.any():
+                if is_infinite not in origins:
+                    source = self._owners.get(tensor) or DATA
+                    site = user.maker if user.is_backward and user.maker else user
+                    origins[is_infinite] = self._origin(site, "input", spell(floats, own), source)
+                rows = self.batch.rows_in(own) if self.batch.has_rows(tensor) else None
+                parts.append((Blame(origins[is_infinite], rows, is_infinite), own))
+        return parts
+
+    def _pass_on(self, step: _Step, blame: Blame | None, mask: Tensor) -> list[Part]:
+        nans = mask & step.floats.isnan()
+        if blame is None:
+            if not step.has_literal or step.site.is_backward:
+                return [self._birth(step, mask)]
+            blame = Blame(self._origin(step.site, "forward", "inf"), is_excused=True)
+            if (mask & ~nans).any():
+                blame.origin.value = spell(step.floats, mask & ~nans)
+            elif nans.any():
+                return [self._birth(step, nans)]
+
+        if blame.is_excused and not self._is_bad_input(step, blame, bool(nans.any())):
+            if step.site.is_backward and step.site.maker in self._born_forward:
+                return [self._birth(step, mask, blame)]
+            parts = [self._birth(step, nans, blame)] if nans.any() else []
+            if (rest := mask & ~nans).any():
+                excused = replace(blame, node=step.site.node)
+                parts.append((self._with_rows(step, excused, rest), rest))
+            return parts
+        turns = blame.origin.value != "NaN" and not blame.became_nan and bool(nans.any())
+        became_nan = step.site if turns else blame.became_nan
+        blame = Blame(blame.origin, blame.rows, became_nan=became_nan)
+        return [(self._with_rows(step, blame, mask), mask)]
+
+    def _is_bad_input(self, step: _Step, blame: Blame, makes_nan: bool) -> bool:
+        """Whether a given infinity is no mask or bound: it enters a layer, or spoils the data."""
+        site = step.site
+        if blame.origin.phase != "input":
+            return False
+        has_gradient = site.is_backward or any(x.requires_grad for x in step.call.inputs)
+        return (makes_nan and not has_gradient) or (site.maker or site) in self._layers
+
+    def _birth(self, step: _Step, mask: Tensor, excused: Blame | None = None) -> Part:
+        site, rows = step.site, excused.rows if excused else None
+        if self.batch.is_row_shaped(step.tensor, site):
+            rows = self.batch.rows_in(mask)
+        # Where the value is not finite, as log(0), neither is the slope: that is one fault.
+        if site.is_backward and site.maker and (earlier := self._born_forward.get(site.maker)):
+            blame, forward_mask = earlier
+            if forward_mask.shape != mask.shape or (forward_mask & mask).any():
+                return Blame(blame.origin, rows or blame.rows), mask
+        phase: Phase = "backward" if site.is_backward else "forward"
+        origin = self._origin(site, phase, spell(step.floats, mask))
+        origin.cause = excused.origin if excused else None
+        part = Blame(origin, rows), mask
+        if site.maker and not site.is_backward:
+            self._born_forward.setdefault(site.maker, part)
+        return part
+
+    def _with_rows(self, step: _Step, blame: Blame, mask: Tensor) -> Blame:
+        known = blame.rows if blame.rows and blame.rows.batch_size == self.batch.size else None
+        can_tell = not known or (known.indices and step.call.operator.is_pointwise)
+        if not can_tell or not self.batch.is_row_shaped(step.tensor, step.site):
+            return blame
+        rows = self.batch.rows_in(mask)
+        if known:  # Some rows' values may just have been discarded.
+            rows = rows if rows.indices <= known.indices else known
+        elif len(rows.indices) == rows.batch_size > 1:  # Born of something that all rows share.
+            rows = Rows(rows.batch_size, frozenset())
+        return replace(blame, rows=rows)
+
+    def _expect_outside_writes(self, call: Call, site: Site, result: object) -> None:
+        """Say who is to blame if this memory turns out bad, since a raw kernel may fill it."""
+        given = self._locator.function_inputs()
+        if given is None and call.operator.name == "lift_fresh":
+            return  # Data from numpy or Python.
+        blame = self._first_guilty(given or [], site)
+        forward = self._opaque_forward.setdefault(site.maker, []) if site.maker else []
+        if site.is_backward:
+            blame = blame or next((x for x in forward if x.origin in self._seen), None)
+        blame = blame or Blame(self._origin(site, "backward" if site.is_backward else "forward"))
+        if not site.is_backward:
+            forward.append(blame)
+        for tensor in tensors_in(result):
+            self._ledger.write_all(tensor, blame)
+
+    def _first_guilty(self, tensors: list[Tensor], user: Site) -> Blame | None:
+        blames = [blame for tensor in tensors for blame, _ in self._parts(tensor, user)]
+        guilty = (blame for blame in blames if not blame.is_excused)
+        return min(guilty, key=lambda blame: blame.origin.order, default=None)
+
+    def _origin(
+        self, site: Site, phase: Phase, value: str = "NaN or inf", source: str | None = None
+    ) -> Origin:
+        return Origin(site, phase, next(self._orders), value, source)

@@ -8,7 +8,7 @@ from gradkeel.cli._char_model import CONTEXT, CharTransformer
 
 
 @pytest.mark.filterwarnings("ignore:Anomaly")
-@pytest.mark.parametrize(("method", "rounds"), [("backward", 400), ("check", 60)])
+@pytest.mark.parametrize(("method", "rounds"), [("backward", 200), ("check", 30)])
 def test_training_step(race, method, rounds):
     torch.manual_seed(0)
     model, batch = CharTransformer(100, 128, 3), torch.randint(100, (16, CONTEXT + 1))

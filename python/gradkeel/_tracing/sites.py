@@ -162,6 +162,8 @@ class Locator:
 
     def _frames(self) -> Iterator[tuple[_Role, FrameType]]:
         frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code.co_name != "__torch_dispatch__":
+            frame = frame.f_back
         while frame and frame is not self._root:
             code = frame.f_code
             if role := _role(frame.f_globals.get("__name__") or "", code.co_name, code.co_filename):

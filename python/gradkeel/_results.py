@@ -15,14 +15,28 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as plain Python values, with arrays as lists."""
-        return {
-            name: value.tolist() if isinstance(value, np.ndarray) else value
-            for name, value in dataclasses.asdict(self).items()
-        }
+        return _fields_of(self)
 
     def to_json(self) -> str:
         """Return the fields as strict JSON, where NaN and the infinities are strings."""
         return json.dumps(spell_nonfinite(self.to_dict()), allow_nan=False)
+
+
+def _fields_of(record: Any) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(record))
+    return {name: _plain(getattr(record, name)) for name in names if not name.startswith("_")}
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return _fields_of(value) if dataclasses.is_dataclass(value) else value
 
 
 def spell_nonfinite(value: Any) -> Any:

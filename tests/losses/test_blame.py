@@ -61,6 +61,11 @@ def with_a_gradient_penalty(z):
     return slope.square().sum(1).sqrt()
 
 
+def normalized_by_a_hook(z):
+    z.register_hook(lambda grad: grad / grad.norm(dim=1, keepdim=True))
+    return z * at_row(2, 0.0)
+
+
 def tails(z):
     return Normal(z[:, 0], z[:, 1].exp(), validate_args=False)
 
@@ -156,6 +161,24 @@ FAULTS = {
     "beside a harmless NaN": (beside_a_harmless_nan, ("acos", "forward", (4,))),
     "gradient penalty": (with_a_gradient_penalty, ("sqrt", "backward", (2,))),
     "vmap": (lambda z: torch.vmap(torch.sqrt)(zero_in_row_2(z)), ("sqrt", "backward", (2,))),
+    "func.grad": (
+        lambda z: torch.vmap(torch.func.grad(lambda row: row.sum().sqrt()))(zero_in_row_2(z)),
+        ("sqrt", "backward", (2,)),
+    ),
+    "sparse operand": (
+        lambda z: torch.sparse.mm(at_row(2, 0.0)[:, 0].pow(-0.5).diag().to_sparse(), z),
+        ("pow", "forward", (2,)),
+    ),
+    "cond": (
+        lambda z: torch.cond(
+            z.sum() < 99, lambda x: x.sqrt(), lambda x: x.sin(), (zero_in_row_2(z),)
+        ),
+        ("sqrt", "backward", (2,)),
+    ),
+    "hook": (normalized_by_a_hook, ("div", "backward", (2,))),
+    "shuffled": (lambda z: zero_in_row_2(z)[[2, 0, 1, 3, 4, 5]].sqrt(), ("sqrt", "backward", (2,))),
+    "sorted": (lambda z: zero_in_row_2(z).sum(1).sort()[0].sqrt(), ("sqrt", "backward", (2,))),
+    "flipped": (lambda z: zero_in_row_2(z).flip(0).sqrt() * z, ("sqrt", "backward", (2,))),
     "checkpoint": (
         lambda z: checkpoint(lambda y: negative_in_row_2(y).sqrt(), z, use_reentrant=False),
         ("sqrt", "forward", (2,)),
@@ -178,6 +201,9 @@ CONTROLS = {
     "discarded log of a negative": lambda z: torch.where(OTHERS, negative_in_row_2(z).log(), z),
     "label masked in time": lambda z: F.mse_loss(z[OTHERS], at_row(2, NAN)[OTHERS]),
     "NaN in a statistic": lambda z: z + negative_in_row_2(z).detach().sqrt().nanmean(),
+    "while_loop": lambda z: torch.while_loop(
+        lambda count, _: count < 2, lambda count, x: (count + 1, x.sin()), (torch.tensor(0), z)
+    )[1],
     "infinite clamp": lambda z: z.clamp(at_row(2, -INF, -1.0), at_row(3, INF)),
 }
 
@@ -325,6 +351,43 @@ def test_stacked_terms_are_judged_apart(is_claimed):
 
     faults = check(model, terms).faults
     assert [(x.term, x.op) for x in faults] == [(x, "sqrt") for x in ("c" if is_claimed else "ab")]
+
+
+def assigned(good, bad):
+    losses = torch.zeros(2)
+    losses[0], losses[1] = good.sum(), torch.where(bad > 0, bad.sqrt(), 0).sum()
+    return losses
+
+
+@pytest.mark.parametrize(
+    "stack",
+    [
+        assigned,
+        lambda good, bad: torch.stack([good.sum(1), bad.sqrt().sum(1)]).mean(1),
+        lambda good, bad: torch.stack([good.sum(), bad[2].sum()]).sqrt(),
+        lambda good, bad: torch.stack([good[:, 0], bad[:, 0]], dim=1).sqrt().mean(0),
+    ],
+)
+def test_a_vector_of_terms_is_taken_apart_however_it_was_made(stack):
+    model, x = Heads(), torch.randn(6, 4)
+
+    def terms(bad=zero_in_row_2):
+        losses = stack(positive(z := model(x)[1]), bad(z))
+        return {"good": 2 * losses[0], "bad": losses[1]}
+
+    report = check(model, terms)
+    assert [(fault.term, fault.op) for fault in report.faults] == [("bad", "sqrt")]
+    terms(positive)["good"].backward()
+    expected = model.side.weight.grad.norm().item()
+    assert report.terms["good"].param_norms["side.weight"] == pytest.approx(expected)
+
+
+def test_a_model_may_run_under_torch_func_or_on_slices_of_the_batch():
+    model, x = nn.Linear(4, 3), torch.randn(6, 4)
+    assert check(model, lambda: torch.vmap(torch.func.jacrev(model))(x).square().sum()).ok
+    for run in (torch.vmap(model), lambda x: torch.cat([model(part) for part in x.split(2)])):
+        (fault,) = check(model, lambda run=run: rooted(run(x))).faults
+        assert (fault.op, fault.rows in ((2,), None)) == ("sqrt", True)
 
 
 def test_a_compiled_model_is_replayed_eagerly():

@@ -206,6 +206,47 @@ def test_the_replay_starts_from_the_buffers_before_the_failure():
     assert model.average.isnan()
 
 
+def test_a_large_buffer_that_the_failure_spoiled_is_not_blamed():
+    model = Heads()
+    model.register_buffer("queue", torch.zeros(1 << 19, 3))
+
+    def suspect(z):
+        term = (z * model.queue[:6].clone()).sum() + (logs := (z - 9).sqrt()).sum()
+        model.queue[:6] = logs.detach()
+        return term
+
+    with pytest.raises(NonFiniteGradientError) as raised:
+        LossDebugger(model, verbose=False).backward(with_suspect(suspect, model)[1])
+    assert raised.value.report.faults[0].op == "sqrt"
+    assert model.queue.isnan().sum() == 18
+
+
+def test_tensors_that_the_terms_make_are_not_rolled_back():
+    kept, model, x = [], Heads(), torch.randn(6, 4)
+    before = x.clone()
+
+    def terms():
+        kept.extend([copy.deepcopy(x), torch.tensor([1.0]).add_(5)])
+        return model(x.add_(1))[1].sum()
+
+    check(model, terms)
+    assert_identical([x, *kept], [before, before, torch.tensor([6.0])])
+
+
+def test_a_sum_that_overflows_is_a_fault_of_no_term():
+    model = nn.ParameterList([torch.zeros((), dtype=torch.float16)])
+    (fault,) = check(model, lambda: {name: model[0] * 4e4 for name in "ab"}).faults
+    assert (fault.term, fault.kind) == (None, "inf")
+
+
+def test_outputs_of_any_class_are_kept_without_their_graph():
+    model = nn.Linear(1, 1)
+    model.register_forward_hook(lambda _, __, loc: torch.distributions.Normal(loc, 1))
+    debugger = LossDebugger(model, keep_grads=True)
+    debugger.backward(lambda: model(torch.ones(1)).mean)
+    assert not debugger.logs[0].outputs.loc.requires_grad
+
+
 def test_without_stopping_it_reports_and_the_optimizer_skips(capsys):
     model, terms = with_suspect(rooted)
     debugger, before = LossDebugger(model, stop_on_nonfinite=False), copy.deepcopy(model)

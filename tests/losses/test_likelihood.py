@@ -20,6 +20,10 @@ FAMILIES = {
     "HalfNormal": (lambda a, b: D.HalfNormal(a + b), lambda a, b: stats.halfnorm(scale=a + b)),
     "Pareto": (lambda a, b: D.Pareto(a / 9, b), lambda a, b: stats.pareto(b, scale=a / 9)),
     "Uniform": (lambda a, b: D.Uniform(-a, 9 * b), lambda a, b: stats.uniform(-a, a + 9 * b)),
+    "shifted": (
+        lambda a, b: D.TransformedDistribution(D.Weibull(a, b), D.AffineTransform(0.35, 2)),
+        lambda a, b: stats.weibull_min(b, 0.35, 2 * a),
+    ),
     "Gamma": (lambda a, b: D.Gamma(0.5, a * b), lambda a, b: stats.gamma(0.5, scale=1 / a / b)),
 }
 # x, xmin, xmax, tmin, tmax
@@ -147,11 +151,20 @@ def test_a_fit_finds_scipys_parameters(name):
     np.testing.assert_allclose(logs.detach(), expected.x, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["Weibull", "Gumbel"])
+@pytest.mark.parametrize("name", ["Weibull", "Cauchy"])
 def test_the_debugger_finds_nothing_to_blame(name):
     model, features = torch.nn.Linear(3, 2), torch.randn(len(ROWS), 3) / 4
     family = FAMILIES[name][0]
     assert check(model, lambda: terms_of(family(*model(features).exp().T), ROWS, torch.float32)).ok
+
+
+@pytest.mark.parametrize(("name", "low"), [("Gumbel", 30.0), ("Laplace", 1.0), ("Gamma", 20.0)])
+def test_float32_gradients_hold_where_torchs_cdf_fails(name, low):
+    ours, theirs = FAMILIES[name]
+    a = torch.ones((), requires_grad=True)
+    likelihood_terms(ours(a, 1.0), [NAN], xmin=low, tmin=-9.0)["cens"].backward()
+    slope = (theirs(1 - 1e-6, 1).logsf(low) - theirs(1 + 1e-6, 1).logsf(low)) / 2e-6
+    assert a.grad.item() == pytest.approx(slope, rel=1e-4)
 
 
 def test_a_term_without_rows_is_none():
@@ -171,7 +184,7 @@ def test_a_term_without_rows_is_none():
     ("row", "message"),
     [
         ((NAN, 2, 1, NAN, NAN), "xmin > xmax"),
-        ((NAN, 1, 1, NAN, NAN), "xmin = xmax"),
+        ((NAN, 1, 1, NAN, NAN), "is empty"),
         ((NAN, NAN, NAN, 1, 2), "neither xmin nor xmax"),
         ((INF, NAN, NAN, NAN, NAN), "x is infinite"),
         ((1, NAN, NAN, 3, 2), "tmin >= tmax"),

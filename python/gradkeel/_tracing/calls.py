@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._ops import OpOverload
+from torch import Tensor, nn
+from torch._C import DispatchKey
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.jit._fuser import optimized_execution
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from gradkeel._tracing.patches import plain_control_flow
+
 # These update running statistics without saying so in their schemas.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
+_SHAPE_USERS = re.compile(r"(empty|zeros|ones|full|rand.*)_like|new_(empty.*|zeros|ones|full)")
 
 
 class Operator:
@@ -24,19 +30,35 @@ class Operator:
 
     def __init__(self, function: Any) -> None:
         self.function = function
-        # Higher-order operators, such as torch.cond, have neither a schema nor tags.
+        # Higher-order operators, such as flex_attention, have neither a schema nor tags.
         schema = function._schema if isinstance(function, OpOverload) else None
         arguments, tags = (schema.arguments, function.tags) if schema else ([], [])
         self.namespace: str = function.namespace
         self.exact_name: str = schema.name.partition("::")[2] if schema else function.name()
         self.name = self.exact_name.strip("_")
         self.argument_names = [argument.name for argument in arguments]
+        self.defaults = {x.name: x.default_value for x in arguments if x.has_default_value()}
         self.written = [x.name for x in arguments if x.alias_info and x.alias_info.is_write]
         self.is_view = bool(schema) and function.is_view
         self.is_pointwise = torch.Tag.pointwise in tags
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.is_collective = "c10d" in self.namespace
+        self.uses_shape_only = bool(_SHAPE_USERS.fullmatch(self.name))
+        # Views that their schemas do not declare.
+        self.only_aliases = self.name == "unsafe_view" or self.name.startswith("unsafe_split")
+        self.is_higher_order = schema is None
+        self.is_composite = bool(schema) and _is_composite(function)
         self.changes_layout = torch.Tag.inplace_view in tags
+
+
+def _is_composite(function: OpOverload) -> bool:
+    """Whether it has no kernel of its own, and only calls other operators."""
+    keys = ("CompositeImplicitAutograd", "CPU", "CUDA", "CompositeExplicitAutograd")
+    name = function.name()
+    if not torch._C._dispatch_has_kernel(name):
+        return False
+    composite, *own = (torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+    return composite and not any(own)
 
 
 _describe = functools.cache(Operator)
@@ -63,6 +85,18 @@ class Call:
             names = [*names, *(name for name in _UNDECLARED_WRITES if name not in names)]
         return tensors_in([self.arguments.get(name) for name in names]) if names else []
 
+    @property
+    def is_random(self) -> bool:
+        """Fused attention is tagged as random even without dropout."""
+        is_attention = "dropout_p" in self.operator.argument_names
+        return self.operator.is_random and (
+            not is_attention or bool(self.arguments.get("dropout_p"))
+        )
+
+    def results(self, returned: object) -> list[Tensor]:
+        """Return the tensors that it gave or wrote, each once."""
+        return list({id(x): x for x in tensors_in(returned) + self.written}.values())
+
     def run(self) -> Any:
         return self.operator.function(*self.args, **self.kwargs)
 
@@ -70,6 +104,21 @@ class Call:
         """Return the same call on other tensors."""
         args, kwargs = map_tensors(replace, (self.args, self.kwargs))
         return Call(self.operator.function, args, kwargs)
+
+
+def operator_name(op: Any) -> str:
+    """Return "namespace::name" for an operator in any of the forms that torch has for one."""
+    op = getattr(op, "_opoverload", op)
+    name = op._schema.name if isinstance(op, OpOverload) else getattr(op, "_qualified_op_name", op)
+    if isinstance(op, HigherOrderOperator):
+        return f"{op.namespace}::{op.name()}"
+    if isinstance(name, str):
+        namespace, _, own = name.replace("::", ".").rpartition(".")
+        if own and hasattr(getattr(torch.ops, namespace or "aten"), own):
+            return f"{namespace or 'aten'}::{own}"
+    raise ValueError(
+        f"{op!r} is no operator that torch knows, such as 'aten::mm' or torch.ops.aten.mm"
+    )
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -82,6 +131,27 @@ def tensors_in(value: Any) -> list[Tensor]:
     if value is None or isinstance(value, int | float):
         return []
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def reachable_tensors(value: Any) -> list[Tensor]:
+    """Return, in order, the tensors in any containers and objects, but not those in modules."""
+    found, pending, seen = [], [value], {}
+    while pending:
+        if id(item := pending.pop()) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, Mapping):
+            pending += list(item.values())[::-1]
+        elif isinstance(item, list | tuple):
+            pending += item[::-1]
+        elif not isinstance(item, nn.Module | type | ModuleType | FunctionType):
+            slots = [
+                getattr(item, name, None) for name in getattr(item, "__dataclass_fields__", ())
+            ]
+            pending += [*slots, *getattr(item, "__dict__", {}).values()][::-1]
+    return found
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -100,15 +170,26 @@ class _Interceptor(TorchDispatchMode):
     ) -> Any:
         if any(kind not in (Tensor, FakeTensor) for kind in types):
             return NotImplemented  # A wrapper subclass then calls again with what it wraps.
-        return self._handle(Call(func, args, kwargs or {}))
+        call = Call(func, args, kwargs or {})
+        # Autograd breaks these up as a rule, but inference_mode leaves it out.
+        if call.operator.is_composite and not any(tensor.is_nested for tensor in call.inputs):
+            with self:
+                return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **call.kwargs)
+        return self._handle(call)
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"), optimized_execution(False):
+        yield
 
 
 @contextlib.contextmanager
 def intercepting(handle: Callable[[Call], Any]) -> Iterator[None]:
     """Have ``handle`` run each operator that this thread calls, with compiled code run eagerly."""
     with (
-        torch.compiler.set_stance("force_eager"),
-        optimized_execution(False),
+        eagerly(),
+        plain_control_flow(),
         # The stack and autograd's numbering of nodes belong to one thread.
         torch.autograd.set_multithreading_enabled(False),
         torch.autograd.set_detect_anomaly(False),

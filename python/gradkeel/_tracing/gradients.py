@@ -1,21 +1,36 @@
 """The gradient of one scalar among several, with no trace left in ``.grad``."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+_PICKS = ("Select", "Unbind", "Index", "Split", "Slice")
 
-def nodes_behind(tensor: Tensor) -> set[Node]:
+
+def nodes_behind(last: Node | None) -> set[Node]:
     found: set[Node] = set()
-    pending = [tensor.grad_fn]
+    pending = [last]
     while pending:
         if (node := pending.pop()) is not None and node not in found:
             found.add(node)
             pending.extend(following for following, _ in node.next_functions)
     return found
+
+
+def vector_picked_from(scalar: Tensor) -> Node | None:
+    """Return the node that made the vector which a scalar is, but for its weight, an element of."""
+    node = scalar.grad_fn
+    while node and len(edges := [edge for edge in node.next_functions if edge[0]]) == 1:
+        ((source, index),) = edges
+        shape = source._input_metadata[index].shape  # type: ignore[union-attr]
+        if math.prod(shape) > 1:
+            return source if len(shape) == 1 and node.name().startswith(_PICKS) else None
+        node = source
+    return None
 
 
 def leaves_among(nodes: set[Node]) -> list[Tensor]:
@@ -37,7 +52,7 @@ def gradients(
     for leaf in leaves:
         leaf.grad = None
     if reentrant:
-        with _without_accumulation_hooks(leaves):
+        with without_accumulation_hooks(leaves):
             scalar.backward(retain_graph=True)
         return [param.grad for param in params]
     found = torch.autograd.grad(scalar, params, retain_graph=True, allow_unused=True)
@@ -55,7 +70,7 @@ def add(total: Tensor | None, grad: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _without_accumulation_hooks(leaves: Sequence[Tensor]) -> Iterator[None]:
+def without_accumulation_hooks(leaves: Sequence[Tensor]) -> Iterator[None]:
     """Such a hook may be an optimizer's step."""
     tables = [hooks for leaf in leaves if (hooks := leaf._post_accumulate_grad_hooks)]
     saved = [dict(hooks) for hooks in tables]

@@ -10,12 +10,6 @@ from gradkeel._tracing.calls import Call, tensors_in
 from gradkeel._tracing.sites import Site, is_differentiated
 from gradkeel._tracing.storages import StorageNotes
 
-# Their result depends on the shape of their argument, and not on its values.
-_SHAPE_USERS = frozenset(
-    [f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")]
-    + [f"new_{fill}" for fill in ("empty", "empty_strided", "zeros", "ones", "full")]
-)
-
 
 class Cut(NamedTuple):
     """Where a gradient stops, and a phrase for what stops it."""
@@ -43,7 +37,7 @@ class Lineage:
 
     def follow(self, call: Call, site: Site, result: object) -> None:
         name = call.operator.name
-        if name in _SHAPE_USERS:
+        if call.operator.uses_shape_only:
             return
         descents = [self._descent(tensor, site) for tensor in call.inputs]
         parameters = 0

@@ -22,8 +22,9 @@ from torch import Tensor, nn
 from torch._C._autograd import _get_sequence_nr
 from torch.autograd.graph import Node
 
+from gradkeel._backends.tensors import is_plain
 from gradkeel._tracing.calls import Call, tensors_in
-from gradkeel._tracing.names import named_modules
+from gradkeel._tracing.names import named_modules, named_tensors
 
 _LIBRARY_FOLDERS = (
     *site.getsitepackages(),
@@ -48,10 +49,10 @@ class Site:
     Attributes:
         op: The operator, or the autograd Function that it is part of. In the backward pass, the
             operation that is being differentiated.
-        line: The innermost line outside torch.
+        line: The innermost line outside torch, or else that in torch's own layer.
         user_line: The innermost outside all installed packages, or else ``line``.
         module: The innermost of the model's modules: "" for the model itself.
-        node: In the backward pass, the number of the autograd node that is running.
+        node: In the backward pass, the number of the autograd node that is running; -1 in a hook.
         maker: The site that made the operation's node, if that was seen: in the forward pass
             this one, or the first in its Function.
     """
@@ -64,6 +65,9 @@ class Site:
     maker: Site | None = None
     in_checkpoint: bool = False
     in_scaler: bool = False
+    in_layer: bool = False  # One of torch's own layers called it, and no line of the user's.
+    in_function: bool = False
+    is_recomputed: bool = False
 
     @property
     def is_backward(self) -> bool:
@@ -73,6 +77,7 @@ class Site:
 class _Role(enum.Enum):
     USER = enum.auto()
     LIBRARY = enum.auto()
+    LAYER = enum.auto()
     MODULE = enum.auto()
     FUNCTION = enum.auto()
     CHECKPOINT = enum.auto()
@@ -92,6 +97,8 @@ _TORCH_ROLES = {
 def _role(module: str, function: str, file: str) -> _Role | None:
     if module == "torch.utils.checkpoint":
         return _Role.CHECKPOINT
+    if module.startswith("torch.nn.modules.") and module != "torch.nn.modules.module":
+        return _Role.LAYER
     package = module.partition(".")[0]
     if package == "torch" or (package == "gradkeel" and not module.startswith("gradkeel.cli")):
         return _TORCH_ROLES.get((module, function))
@@ -104,50 +111,67 @@ class Locator:
     def __init__(self, model: nn.Module, root: FrameType | None) -> None:
         self._root = root
         self._names = {id(module): name for name, module in named_modules(model)}
+        self._owners = {id(x): name.rpartition(".")[0] for name, x in named_tensors(model).items()}
         self._numbers: list[int] = []
         self._makers: list[Site] = []
         self._first_number = _get_sequence_nr()
 
     def locate(self, call: Call) -> Site:
         """Return the site of a call that is being intercepted. Each must come here, in order."""
-        found = Site(call.operator.name)
-        in_function = is_recomputed = False
+        found = self.here(call.operator.name)
+        # Under torch.func, a new node is the only sign that an operation is differentiated.
+        is_maker = (found.in_function or call.operator.name != "detach") and self._claim(found)
+        has_node = is_maker or found.in_function or is_differentiated(call)
+        if has_node and self._makers and not found.is_backward:
+            found.maker = self._makers[-1]
+        return found
+
+    def here(self, op: str) -> Site:
+        found, layer_line, in_module, in_formula = Site(op), None, False, False
         for role, frame in self._frames():
             if role is _Role.ENGINE:
-                self._complete_from_node(found, is_recomputed or found.in_checkpoint)
+                found.is_recomputed = in_module or found.in_checkpoint
+                if found.user_line and not (in_formula or found.is_recomputed):
+                    found.node = -1  # A hook of the user's.
+                else:
+                    self._complete_from_node(found)
                 break
             if role is _Role.USER or role is _Role.LIBRARY:
-                line = Line(frame.f_code.co_filename, frame.f_lineno)
-                found.line = found.line or line
-                found.user_line = found.user_line or (line if role is _Role.USER else None)
+                found.line = found.line or _line_of(frame)
+                if role is _Role.USER:
+                    found.user_line = found.user_line or _line_of(frame)
+            elif role is _Role.LAYER and not (found.line or layer_line):
+                found.in_layer, layer_line = True, _line_of(frame)
             elif role is _Role.MODULE and found.module is None:
-                is_recomputed = True
+                in_module = True
                 found.module = self._names.get(id(frame.f_locals["self"]))
             elif role is _Role.FUNCTION and (function := frame.f_locals.get("cls")):
-                in_function = True
+                found.in_function = True
                 if found.module is None and not function.__module__.startswith("torch."):
                     found.op = function.__name__
+            in_formula |= role is _Role.FUNCTION
             found.in_checkpoint |= role is _Role.CHECKPOINT
             found.in_scaler |= role is _Role.SCALER
+        found.line = found.line or layer_line
         found.user_line = found.user_line or found.line
-        if in_function or is_differentiated(call):
-            self._claim_last_node(found)
-            if not found.is_backward and self._makers:
-                found.maker = self._makers[-1]
         return found
+
+    def whole_stack(self) -> tuple[object, ...]:
+        """Return what is equal for two calls just if a loop made both."""
+        return tuple((frame.f_code, frame.f_lasti) for _, frame in self._frames())
 
     def module_inputs(self) -> list[Tensor] | None:
         """Return the tensors given to the outermost of the model's modules that is running."""
         for role, frame in reversed(list(self._frames())):
             if role is _Role.MODULE and id((names := frame.f_locals)["self"]) in self._names:
-                return tensors_in((names["args"], names["kwargs"]))
+                return list(filter(is_plain, tensors_in((names["args"], names["kwargs"]))))
         return None
 
     def function_inputs(self) -> list[Tensor] | None:
         """Return the tensors given to the user's autograd Function that is running, if one is."""
         for role, frame in self._frames():
             if role is _Role.FUNCTION:
-                return tensors_in(frame.f_locals["args"])
+                return list(filter(is_plain, tensors_in(frame.f_locals["args"])))
             if role is _Role.MODULE or role is _Role.ENGINE or role is _Role.CHECKPOINT:
                 break
         return None
@@ -155,14 +179,19 @@ class Locator:
     def maker_of(self, node: Node) -> Site | None:
         """Return the site of the operation that an autograd node differentiates."""
         number = node._sequence_nr()
-        # Writing to a view makes further nodes, with the numbers that follow the operation's.
+        if not self._first_number <= number < _get_sequence_nr():
+            return None
+        # Writing to a view makes further nodes after the operation's, and torch.func before it.
         place = bisect.bisect_right(self._numbers, number) - 1
-        is_traced = place >= 0 and number < _get_sequence_nr()
-        return self._makers[place] if is_traced else None
+        is_exact = place >= 0 and self._numbers[place] == number
+        following = self._makers[place + 1 : place + 2]
+        if not is_exact and following and following[0].op == _snake_case(node):
+            return following[0]
+        return self._makers[place] if place >= 0 else None
 
     def _frames(self) -> Iterator[tuple[_Role, FrameType]]:
         frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_code.co_name != "__torch_dispatch__":
+        while frame and frame.f_code.co_name not in ("__torch_dispatch__", "read_on_host"):
             frame = frame.f_back
         while frame and frame is not self._root:
             code = frame.f_code
@@ -170,22 +199,30 @@ class Locator:
                 yield role, frame
             frame = frame.f_back
 
-    def _claim_last_node(self, maker: Site) -> None:
+    def _claim(self, maker: Site) -> bool:
         number = _get_sequence_nr() - 1
-        if number >= (self._numbers[-1] + 1 if self._numbers else self._first_number):
+        is_new = number >= (self._numbers[-1] + 1 if self._numbers else self._first_number)
+        if is_new:
             self._numbers.append(number)
             self._makers.append(maker)
+        return is_new
 
-    def _complete_from_node(self, found: Site, is_recomputed: bool) -> None:
+    def _complete_from_node(self, found: Site) -> None:
         node = torch._C._current_autograd_node()
         maker = self.maker_of(node) if node else None
         if maker:
             found.line = found.line or maker.line
             found.user_line = found.user_line or maker.user_line
             found.module = maker.module if found.module is None else found.module
-        if not is_recomputed:
+        elif (param := getattr(node, "variable", None)) is not None and found.module is None:
+            found.module = self._owners.get(id(param))
+        if not found.is_recomputed:
             found.node, found.maker = node._sequence_nr() if node else -1, maker
             found.op = _differentiated_op(node, maker) if node else found.op
+
+
+def _line_of(frame: FrameType) -> Line:
+    return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
 def is_differentiated(call: Call) -> bool:
@@ -198,8 +235,12 @@ def is_differentiated(call: Call) -> bool:
 
 
 def _differentiated_op(node: Node, maker: Site | None) -> str:
+    function = getattr(node, "_forward_cls", None)
+    if function and not function.__module__.startswith("torch."):
+        return str(function.__name__)
+    return maker.op if maker else _snake_case(node)
+
+
+def _snake_case(node: Node) -> str:
     name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
-    if isinstance(node, torch.autograd.function.BackwardCFunction):
-        is_torchs = node._forward_cls.__module__.startswith("torch.")
-        return maker.op if maker and is_torchs else name
-    return maker.op if maker else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradkeel._backends.tensors import is_plain
 from gradkeel._tracing.calls import Call, tensors_in
-from gradkeel._tracing.storages import StorageNotes, is_readable, storage_of
+from gradkeel._tracing.storages import StorageNotes, identity_of, is_readable, place_of, storage_of
 
 
 class Snapshot:
@@ -19,6 +19,8 @@ class Snapshot:
 
     Attributes:
         parameters: The model's, which are found on the way.
+        buffers: Likewise.
+        uncopied: The dense buffers whose values did not fit.
     """
 
     def __init__(self, model: nn.Module, buffer_bytes: int = 0) -> None:
@@ -31,10 +33,12 @@ class Snapshot:
 
         self._copies = []
         dense = [x for x in self.buffers if type(x) is Tensor and x.layout == torch.strided]
-        for buffer in sorted(dense, key=lambda buffer: buffer.nbytes):
+        dense.sort(key=lambda buffer: buffer.nbytes)
+        for buffer in dense:
             if (buffer_bytes := buffer_bytes - buffer.nbytes) < 0:
                 break
             self._copies.append((buffer, buffer.detach().clone()))
+        self.uncopied = dense[len(self._copies) :]
 
         devices = {param.device for param in self.parameters}
         self._on_devices = {
@@ -66,31 +70,48 @@ class Journal:
         leaves: The tensors that collect a gradient. Their own ``.grad`` is set aside meanwhile.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
         self.leaves: list[Tensor] = []
         self._grads: dict[int, Tensor | None] = {}
         self._made_here = StorageNotes[bool]()
+        self._just_set: set[int] = set()
         self._writes: dict[Any, tuple[Tensor, Tensor]] = {}
         self._layouts: dict[int, tuple[Tensor, Tensor]] = {}
         self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
 
     def run(self, call: Call) -> Any:
+        self.prepare(call)
+        self.note(call, result := call.run())
+        return result
+
+    def prepare(self, call: Call) -> None:
         for tensor in call.inputs:
             if tensor.requires_grad and tensor.is_leaf and not self.is_made_here(tensor):
                 self.set_grad_aside(tensor)
+        if call.operator.name == "copy" and identity_of(call.inputs[0]) in self._just_set:
+            self._made_here[call.inputs[0]] = True  # This is how deepcopy fills new memory.
         for tensor in call.written:
             if not self.is_made_here(tensor):
                 self.keep_layout(tensor)
                 self._keep_values(tensor)
         if call.operator.is_random and (generator := call.arguments.get("generator")):
             self._generators.setdefault(generator._cdata, (generator, generator.get_state()))
-        result = call.run()
-        if not call.operator.is_view:
+
+    def note(self, call: Call, result: object) -> None:
+        name = call.operator.name
+        if name == "set":
+            self._just_set.add(identity_of(call.inputs[0]))
+        elif name not in ("empty", "detach"):
+            self._just_set.clear()
+        # torch.tensor() makes its result outside. Memory that numpy owns cannot be resized.
+        if name == "lift_fresh" and call.inputs[0].untyped_storage().resizable():
+            self._made_here[call.inputs[0]] = True
+        elif not call.operator.is_view:
             given = [storage_of(tensor) for tensor in call.inputs]
             for tensor in tensors_in(result):
                 if storage_of(tensor) not in given:
                     self._made_here[tensor] = True
-        return result
 
     def is_made_here(self, tensor: Tensor) -> bool:
         return bool(self._made_here.get(tensor))
@@ -105,20 +126,28 @@ class Journal:
         if id(tensor) not in self._layouts and is_plain(tensor) and tensor.layout == torch.strided:
             self._layouts[id(tensor)] = tensor, tensor.detach()
 
-    def undo(self) -> None:
+    def rewind(self) -> None:
+        """Go back to the start for another pass, with the gradients still set aside."""
+        for leaf in self.leaves:
+            leaf.grad = None
         for tensor, alias in self._layouts.values():
-            if storage_of(tensor) is not storage_of(alias) or _place(tensor) != _place(alias):
+            if storage_of(tensor) is not storage_of(alias) or place_of(tensor) != place_of(alias):
                 tensor.data = alias
         for alias, values in reversed(self._writes.values()):
             _overwrite(alias, values)
         for generator, state in self._generators.values():
             generator.set_state(state)
+        self._snapshot.restore()
+        torch.clear_autocast_cache()
+
+    def undo(self) -> None:
+        self.rewind()
         for leaf in self.leaves:
             leaf.grad = self._grads[id(leaf)]
 
     def _keep_values(self, tensor: Tensor) -> None:
         if tensor.layout == torch.strided and is_readable(tensor):
-            key = storage_of(tensor), _place(tensor)
+            key = storage_of(tensor), place_of(tensor)
             if key not in self._writes:
                 self._writes[key] = tensor.detach(), tensor.detach().clone()
 
@@ -126,7 +155,7 @@ class Journal:
 @contextlib.contextmanager
 def leaving_unchanged(model: nn.Module) -> Iterator[Journal]:
     """Undo the block's effects. Its operators must run through the journal that this yields."""
-    snapshot, journal = Snapshot(model), Journal()
+    journal = Journal(snapshot := Snapshot(model))
     if any(map(nn.parameter.is_lazy, snapshot.parameters + snapshot.buffers)):
         raise ValueError("the model has lazy modules that are not yet initialized: run it once")
     # Autocast would reuse casts of the weights from before the trace, or leave behind its own.
@@ -139,16 +168,10 @@ def leaving_unchanged(model: nn.Module) -> Iterator[Journal]:
         yield journal
     finally:
         journal.undo()
-        snapshot.restore()
-        torch.clear_autocast_cache()
 
 
 def _unique(tensors: Iterator[Tensor | None]) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())
-
-
-def _place(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _overwrite(tensor: Tensor, values: Tensor) -> None:

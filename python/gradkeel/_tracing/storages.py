@@ -26,6 +26,17 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
     return None if values is None else values.untyped_storage()
 
 
+def place_of(tensor: Tensor) -> tuple[object, ...]:
+    """Return which elements of its storage a dense tensor is, and how it reads them."""
+    lazy = tensor.is_conj(), tensor.is_neg()
+    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), lazy
+
+
+def identity_of(tensor: Tensor) -> int:
+    """As ``id``, for the tensor itself: its Python object may come and go."""
+    return tensor._cdata
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether a dense tensor has elements that may be read from below autograd."""
     return (

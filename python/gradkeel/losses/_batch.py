@@ -22,6 +22,7 @@ class _Content(enum.Enum):
     NO_DATA = enum.auto()
     ROWS = enum.auto()  # The examples, one after another in memory.
     MIXED = enum.auto()  # A size may still match by chance, as in the mean of a square batch.
+    REORDERED = enum.auto()
 
 
 class Batch:
@@ -34,8 +35,15 @@ class Batch:
         self.size: int | None = None
         self._locator, self._owners = locator, owners
         self._is_settled = False
+        self._span = StorageNotes[range]()
+        self._is_split = False
         self._contents = StorageNotes[_Content]()
         self._shapes: dict[Site, set[torch.Size]] = {}
+
+    @property
+    def told_size(self) -> int | None:
+        """The size, unless the model has run on several slices, whose rows all count from 0."""
+        return None if self._is_split else self.size
 
     def settle(self, site: Site) -> list[Tensor]:
         """Return the batch's tensors if this is the first operation of the first module."""
@@ -46,6 +54,8 @@ class Batch:
             self._contents[tensor] = _Content.ROWS
         if given:
             self.size, self._is_settled = len(given[0]), True
+            start = int(given[0].storage_offset())
+            self._span[given[0]] = range(start, start + max(self.size * given[0].stride(0), 1))
         return given
 
     def follow(self, call: Call, site: Site, result: object) -> None:
@@ -53,6 +63,9 @@ class Batch:
         data = [tensor for tensor in call.inputs if self._content(tensor) is _Content.ROWS]
         if self.size is None and data:
             self.size = len(data[0])
+        for tensor in data if site.module is not None else ():
+            if (span := self._span.get(tensor)) and tensor.storage_offset() not in span:
+                self._is_split = True
         outputs = tensors_in(result)
         if outputs and not call.operator.is_view:
             content = self._content_of_result(call, data, outputs[0])
@@ -86,16 +99,27 @@ class Batch:
         return self._contents.get(tensor) or _Content.ROWS
 
     def _content_of_result(self, call: Call, data: list[Tensor], result: Tensor) -> _Content:
-        is_mixed = _Content.MIXED in map(self._content, call.inputs)
+        contents = set(map(self._content, call.inputs))
+        if _Content.REORDERED in contents:
+            return _Content.REORDERED
         if not data:
-            return _Content.MIXED if is_mixed else _Content.NO_DATA
+            return _Content.MIXED if _Content.MIXED in contents else _Content.NO_DATA
         if call.operator.is_pointwise and call.operator.name != "clone":
             return _Content.ROWS
-        first, dims = data[0], call.arguments.get("dim")
-        dims = [dims] if isinstance(dims, int) else dims or []
-        drops_first = not {0, -first.dim()}.isdisjoint(dims) and result.dim() < first.dim()
-        is_mixed |= (drops_first and len(first) == self.size) or _is_transposed(first)
+        first = data[0]
+        if len(first) == self.size and first is call.inputs[0] and _works_across_rows(call, first):
+            return _Content.REORDERED if result.shape[:1] == first.shape[:1] else _Content.MIXED
+        is_mixed = _Content.MIXED in contents or _is_transposed(first)
         return _Content.MIXED if is_mixed else _Content.ROWS
+
+
+def _works_across_rows(call: Call, tensor: Tensor) -> bool:
+    args = call.operator.defaults | call.arguments
+    if isinstance(indices := args.get("indices"), list | tuple):
+        return bool(indices) and indices[0] is not None
+    dims = args.get("dim", args.get("dims"))
+    dims = [dims] if isinstance(dims, int) else dims
+    return dims is not None and (not dims or not {0, -tensor.dim()}.isdisjoint(dims))
 
 
 def _is_transposed(tensor: Tensor) -> bool:

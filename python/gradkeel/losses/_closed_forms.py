@@ -1,15 +1,23 @@
-"""The four families that stay finite far in their tails."""
+"""The families that stay finite far in their tails."""
 
 import math
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Exponential, LogNormal, Normal, Weibull
+from torch.distributions import (
+    Distribution,
+    Exponential,
+    Gumbel,
+    Laplace,
+    LogNormal,
+    Normal,
+    Weibull,
+)
 
-from gradkeel.losses._laws import Law
+from gradkeel.losses._laws import Law, wide
 
 # The exponential of this is near the largest float64.
-_MAX_EXPONENT = 700.0
+_MAX_EXPONENT = 709.0
 # Below this gap between two log probabilities, their difference has lost half of its digits.
 _NARROW = 1e-8
 
@@ -30,10 +38,10 @@ class _ClosedForm(Law):
         raise NotImplementedError
 
     def log_density(self, x: Tensor, rows: Tensor) -> Tensor:
-        return self.density(_wide(x[rows]), *self._chosen(rows))
+        return self.density(wide(x[rows]), *self._chosen(rows))
 
     def log_mass(self, low: Tensor, high: Tensor, rows: Tensor) -> Tensor:
-        params, low, high = self._chosen(rows), _wide(low[rows]), _wide(high[rows])
+        params, low, high = self._chosen(rows), wide(low[rows]), wide(high[rows])
         (below_low, above_low), (below_high, above_high) = (
             self._tails_at(bound, params) for bound in (low, high)
         )
@@ -53,9 +61,7 @@ class _ClosedForm(Law):
         return mass
 
     def _chosen(self, rows: Tensor) -> list[Tensor]:
-        return [
-            _wide(param.to(rows.device).expand(rows.shape)[rows]) for param in self.parameters()
-        ]
+        return [wide(param.to(rows.device).expand(rows.shape)[rows]) for param in self.parameters()]
 
     def _tails_at(self, bound: Tensor, params: list[Tensor]) -> tuple[Tensor, Tensor]:
         inside, is_top = (bound > self.lowest) & (bound < math.inf), bound == math.inf
@@ -68,7 +74,7 @@ class _ClosedForm(Law):
 
 
 class _Normal(_ClosedForm):
-    _dist: Normal | LogNormal
+    _dist: Normal | LogNormal | Gumbel | Laplace
 
     def parameters(self) -> tuple[Tensor, ...]:
         return self._dist.loc, self._dist.scale
@@ -81,11 +87,15 @@ class _Normal(_ClosedForm):
         loc, scale = params
         z = (x - loc) / scale
         is_above = z > 0
-        distance = torch.where(is_above, z, -z).clamp_max(1e150) / math.sqrt(2)
-        # The derivative of log_ndtr subtracts two large numbers, and fails far out.
-        far: Tensor = (torch.special.erfcx(distance) / 2).log() - distance.square()
+        far = self.log_tail(torch.where(is_above, z, -z))
         near = (-far.exp()).log1p()
         return torch.where(is_above, near, far), torch.where(is_above, far, near)
+
+    def log_tail(self, distance: Tensor) -> Tensor:
+        # The derivative of log_ndtr subtracts two large numbers, and fails far out.
+        scaled = distance.clamp_max(1e150) / math.sqrt(2)
+        tail: Tensor = (torch.special.erfcx(scaled) / 2).log() - scaled.square()
+        return tail
 
 
 class _LogNormal(_Normal):
@@ -131,9 +141,31 @@ class _Exponential(_ClosedForm):
         return _tails_of_hazard(rate.log() + x.log())
 
 
+class _Gumbel(_Normal):
+    def density(self, x: Tensor, *params: Tensor) -> Tensor:
+        loc, scale = params
+        log_hazard = (loc - x) / scale
+        return log_hazard - log_hazard.clamp_max(_MAX_EXPONENT).exp() - scale.log()
+
+    def tails(self, x: Tensor, *params: Tensor) -> tuple[Tensor, Tensor]:
+        loc, scale = params
+        return _tails_of_hazard((loc - x) / scale)[::-1]
+
+
+class _Laplace(_Normal):
+    def density(self, x: Tensor, *params: Tensor) -> Tensor:
+        loc, scale = params
+        return -(x - loc).abs() / scale - (2 * scale).log()
+
+    def log_tail(self, distance: Tensor) -> Tensor:
+        return -distance - math.log(2)
+
+
 _CLOSED_FORMS: dict[type, type[Law]] = {
     Normal: _Normal,
     LogNormal: _LogNormal,
+    Gumbel: _Gumbel,
+    Laplace: _Laplace,
     Weibull: _Weibull,
     Exponential: _Exponential,
 }
@@ -149,7 +181,3 @@ def _tails_of_hazard(log_hazard: Tensor) -> tuple[Tensor, Tensor]:
     above = -log_hazard.clamp_max(_MAX_EXPONENT).exp()
     below = (-(-log_hazard.clamp(-40, _MAX_EXPONENT).exp()).expm1()).log()
     return torch.where(log_hazard < -40, log_hazard, below), above
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.is_mps else tensor.double()

@@ -1,7 +1,6 @@
 """LossDebugger."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -14,9 +13,9 @@ from gradkeel._backends.wrappers import Peers
 from gradkeel._errors import NonFiniteGradientError, check_count, check_flag
 from gradkeel._tracing.data_parallel import bypassing, find_wrappers, peers_of
 from gradkeel._tracing.gradients import add
-from gradkeel.losses._diagnosis import Diagnosis, Gradients, diagnose, trainable
+from gradkeel.losses._diagnosis import Diagnosis, Gradients, diagnose, fault_of_no_term, trainable
 from gradkeel.losses._failure import explain_failure, has_nonfinite, starting_point
-from gradkeel.losses._log import add_entry, copies, last_outputs
+from gradkeel.losses._log import add_entry, last_outputs, with_copies
 from gradkeel.losses._norms import norms_of, total_norm
 from gradkeel.losses._ranks import is_first_rank, on_any_rank, shared_report
 from gradkeel.losses._results import LogEntry, LossReport
@@ -73,6 +72,7 @@ class LossDebugger:
         check_count("max_logs", max_logs, 1)
         self._model, self._scaler, self._max_logs = model, scaler, max_logs
         self._keep_grads, self._stops, self._verbose = keep_grads, stop_on_nonfinite, verbose
+        self._wrappers: list[DistributedDataParallel] | None = None
         self.logs: list[LogEntry] = []
         self.last_report: LossReport | None = None
 
@@ -112,6 +112,9 @@ class LossDebugger:
 
         grads = [param.grad for param in start.parameters if param.grad is not None]
         norm = total_norm(norms_of(grads).tolist())
+        # The search is slow. A model that was wrapped since then fails on all ranks at once.
+        if self._wrappers is None or not (self._wrappers or math.isfinite(norm)):
+            self._wrappers = find_wrappers(self._model)
         peers, diagnosis = peers_of(self._model, self._wrappers), None
         if on_any_rank(not math.isfinite(norm), peers):
             is_scaled = bool(self._scaler and self._scaler.is_enabled())
@@ -131,10 +134,6 @@ class LossDebugger:
         self.logs.clear()
         self.last_report = None
 
-    @functools.cached_property
-    def _wrappers(self) -> list[DistributedDataParallel]:
-        return find_wrappers(self._model)
-
     def _check(
         self, terms: TermsFunction, step: int | None, epoch: int | None, peers: Peers | None
     ) -> LossReport:
@@ -149,7 +148,11 @@ class LossDebugger:
             total |= {name: add(total.get(name), grad) for name, grad in grads.items()}
         values = {name: term.value for name, term in diagnosis.report.terms.items()}
         norm = total_norm(norms_of(list(total.values())).tolist())
-        diagnosis = diagnosis._replace(report=shared_report(diagnosis.report, peers))
+        report = diagnosis.report
+        if not has_nonfinite(report):
+            overflow = fault_of_no_term(total, "Each term's is finite, but their sum overflows.")
+            report = dataclasses.replace(report, faults=overflow + report.faults)
+        diagnosis = diagnosis._replace(report=shared_report(report, peers))
         entry = LogEntry(self._number(step), epoch, values, norm)
         self._record(entry, diagnosis, total, outputs, peers)
         return diagnosis.report
@@ -169,11 +172,11 @@ class LossDebugger:
             self.last_report = diagnosis.report
             entry = dataclasses.replace(entry, report=diagnosis.report)
         if self._keep_grads:
-            entry = dataclasses.replace(
+            entry = with_copies(
                 entry,
-                grads=copies(grads),
-                term_grads=copies(diagnosis.term_grads) if diagnosis else None,
-                outputs=copies(outputs[0]) if outputs else None,
+                grads=grads,
+                term_grads=diagnosis.term_grads if diagnosis else None,
+                outputs=outputs[0] if outputs else None,
             )
         add_entry(self.logs, entry, self._max_logs)
         if self._verbose and entry.report and not entry.report.ok and is_first_rank(peers):

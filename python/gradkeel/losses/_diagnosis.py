@@ -24,7 +24,7 @@ from gradkeel.losses._faults import cut_fault, nonfinite_fault
 from gradkeel.losses._norms import cosine, norms_of, total_norm
 from gradkeel.losses._results import Fault, Kind, LossReport, TermHealth
 from gradkeel.losses._stacks import Stacks
-from gradkeel.losses._terms import Terms, TermsFunction, evaluate
+from gradkeel.losses._terms import TermsFunction, evaluate
 from gradkeel.losses._tracer import Tracer
 
 Gradients = dict[str, Tensor]
@@ -48,7 +48,7 @@ def is_finite_at(scale: float, model: nn.Module, terms: TermsFunction) -> bool:
         if (total := evaluate(terms).total()) is None:
             return True
         params = list(trainable(model).values())
-        reentrant = any(map(is_reentrant, nodes_behind(total)))
+        reentrant = any(map(is_reentrant, nodes_behind(total.grad_fn)))
         grads = gradients(total * scale, params, journal.leaves, reentrant)
     return math.isfinite(norms_of([grad for grad in grads if grad is not None]).max(initial=0))
 
@@ -57,7 +57,14 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
     return {name: param for name, param in named_tensors(model).items() if param.requires_grad}
 
 
-def kind_of(norms: list[float]) -> Kind:
+def fault_of_no_term(grads: Gradients, why: str) -> list[Fault]:
+    """Return a fault if any of these gradients is not finite."""
+    norms = zip(grads, norms_of(list(grads.values())).tolist(), strict=True)
+    bad = {name: norm for name, norm in norms if not math.isfinite(norm)}
+    return [Fault(None, _kind_of(list(bad.values())), tuple(bad), message=why)] if bad else []
+
+
+def _kind_of(norms: list[float]) -> Kind:
     return "nan" if any(map(math.isnan, norms)) else "inf"
 
 
@@ -88,23 +95,23 @@ class _Replay:
     def run(self, function: TermsFunction) -> Diagnosis:
         with intercepting(self._handle):
             terms = evaluate(function)
-        graphs = {
-            name: nodes_behind(term)
+        tracked = {
+            name: term
             for name, term in terms.present.items()
             if isinstance(term, Tensor) and term.requires_grad
         }
-        stacks = Stacks(graphs.values())
-        with stacks.separating():
-            grads = self._differentiate(terms, graphs)
-            if stacks.keep_unclaimed():
-                grads = self._differentiate(terms, graphs)
+        stacks = Stacks(tracked.values(), self._differentiate)
+        grads: dict[str, Gradients] = {name: {} for name in terms.present}
+        for name, term in tracked.items():
+            with stacks.separating(term):
+                grads[name] = self._differentiate(term)
 
         health = _health(terms.values(), grads)
         faults = []
         for name, term in terms.present.items():
             if grads[name]:
                 faults.append(self._nonfinite_fault(name, health[name], grads[name]))
-            elif not _trains_another_model(graphs.get(name, set())):
+            elif name not in tracked or not _trains_another_model(tracked[name]):
                 faults.append(cut_fault(name, *self._lineage.of(term)))
         unreached = tuple(x for x in self._params if all(x not in own for own in grads.values()))
         report = LossReport(
@@ -126,26 +133,22 @@ class _Replay:
             self._lineage.follow(call, site, result)
         return result
 
-    def _differentiate(self, terms: Terms, graphs: dict[str, set[Any]]) -> dict[str, Gradients]:
-        grads: dict[str, Gradients] = {name: {} for name in terms.present}
-        params = list(self._params.values())
-        for name, term in terms.present.items():
-            if isinstance(term, Tensor) and name in graphs and params:
-                reentrant = any(map(is_reentrant, graphs[name]))
-                for leaf in leaves_among(graphs[name]):
-                    self._journal.set_grad_aside(leaf)
-                with intercepting(self._handle):
-                    found = gradients(term, params, self._journal.leaves, reentrant)
-                pairs = zip(self._params, found, strict=True)
-                grads[name] = {key: grad for key, grad in pairs if grad is not None}
-        return grads
+    def _differentiate(self, term: Tensor) -> Gradients:
+        if not self._params:
+            return {}
+        nodes, params = nodes_behind(term.grad_fn), list(self._params.values())
+        for leaf in leaves_among(nodes):
+            self._journal.set_grad_aside(leaf)
+        with intercepting(self._handle):
+            found = gradients(term, params, self._journal.leaves, any(map(is_reentrant, nodes)))
+        return {name: x for name, x in zip(self._params, found, strict=True) if x is not None}
 
     def _nonfinite_fault(self, name: str, health: TermHealth, grads: Gradients) -> Fault | None:
         bad = {key: norm for key, norm in health.param_norms.items() if not math.isfinite(norm)}
         if not bad:
             return None
         blames = [blame for key in bad for blame in self._tracer.blames_in(grads[key])]
-        kind, batch_size = kind_of(list(bad.values())), self._tracer.batch.size
+        kind, batch_size = _kind_of(list(bad.values())), self._tracer.batch.told_size
         return nonfinite_fault(name, health.value, kind, list(bad), blames, batch_size)
 
     def _notes(self, health: dict[str, TermHealth], unreached: tuple[str, ...]) -> tuple[str, ...]:
@@ -163,8 +166,8 @@ class _Replay:
         return tuple(notes)
 
 
-def _trains_another_model(graph: set[Any]) -> bool:
-    return any(isinstance(leaf, nn.Parameter) for leaf in leaves_among(graph))
+def _trains_another_model(term: Tensor) -> bool:
+    return any(isinstance(x, nn.Parameter) for x in leaves_among(nodes_behind(term.grad_fn)))
 
 
 def _health(values: dict[str, float], grads: dict[str, Gradients]) -> dict[str, TermHealth]:

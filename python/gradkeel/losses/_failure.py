@@ -1,18 +1,26 @@
 """Replaying a backward pass that went wrong, in step with the other ranks."""
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradkeel._errors import warn
+from gradkeel._errors import some_of, warn
 from gradkeel._tracing.data_parallel import bypassing, peers_of
+from gradkeel._tracing.names import named_tensors
 from gradkeel._tracing.state import Snapshot
-from gradkeel.losses._diagnosis import Diagnosis, diagnose, is_finite_at, kind_of, trainable
-from gradkeel.losses._norms import norms_of
+from gradkeel.losses._diagnosis import (
+    Diagnosis,
+    diagnose,
+    fault_of_no_term,
+    is_finite_at,
+    trainable,
+)
 from gradkeel.losses._ranks import on_any_rank, shared_report
-from gradkeel.losses._results import Fault, LossReport
+from gradkeel.losses._results import LossReport
 from gradkeel.losses._terms import TermsFunction
 
 # Copied before each forward pass, which may spoil running statistics that its replay reads.
@@ -41,8 +49,10 @@ def explain_failure(
     """Return the diagnosis that all ranks share, or None for a scaler's ordinary overflow."""
     now, peers = starting_point(model), peers_of(model, wrappers)
     start.restore()
+    uncopied, notes = set(map(id, start.uncopied)), tuple[str, ...]()
+    large = {name: x for name, x in named_tensors(model, buffers=True).items() if id(x) in uncopied}
     try:
-        with bypassing(wrappers):
+        with bypassing(wrappers), _without_nans(large) as notes:
             if is_scaled and not on_any_rank(_is_bad_at_any_scale(model, terms), peers):
                 return None
             diagnosis, why_untold = diagnose(model, terms), _NOT_REPEATED
@@ -51,11 +61,13 @@ def explain_failure(
     finally:
         now.restore()
 
-    report = diagnosis.report
+    report = dataclasses.replace(diagnosis.report, notes=diagnosis.report.notes + notes)
     if not on_any_rank(has_nonfinite(report), peers):
         if on_any_rank(diagnosis.is_scaled, peers):
             return None
-        report = dataclasses.replace(report, faults=_untold(model, why_untold) + report.faults)
+        grads = {name: x.grad for name, x in trainable(model).items() if x.grad is not None}
+        faults = fault_of_no_term(grads, " ".join((why_untold, *notes))) + report.faults
+        report = dataclasses.replace(report, faults=faults)
     return diagnosis._replace(report=shared_report(report, peers))
 
 
@@ -75,8 +87,18 @@ def _failed(error: Exception) -> str:
     return f"The replay failed with {type(error).__name__}: {error}"
 
 
-def _untold(model: nn.Module, why: str) -> list[Fault]:
-    grads = {name: x.grad for name, x in trainable(model).items() if x.grad is not None}
-    norms = zip(grads, norms_of(list(grads.values())).tolist(), strict=True)
-    bad = {name: norm for name, norm in norms if not math.isfinite(norm)}
-    return [Fault(None, kind_of(list(bad.values())), tuple(bad), message=why)] if bad else []
+@contextlib.contextmanager
+def _without_nans(buffers: dict[str, Tensor]) -> Iterator[tuple[str, ...]]:
+    """Zero the NaNs in buffers that were too large to copy, and yield a note if there are any."""
+    floats = {name: x.data for name, x in buffers.items() if x.is_floating_point()}
+    masks = {name: mask for name, x in floats.items() if (mask := x.isnan()).any()}
+    try:
+        for name, mask in masks.items():
+            floats[name].masked_fill_(mask, 0)
+        note = (
+            f"The replay took the NaNs in {some_of(list(masks))} as 0: they may be from this step."
+        )
+        yield (note,) if masks else ()
+    finally:
+        for name, mask in masks.items():
+            floats[name].masked_fill_(mask, math.nan)

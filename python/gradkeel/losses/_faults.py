@@ -50,7 +50,7 @@ def nonfinite_fault(
         term,
         kind,
         tuple(params),
-        op=None if origin.phase == "input" else site.op,
+        op=None if origin.phase == "input" else site.op.removesuffix("_forward"),
         phase=origin.phase,
         rows=tuple(sorted(rows)) or None,
         message=" ".join(sentences),

@@ -51,7 +51,7 @@ _DISCARDED = (
 _BOUND = (
     "An infinite bound or mask meets a zero, and 0 x inf is NaN. Put a finite stand-in in its "
     "place with torch.where before this line, and the limit after it. gradkeel.likelihood_terms "
-    "does so for censoring and truncation."
+    "does so for censoring and truncation. If the infinity is not meant to be there, remove it."
 )
 _BAD_DATA = (
     "Drop or fill the bad values before anything is computed from them, as in "

@@ -11,11 +11,9 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.distributions import (
-    Distribution,
-    Transform,
-    transform_to,
-)
+from torch.distributions import Distribution, TransformedDistribution, transform_to
+
+from gradkeel._tracing.calls import reachable_tensors
 
 
 class Law:
@@ -30,11 +28,15 @@ class Law:
 
     def log_mass(self, low: Tensor, high: Tensor, rows: Tensor) -> Tensor:
         """Return log P(low < X <= high)."""
-        return (self._cdf(high, rows) - self._cdf(low, rows)).log()
+        with _unvalidated(self._dist):
+            return (self._cdf(wide(high), rows) - self._cdf(wide(low), rows)).log()
 
     def contains(self, x: Tensor) -> Tensor:
         support = self._support
         inside: Tensor = x.isfinite() & support.check(x) if support else x.isfinite()
+        if type(dist := self._dist) is TransformedDistribution:
+            base = functools.reduce(lambda y, step: step.inv(y), reversed(dist.transforms), x)
+            return inside & Law(dist.base_dist, self._like).contains(base)
         return inside
 
     def misses(self, low: Tensor, high: Tensor) -> Tensor:
@@ -93,7 +95,7 @@ class Law:
         return torch.where(sloped, cdf, limit)[rows]
 
     def _check_differentiable(self, cdf: Tensor) -> None:
-        learned = [tensor for tensor in parameters_of(self._dist) if tensor.requires_grad]
+        learned = [tensor for tensor in reachable_tensors(self._dist) if tensor.requires_grad]
         if not (learned and torch.is_grad_enabled()):
             return
         try:
@@ -107,16 +109,21 @@ class Law:
             ) from None
 
 
-def parameters_of(holder: object) -> Iterator[Tensor]:
-    """Yield the tensors of a distribution, and of the distributions and transforms in it."""
-    pending, seen = [holder], set()
-    while pending:
-        if id(item := pending.pop()) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, Tensor):
-            yield item
-        elif isinstance(item, Distribution | Transform):
-            pending += vars(item).values()
-        elif isinstance(item, list | tuple):
-            pending += item
+@contextlib.contextmanager
+def _unvalidated(dist: Distribution) -> Iterator[None]:
+    """A transformed distribution declares a wider support than the one inside it accepts."""
+    chain = [dist]
+    while isinstance(base := getattr(chain[-1], "base_dist", None), Distribution):
+        chain.append(base)
+    own = [each._validate_args for each in chain]
+    try:
+        for each in chain:
+            each._validate_args = False
+        yield
+    finally:
+        for each, validates in zip(chain, own, strict=True):
+            each._validate_args = validates
+
+
+def wide(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_mps else tensor.double()

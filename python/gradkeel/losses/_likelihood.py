@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from gradkeel._errors import some_of
+from gradkeel._tracing.calls import reachable_tensors
 from gradkeel.losses._closed_forms import law_of
-from gradkeel.losses._laws import Law, parameters_of
+from gradkeel.losses._laws import Law
 
 Bound = Tensor | float | None
 
@@ -36,7 +37,7 @@ def likelihood_terms(
     Args:
         dist: Univariate, with a batch shape that broadcasts to the shape of ``x``.
         x: The observations, with NaN for a censored row.
-        xmin: Like the other bounds, a number or one for each row. None, NaN and inf leave it open.
+        xmin: Like the other bounds, a number or one for each row. None, NaN and -inf leave it open.
         xmax: With ``xmin``, the interval that a censored row lies in. Other rows ignore both.
         tmin: The row would not be in the data if X were this or less.
         tmax: Nor if X were more than this.
@@ -49,7 +50,7 @@ def likelihood_terms(
         >>> likelihood_terms(dist, torch.tensor([0.5, torch.nan]), xmin=100.0)
         {'dens': tensor(0.1534), 'cens': tensor(100.), 'trunc': None}
     """
-    x = _observations(dist, x)
+    x = _observations(dist, x, (xmin, xmax, tmin, tmax))
     censored = x.isnan()
     is_unbounded = _bound("xmin", xmin, x).isnan() & _bound("xmax", xmax, x).isnan()
     _refuse(censored & is_unbounded, "x is NaN, but neither xmin nor xmax says where it lies")
@@ -69,7 +70,7 @@ def likelihood_terms(
     }
 
 
-def _observations(dist: Distribution, given: Any) -> Tensor:
+def _observations(dist: Distribution, given: Any, bounds: tuple[Bound, ...]) -> Tensor:
     """Return x on the distribution's device, in the type of the results."""
     if not isinstance(dist, Distribution):
         raise TypeError(f"dist must be a torch.distributions object; got {type(dist).__name__}")
@@ -78,9 +79,9 @@ def _observations(dist: Distribution, given: Any) -> Tensor:
             f"{type(dist).__name__} has events of shape {tuple(dist.event_shape)}, and only "
             "single numbers can be censored or truncated"
         )
-    params = list(parameters_of(dist))
+    params = reachable_tensors(dist)
     dtypes = [param.dtype for param in params if param.is_floating_point()]
-    dtypes += [given.dtype] if isinstance(given, Tensor) else []
+    dtypes += [data.dtype for data in (given, *bounds) if isinstance(data, Tensor)]
     dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
     device = next((param.device for param in params if not param.is_cpu), None)
     x = _as_tensor("x", given, dtype, device)
@@ -129,7 +130,7 @@ def _check_rows(
     (xmin, xmax), (tmin, tmax), censored = censoring, truncation, x.isnan()
     _refuse(x.isinf(), "x is infinite (a censored row has NaN)")
     _refuse(censored & (xmin > xmax), "xmin > xmax")
-    _refuse(censored & (xmin == xmax), "xmin = xmax (give an exact value as x)")
+    _refuse(censored & (xmin == xmax), "(xmin, xmax] is empty (an exact value goes in x)")
     _refuse(tmin >= tmax, "tmin >= tmax")
     _refuse((x <= tmin) | (x > tmax), "x is outside its truncation (tmin, tmax]")
     is_apart = (xmax <= tmin) | (xmin >= tmax)

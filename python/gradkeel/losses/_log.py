@@ -1,13 +1,15 @@
 """The debugger's bounded record of its calls."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from gradkeel._tracing.calls import map_tensors, tensors_in
+from gradkeel._tracing.calls import reachable_tensors
 from gradkeel.losses._results import LogEntry
 
 _MAX_KEPT_BYTES = 1 << 30
@@ -19,16 +21,34 @@ def add_entry(logs: list[LogEntry], entry: LogEntry, max_logs: int) -> None:
     del logs[:-max_logs]
     if entry.grads is None:
         return
-    size = _size(entry)
+    size = entry._bytes
     for index in reversed(range(len(logs) - 1)):
-        if (size := size + _size(logs[index])) > _MAX_KEPT_BYTES and logs[index].grads is not None:
+        if (size := size + logs[index]._bytes) > _MAX_KEPT_BYTES and logs[index]._bytes:
             logs[index] = dataclasses.replace(
-                logs[index], grads=None, term_grads=None, outputs=None
+                logs[index], grads=None, term_grads=None, outputs=None, _bytes=0
             )
 
 
-def copies(value: Any) -> Any:
-    return map_tensors(_copy, value)
+def with_copies(entry: LogEntry, **kept: Any) -> LogEntry:
+    with _CopyingToHost() as copier:
+        for field, value in kept.items():
+            try:
+                kept[field] = copy.deepcopy(value)
+            except TypeError:  # An output may hold what cannot be copied, such as a generator.
+                kept[field] = copy.deepcopy(reachable_tensors(value))
+    return dataclasses.replace(entry, **kept, _bytes=copier.bytes)
+
+
+class _CopyingToHost(TorchFunctionMode):
+    """Makes deepcopy, which can take any object apart, give detached tensors on the CPU."""
+
+    bytes = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.__deepcopy__:
+            return func(*args, **(kwargs or {}))
+        self.bytes += args[0].numel() * args[0].itemsize
+        return args[0].detach().to("cpu", copy=True)
 
 
 @contextlib.contextmanager
@@ -41,12 +61,3 @@ def last_outputs(model: nn.Module | None) -> Iterator[list[Any]]:
 
     with contextlib.nullcontext() if model is None else model.register_forward_hook(keep):
         yield found
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
-
-
-def _size(entry: LogEntry) -> int:
-    tensors = tensors_in([entry.grads, entry.term_grads, entry.outputs])
-    return sum(tensor.numel() * tensor.itemsize for tensor in tensors)

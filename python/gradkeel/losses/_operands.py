@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gradkeel._tracing.calls import Call, tensors_in
+from gradkeel._tracing.calls import Call
 from gradkeel.losses._blame import Blame, Part, floats_of, nonfinite
 
 _ORDINARY = 0.5
@@ -102,7 +102,7 @@ class Operands:
     def _run_with(self, kept: _Suspect | None) -> list[Tensor | None] | None:
         operator = self._call.operator
         # Others may have effects that copies of their arguments do not contain.
-        if operator.is_random or operator.namespace != "aten":
+        if self._call.is_random or operator.namespace != "aten":
             return None
         if any(tensor.layout != torch.strided for tensor in self._call.inputs):
             return None
@@ -119,12 +119,7 @@ class Operands:
 
         try:
             call = self._call.replacing(healed)
-            results = results_of(call, call.run())
+            results = call.results(call.run())
         except RuntimeError:  # A matrix may not factor with other values.
             return None
         return [None if (x := floats_of(result)) is None else nonfinite(x) for result in results]
-
-
-def results_of(call: Call, result: object) -> list[Tensor]:
-    """Return the tensors that a call gave or wrote, each once."""
-    return list({id(x): x for x in tensors_in(result) + call.written}.values())

@@ -170,6 +170,7 @@ class LogEntry(Result):
     grads: dict[str, Tensor] | None = dataclasses.field(default=None, repr=False)
     term_grads: dict[str, dict[str, Tensor]] | None = dataclasses.field(default=None, repr=False)
     outputs: Any = dataclasses.field(default=None, repr=False)
+    _bytes: int = dataclasses.field(default=0, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as plain Python values, without the tensors."""

@@ -1,54 +1,62 @@
-"""Keeping apart terms that were stacked into one tensor and then picked out of it.
+"""Keeping apart terms that are picked out of one vector, such as a stack of losses.
 
 Autograd sends each term's neighbours a gradient of zero, and 0 x inf would blame it for theirs.
+So a zero that another term makes non-zero is taken to mean "not mine", and yields zero.
 """
 
 import contextlib
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from gradkeel._tracing.gradients import nodes_behind, vector_picked_from
+
 _Grads = tuple[Tensor | None, ...]
 
 
 class Stacks:
-    """The stacks of scalars that several terms come from."""
-
-    def __init__(self, graphs: Iterable[set[Node]]) -> None:
-        joins = ("StackBackward0", "CatBackward0")
-        counts = Counter(node for graph in graphs for node in graph if node.name() in joins)
-        self._nodes = [node for node, count in counts.items() if count > 1]
-        self._fed: set[tuple[Node, int]] = set()
-        self._dropped: set[tuple[Node, int]] = set()
-        self._kept: set[tuple[Node, int]] = set()
+    def __init__(self, terms: Iterable[Tensor], differentiate: Callable[[Tensor], object]) -> None:
+        """Find the terms that share a vector, and see where their sum has a gradient."""
+        by_vector = defaultdict(list)
+        for term in terms:
+            if vector := vector_picked_from(term):
+                by_vector[vector].append(term)
+        self._claims: dict[int, dict[Node, list[Tensor | None]]] = {}
+        for vector, stacked in by_vector.items():
+            if len(stacked) > 1:
+                claims: dict[Node, list[Tensor | None]] = {}
+                with contextlib.ExitStack() as hooks:
+                    for node in nodes_behind(vector):
+                        hooks.enter_context(node.register_prehook(partial(_claim, claims, node)))
+                    differentiate(sum(stacked[1:], stacked[0]))
+                self._claims |= dict.fromkeys(map(id, stacked), claims)
 
     @contextlib.contextmanager
-    def separating(self) -> Iterator[None]:
-        """Within the block, a stacked scalar whose gradient is zero gets none."""
+    def separating(self, term: Tensor) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
-            for node in self._nodes:
-                hooks.enter_context(node.register_hook(partial(self._drop_zeros, node)))
+            for node, claimed in self._claims.get(id(term), {}).items():
+                hooks.enter_context(node.register_hook(partial(_disown, claimed)))
             yield
 
-    def keep_unclaimed(self) -> bool:
-        """Stop dropping the scalars that no term uses, and say if there are any.
 
-        Their zeros are part of the real backward pass, so what they do is a real fault.
-        """
-        self._kept = self._dropped - self._fed
-        return bool(self._kept)
+def _claim(claims: dict[Node, list[Tensor | None]], node: Node, grads: _Grads) -> None:
+    if node.next_functions and not any(grad is not None and grad.is_sparse for grad in grads):
+        claims[node] = [None if grad is None else grad != 0 for grad in grads]
 
-    def _drop_zeros(self, node: Node, grads: _Grads, _: _Grads) -> _Grads:
-        passed = list(grads)
-        for index, grad in enumerate(grads):
-            if grad is None or grad.numel() != 1 or (node, index) in self._kept:
-                continue
-            if grad.item() == 0:
-                self._dropped.add((node, index))
-                passed[index] = None
-            else:
-                self._fed.add((node, index))
-        return tuple(passed)
+
+def _disown(claimed: list[Tensor | None], results: _Grads, grads: _Grads) -> _Grads:
+    is_unused = not any(grad is not None and grad.any() for grad in grads)
+    if is_unused and any(mask is not None and mask.any() for mask in claimed):
+        return (None,) * len(results)
+    if len(grads) > 1 or grads[0] is None or claimed[0] is None:
+        return results
+    foreign = claimed[0] & (grads[0] == 0)
+    return tuple(
+        result.masked_fill(foreign & ~result.isfinite(), 0)
+        if result is not None and result.shape == foreign.shape and not result.is_sparse
+        else result
+        for result in results
+    )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gradkeel._tracing.calls import Call, tensors_in
@@ -24,7 +25,7 @@ from gradkeel.losses._blame import (
     nonfinite,
     spell,
 )
-from gradkeel.losses._operands import Operands, results_of
+from gradkeel.losses._operands import Operands
 
 
 @dataclass
@@ -61,7 +62,9 @@ class Tracer:
     def run(self, call: Call, site: Site, run: Callable[[Call], Any]) -> Any:
         operator = call.operator
         self._label_rows(self.batch.settle(site), site)
-        moves_values = not (operator.is_view or operator.changes_layout or operator.is_collective)
+        # A view of a sparse tensor may copy its values.
+        is_view = operator.is_view and call.inputs[0].layout == torch.strided
+        moves_values = not (is_view or operator.changes_layout or operator.is_collective)
         operands = self._operands(call, site) if call.written and moves_values else None
         sent = self._first_guilty(call.inputs, site) if operator.is_collective else None
         result = run(call)
@@ -83,7 +86,7 @@ class Tracer:
         elif moves_values:
             if operator.name == "to_copy" and self._weights.get(call.inputs[0]):
                 self._weights[result] = True
-            for index, tensor in enumerate(results_of(call, result)):
+            for index, tensor in enumerate(call.results(result)):
                 floats = floats_of(tensor)
                 if floats is not None and (mask := nonfinite(floats)) is not None:
                     operands = operands or self._operands(call, site)
@@ -99,7 +102,7 @@ class Tracer:
     def _label_rows(self, inputs: list[Tensor], site: Site) -> None:
         """Note the bad rows of a model's inputs, before its first layer can mix them."""
         for tensor in inputs:
-            floats, parts = floats_of(tensor), self._parts(tensor, site)
+            floats, parts = floats_of(tensor), self._parts(tensor, replace(site, op=""))
             if floats is not None and parts and len(tensor) == self.batch.size:
                 told = [(replace(x, rows=self.batch.rows_in(mask)), mask) for x, mask in parts]
                 self._ledger.write(floats, told)

@@ -1,0 +1,70 @@
+"""Standing in, for the length of a trace, for parts of torch that a dispatch mode cannot see."""
+
+import contextlib
+import importlib
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+
+@contextlib.contextmanager
+def noticing_host_reads(notice: Callable[[str, Tensor], None]) -> Iterator[None]:
+    """Tell ``notice`` of the reads of a tensor's values that call no operator.
+
+    A TorchFunctionMode would see them too, but it switches off the layers' fast paths.
+    """
+
+    def read_on_host(name: str, method: Callable[..., Any], tensor: Tensor, **kwargs: Any) -> Any:
+        values = method(tensor, **kwargs)
+        notice(name, tensor)
+        return values
+
+    with contextlib.ExitStack() as patches:
+        for name in ("tolist", "numpy"):
+            stand_in = partial(read_on_host, name, getattr(Tensor, name))
+            patches.enter_context(_replacing(Tensor, name, stand_in))
+        yield
+
+
+@contextlib.contextmanager
+def plain_control_flow() -> Iterator[None]:
+    """Run ``torch.cond`` and ``while_loop`` as Python, so that their bodies are traced."""
+    cond, loop = (
+        importlib.import_module(f"torch._higher_order_ops.{name}")
+        for name in ("cond", "while_loop")
+    )
+    with _replacing(cond, "cond_op", _branch), _replacing(loop, "while_loop_op", _loop):
+        yield
+
+
+def _branch(condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    return (if_true if condition else if_false)(*operands)
+
+
+def _loop(goes_on: Any, body: Any, carried: Any, fixed: Any) -> Any:
+    while goes_on(*carried, *fixed):
+        carried = body(*carried, *fixed)
+    return carried
+
+
+@contextlib.contextmanager
+def _replacing(owner: object, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Other threads, and whoever keeps a reference past the block, get the original."""
+    original, is_own = getattr(owner, name), name in vars(owner)
+    threads = {threading.get_ident()}
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        return (stand_in if threading.get_ident() in threads else original)(*args, **kwargs)
+
+    setattr(owner, name, choose)
+    try:
+        yield
+    finally:
+        threads.clear()
+        if is_own:
+            setattr(owner, name, original)
+        elif name in vars(owner):
+            delattr(owner, name)

@@ -11,7 +11,7 @@ CXX_SOURCES := $(NATIVE) $(shell find tests bench -name '*.cpp' -o -name '*.h' -
 # Without a GPU, the build in .venv has no use for the kernels. The tests compile their own.
 GRADKEEL_CUDA ?= $(if $(shell command -v nvidia-smi),AUTO,OFF)
 
-.PHONY: demo environment test bench convergence alerts lint format
+.PHONY: demo environment test bench convergence alerts graphs lint format
 
 demo: $(VENV)/.gradkeel
 	$(BIN)/gradkeel demo $(ARGS)
@@ -23,14 +23,17 @@ environment: $(VENV)/.gradkeel $(VENV)/.dev
 test: environment
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-bench: environment
+bench: $(VENV)/.bench
 	$(BIN)/pytest bench --benchmark-quiet $(ARGS)
 
-convergence: environment
+convergence: $(VENV)/.bench
 	$(BIN)/python bench/convergence.py $(ARGS)
 
-alerts: environment
+alerts: $(VENV)/.bench
 	$(BIN)/python -m bench.alerts
+
+graphs: $(VENV)/.bench
+	$(BIN)/python -m bench.graphs
 
 lint: environment
 	$(BIN)/ruff check .
@@ -51,6 +54,10 @@ $(VENV)/.build: requirements/build.txt
 
 $(VENV)/.dev: requirements/dev.txt $(VENV)/.build
 	$(PIP) -r requirements/dev.txt
+	touch $@
+
+$(VENV)/.bench: requirements/bench.txt $(VENV)/.gradkeel $(VENV)/.dev
+	$(PIP) -r requirements/bench.txt
 	touch $@
 
 $(VENV)/.gradkeel: pyproject.toml CMakeLists.txt cmake/cuda.cmake $(NATIVE) $(VENV)/.build

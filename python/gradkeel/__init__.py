@@ -3,6 +3,7 @@
 from importlib.metadata import version as _version
 
 from gradkeel._errors import GradkeelWarning, NonFiniteGradientError
+from gradkeel.graph import Graph, analyze_graph, capture_graph
 from gradkeel.losses import LossDebugger, likelihood_terms
 from gradkeel.monitor import Alert, GradientMonitor, NormTracker, RunLog
 from gradkeel.optim import BGEAdam
@@ -13,10 +14,13 @@ __all__ = [
     "BGEAdam",
     "GradientMonitor",
     "GradkeelWarning",
+    "Graph",
     "LossDebugger",
     "NonFiniteGradientError",
     "NormTracker",
     "RunLog",
+    "analyze_graph",
+    "capture_graph",
     "likelihood_terms",
     "tensor_stats",
 ]

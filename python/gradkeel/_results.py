@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,3 +64,15 @@ def text_table(rows: Sequence[Sequence[str]], left_aligned: int = 1) -> list[str
         "  ".join(pad(x, width) for pad, x, width in zip(pads, row, widths, strict=True)).rstrip()
         for row in cells
     ]
+
+
+def wrapped(text: str, label: str = "") -> list[str]:
+    """Return lines of a paragraph that hangs from a label. A path stays in one piece."""
+    return textwrap.wrap(
+        printable(text),
+        100,
+        initial_indent=label,
+        subsequent_indent=" " * len(label),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from gradkeel import BGEAdam, GradkeelWarning, LossDebugger, NonFiniteGradientError
 from gradkeel.losses import _log
@@ -22,6 +21,7 @@ from tests.losses.helpers import (
     rooted,
     with_suspect,
 )
+from tests.tracing.restless import Restless, everything
 
 
 def flat_gradient(model, term):
@@ -71,34 +71,6 @@ def test_a_report_prints_its_faults_and_a_table(capsys):
 def test_a_name_cannot_drive_the_terminal():
     model = Heads()
     assert "\x1b" not in str(check(model, lambda: {"\x1b[2J": rooted(model(torch.ones(6, 4))[1])}))
-
-
-class Restless(nn.Module):
-    """It changes whatever a forward pass can, and draws from every generator."""
-
-    def __init__(self):
-        super().__init__()
-        self.norm, self.drop = nn.BatchNorm1d(3), nn.Dropout()
-        self.table = nn.Embedding(6, 3, max_norm=0.1)
-        self.layer = nn.utils.spectral_norm(nn.Linear(3, 3))
-        self.register_buffer("total", torch.zeros(()))
-        self.register_buffer("large", torch.zeros(2 << 20))
-        self.register_buffer("grown", torch.zeros(0))
-        self.calls = 0
-
-    def forward(self, x):
-        self.total, self.calls = self.total + 1, self.calls + 1
-        self.large.data[5:9] += 1
-        self.grown.resize_(2).fill_(self.calls)
-        noise = random.random() + np.random.rand()
-        x = checkpoint(self.layer, x + self.table(torch.arange(6)), use_reentrant=True)
-        return self.drop(self.norm(x * noise))
-
-
-def everything(model, *others):
-    grads = [tensor.grad for tensor in (*model.parameters(), *others)]
-    random_state = torch.get_rng_state(), random.getstate()[1], np.random.get_state()[1]
-    return copy.deepcopy([model.state_dict(), model.calls, grads, random_state])
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -235,7 +207,7 @@ def test_tensors_that_the_terms_make_are_not_rolled_back():
 
 def test_a_sum_that_overflows_is_a_fault_of_no_term():
     model = nn.ParameterList([torch.zeros((), dtype=torch.float16)])
-    (fault,) = check(model, lambda: {name: model[0] * 4e4 for name in "ab"}).faults
+    (fault,) = check(model, lambda: dict.fromkeys("ab", model[0] * 40000.0)).faults
     assert (fault.term, fault.kind) == (None, "inf")
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from rich.console import Console
 
 from gradkeel import __version__
-from gradkeel.cli import _demo, _doctor, _report
+from gradkeel.cli import _demo, _doctor, _graph, _report
+from gradkeel.cli._loading import CommandError
 from gradkeel.cli._text import MAX_BYTES, UnusableText
 
 
@@ -25,9 +26,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0 if _doctor.run(console) else 1
         if args.command == "report":
             _report.run(console, args.run, args.html, args.csv, args.json)
+        elif args.command == "graph":
+            _graph.run(console, args)
         else:
             _demo.run(console, args.text, args.encoding, args.steps)
-    except (UnusableText, _report.ReportError) as error:
+    except (UnusableText, CommandError) as error:
         print(f"gradkeel {args.command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -60,6 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--html", type=Path, metavar="FILE", help="default: RUN/report.html")
     report.add_argument("--csv", type=Path, metavar="FILE", help="also export every step as CSV")
     report.add_argument("--json", type=Path, metavar="FILE", help="also export every step as JSON")
+
+    summary = "count a model's FLOPs and memory, and find what to optimize"
+    _graph.add_arguments(commands.add_parser("graph", help=summary, description=summary))
     return parser
 
 

@@ -4,14 +4,11 @@ from pathlib import Path
 
 from rich.console import Console
 
+from gradkeel.cli._loading import CommandError
 from gradkeel.monitor import RunLog
 from gradkeel.monitor._log_format import MAX_BYTES
 from gradkeel.monitor._overview import Overview
 from gradkeel.report._terminal import print_summary
-
-
-class ReportError(Exception):
-    """The log cannot be read, or a file cannot be written."""
 
 
 def run(
@@ -24,7 +21,7 @@ def run(
     html = html or folder / "report.html"
     own_files = {(folder / name).resolve() for name in MAX_BYTES}
     if clashes := [path for path in (html, csv, json) if path and path.resolve() in own_files]:
-        raise ReportError(f"{clashes[0]} is part of the log: choose another name")
+        raise CommandError(f"{clashes[0]} is part of the log: choose another name")
     try:
         log = RunLog(folder)
         overview = Overview.of(log)
@@ -40,4 +37,4 @@ def run(
                 write(path)
                 console.print(f"Wrote {path}", soft_wrap=True)
     except (ValueError, OSError) as error:
-        raise ReportError(error) from None
+        raise CommandError(error) from None

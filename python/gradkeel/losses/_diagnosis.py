@@ -102,9 +102,9 @@ class _Replay:
         }
         stacks = Stacks(tracked.values(), self._differentiate)
         grads: dict[str, Gradients] = {name: {} for name in terms.present}
-        for name, term in tracked.items():
-            with stacks.separating(term):
-                grads[name] = self._differentiate(term)
+        for name, scalar in tracked.items():
+            with stacks.separating(scalar):
+                grads[name] = self._differentiate(scalar)
 
         health = _health(terms.values(), grads)
         faults = []

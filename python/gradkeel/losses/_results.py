@@ -3,19 +3,17 @@
 import dataclasses
 import linecache
 import math
-import textwrap
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch import Tensor
 
 from gradkeel._errors import some_of
-from gradkeel._results import Result, printable, text_table
+from gradkeel._results import Result, text_table, wrapped
 
 Kind = Literal["nan", "inf", "no_grad"]
 
 _MAX_PRINTED_ROWS = 30
-_WIDTH = 100
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class Fault(Result):
         lines = [f"{subject} gives {harm[self.kind]}{rank}"]
         for label, text in details.items():
             if text:
-                lines += _wrapped(text, f"  {label:<8}")
+                lines += wrapped(text, f"  {label:<8}")
         return "\n".join(lines)
 
 
@@ -122,7 +120,7 @@ class LossReport(Result):
         remarks = [f"Absent terms: {some_of(self.absent)}"] if self.absent else []
         if self.unreached:
             remarks.append(f"No term reaches: {some_of(self.unreached, 10)}")
-        parts.append("\n".join(line for x in (*remarks, *self.notes) for line in _wrapped(x, "")))
+        parts.append("\n".join(line for x in (*remarks, *self.notes) for line in wrapped(x, "")))
         return "\n\n".join(filter(None, parts))
 
     def _term_table(self) -> list[str]:
@@ -182,14 +180,3 @@ def _verdict(norm: float | None) -> str:
     if norm is None:
         return "-"
     return "ok" if math.isfinite(norm) else "bad (NaN)" if math.isnan(norm) else "bad (inf)"
-
-
-def _wrapped(text: str, label: str) -> list[str]:
-    return textwrap.wrap(
-        printable(text),
-        _WIDTH,
-        initial_indent=label,
-        subsequent_indent=" " * len(label),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )

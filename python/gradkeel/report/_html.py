@@ -4,26 +4,17 @@ import base64
 from collections import Counter
 from typing import Any
 
-import jinja2
 import numpy as np
-from markupsafe import Markup
 from numpy.typing import NDArray
-from plotly.offline import get_plotlyjs
 
-from gradkeel._files import PathLike, replacing
+from gradkeel._files import PathLike
 from gradkeel.monitor._log_format import FIELDS
 from gradkeel.monitor._overview import DRAWN_FIELDS, Overview
 from gradkeel.monitor._results import HEALTHS, Alert
+from gradkeel.report._page import write_page
 from gradkeel.report._verdict import events, judge
 
 _MAX_LISTED_ALERTS = 400
-
-_templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("gradkeel.report", "templates"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-)
 
 
 def write_html(run: Overview, path: PathLike) -> None:
@@ -32,7 +23,9 @@ def write_html(run: Overview, path: PathLike) -> None:
     places = {name: index for index, name in enumerate(run.names)}
     half = _MAX_LISTED_ALERTS // 2
     listed = alerts if len(alerts) <= 2 * half else alerts[:half] + alerts[-half:]
-    page = _templates.get_template("run.html").render(
+    write_page(
+        "run.html",
+        path,
         verdict=verdict,
         notes=run.notes,
         alerts=listed,
@@ -41,10 +34,7 @@ def write_html(run: Overview, path: PathLike) -> None:
         layers=_layer_rows(run, alerts),
         data=_chart_data(run, alerts, places) if run.step_count else None,
         first_layer=places[verdict.first.layer] if verdict.first else 0,
-        plotly=Markup(get_plotlyjs()),
     )
-    with replacing(path) as file:
-        file.write(page)
 
 
 def _layer_rows(run: Overview, alerts: list[Alert]) -> list[dict[str, Any]]:

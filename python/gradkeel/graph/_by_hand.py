@@ -1,0 +1,95 @@
+"""Working out for a handmade graph what a capture would have recorded."""
+
+from typing import Any
+
+from gradkeel.graph._nodes import PRODUCT_TYPES, TYPES, NodeId, Value, item_size, size_of
+from gradkeel.graph._op_types import type_of
+from gradkeel.graph._other_flops import FOR_EACH_INPUT
+
+Fields = dict[str, Any]
+_SOURCES = ("input", "parameter", "constant")
+
+
+def name_type(node: Fields) -> None:
+    """Settle a node's type, which may have been given as an operator."""
+    given = node["type"].strip().lower().replace(" ", "_")
+    node.setdefault("op", given if given in TYPES else node["type"])
+    node["type"] = given if given in TYPES else type_of(given)
+
+
+def complete(nodes: list[Fields], places: dict[NodeId, int]) -> list[Value]:
+    """Fill in what follows from the shapes, and return one value for each of the ordered nodes."""
+    last_uses = {places[need]: x["position"] for x in nodes for need in x["dependencies"]}
+    expressions: dict[object, int] = {}
+    values = []
+    for position, node in enumerate(nodes):
+        reads = tuple(places[need] for need in node["dependencies"])
+        node["reads"], node["writes"] = reads, (position,)
+        _derive_costs(node, [nodes[index] for index in reads])
+        node.setdefault("traits", _traits(node))
+        # Two nodes that are only known as "arithmetic" may well differ.
+        if (
+            reads
+            and node["type"] != "custom"
+            and (node["op"] not in TYPES or node["op"] == "matmul")
+        ):
+            key = node["op"], reads, node.get("shape"), node.get("dtype")
+            node.setdefault("expression", expressions.setdefault(key, position))
+
+        is_resident = node["op"] in _SOURCES and not reads
+        death = None if is_resident else last_uses.get(position)
+        traits = ("constant",) if node["op"] == "constant" else ()
+        values.append(
+            Value(
+                str(node["id"]),
+                node["op"].replace("constant", "external") if is_resident else "activation",
+                **{key: node[key] for key in ("bytes", "shape", "dtype", "module") if key in node},
+                birth=None if is_resident else position,
+                death=death,
+                traits=traits if position in last_uses else ("output",),
+            )
+        )
+    return values
+
+
+def _traits(node: Fields) -> tuple[str, ...]:
+    op = node["op"].lower()
+    if not node["dependencies"]:
+        return ("source",)
+    if "dropout" in op or "rand" in op:
+        return ("random",)
+    is_elementwise = node["type"] in ("arithmetic", "activation") and "softmax" not in op
+    return ("pointwise",) if is_elementwise else ()
+
+
+def _derive_costs(node: Fields, inputs: list[Fields]) -> None:
+    size = size_of(node.get("shape"))
+    if size is not None:
+        node.setdefault("bytes", size * item_size(node.setdefault("dtype", "float32")))
+        if node["op"] == "parameter":
+            node.setdefault("parameters", size)
+    if all("shape" in each for each in inputs):
+        node.setdefault("input_shapes", tuple(each["shape"] for each in inputs))
+    if inputs and all("bytes" in each for each in (node, *inputs)):
+        node.setdefault("traffic", sum(each["bytes"] for each in (node, *inputs)))
+    if "flops" not in node and (flops := _flops(node, size)) is not None:
+        node["flops"] = flops
+    if "flops" in node:
+        node.setdefault("matmul_flops", node["flops"] if node["type"] in PRODUCT_TYPES else 0)
+
+
+def _flops(node: Fields, size: int | None) -> int | None:
+    kind, first = node["type"], next(iter(node.get("input_shapes", ())), None)
+    if "matmul_flops" in node:
+        return int(node["matmul_flops"])
+    if kind in ("shape", "embedding", "control_flow"):
+        return 0
+    if kind == "reduction":
+        return size_of(first)
+    if size is None:
+        return None
+    if kind == "matmul" and node["op"].lower() in ("matmul", "mm", "bmm", "linear", "mv", "dot"):
+        return 2 * size * first[-1] if first and first[-1] is not None else None
+    if kind in ("arithmetic", "activation"):
+        return size * FOR_EACH_INPUT.get(node["op"].lower(), 1)
+    return None

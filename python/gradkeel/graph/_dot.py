@@ -1,0 +1,163 @@
+"""A graph as Graphviz's DOT."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import graphviz
+
+from gradkeel._errors import check_count
+from gradkeel._results import printable
+from gradkeel.graph._graph import Graph
+from gradkeel.graph._nodes import Node, enclosing
+from gradkeel.graph._paths import finishes, longest_path, weights_of
+from gradkeel.graph._sums import by_key, known_sum
+from gradkeel.graph._units import in_flops, in_seconds
+
+COLOURS = {
+    "arithmetic": "#fff2b3",
+    "matmul": "#a6cee3",
+    "activation": "#b2df8a",
+    "normalization": "#fdbf6f",
+    "convolution": "#8dd3c7",
+    "pooling": "#ccebc5",
+    "shape": "#eeeeee",
+    "reduction": "#fccde5",
+    "attention": "#cab2d6",
+    "embedding": "#e5d8bd",
+    "loss": "#fb9a99",
+    "control_flow": "#bdbdbd",
+    "custom": "#ffffff",
+}
+_CRITICAL = {"color": "#d7191c", "penwidth": "2.5"}
+_READABLE_BOXES = 90
+_MAX_LABEL = 200
+
+
+class _Box(NamedTuple):
+    """A closed module in one phase, or else one node."""
+
+    phase: str
+    module: str | None
+    position: int | None
+
+
+def to_dot(graph: Graph, depth: int | str | None, expand: list[str]) -> str:
+    paths = {x: enclosing(x) for x in {node.module for node in graph}}
+    if unknown := set(expand) - {outer for own in paths.values() for outer in own}:
+        raise ValueError(f"no node is in the module {min(unknown)!r}")
+    if depth == "auto":
+        depth = _readable_depth(graph, paths)
+    elif depth is not None:
+        check_count("depth", depth, 0)
+    assert not isinstance(depth, str)
+    boxes = _boxes(graph, paths, depth, expand)
+    members = defaultdict(list)
+    for position, box in boxes.items():
+        members[box].append(graph.nodes[position])
+    names = {box: f"n{index}" for index, box in enumerate(members)}
+    path = longest_path(graph, finishes(graph, weights_of(graph)[1]))
+    critical = [boxes[position] for position in path if position in boxes]
+
+    dot = graphviz.Digraph(
+        graph_attr={"fontname": "Helvetica", "fontsize": "10", "ranksep": "0.25", "labeljust": "l"},
+        node_attr={"fontname": "Helvetica", "fontsize": "10", "shape": "box", "height": "0.3"},
+        edge_attr={"arrowsize": "0.6", "color": "#555555"},
+    )
+    _add_boxes(dot, graph, members, names, set(critical))
+    needs = graph._computing_edges[0] if depth is not None else dict(enumerate(graph._needs))
+    critical_edges = set(itertools.pairwise(critical))
+    edges = dict.fromkeys((boxes[x], boxes[user]) for user, own in needs.items() for x in own)
+    for tail, head in edges:
+        if (tail, head) in critical_edges and tail != head:
+            dot.edge(names[tail], names[head], **_CRITICAL)
+        elif tail.phase == head.phase and tail != head:
+            dot.edge(names[tail], names[head])
+        elif tail != head:  # What autograd saved should not pull the two passes together.
+            dot.edge(names[tail], names[head], style="dashed", color="#bbbbbb", constraint="false")
+    return str(dot.source)
+
+
+def _boxes(
+    graph: Graph, paths: dict[str | None, list[str]], depth: int | None, expand: Iterable[str]
+) -> dict[int, _Box]:
+    """Return the box of each node that is drawn: with modules closed, views are not."""
+    if depth is None:
+        return {node.position: _Box(node.phase, node.module, node.position) for node in graph}
+    opened = {outer for path in expand for outer in enclosing(path)}
+    closed = {
+        module: next((outer for outer in own[depth:] if outer not in opened), None)
+        for module, own in paths.items()
+    }
+    return {
+        node.position: _Box(node.phase, node.module, node.position)
+        if closed[node.module] is None
+        else _Box(node.phase, closed[node.module], None)
+        for node in graph
+        if "view" not in node.traits
+    }
+
+
+def _readable_depth(graph: Graph, paths: dict[str | None, list[str]]) -> int | None:
+    if len(graph) <= _READABLE_BOXES:
+        return None
+    for depth in range(max(map(len, paths.values())), 1, -1):
+        if len(set(_boxes(graph, paths, depth, ()).values())) <= _READABLE_BOXES:
+            return depth
+    return 1
+
+
+def _add_boxes(
+    dot: graphviz.Digraph,
+    graph: Graph,
+    members: dict[_Box, list[Node]],
+    names: dict[_Box, str],
+    critical: set[_Box],
+) -> None:
+    types = {module.path: module.type for module in graph.modules}
+    clusters: dict[tuple[str, str], graphviz.Digraph] = {}
+    for box, nodes in members.items():
+        around = enclosing(box.module)[1 : None if box.position is not None else -1]
+        for path in around:
+            if (box.phase, path) not in clusters:
+                label = _text(path + " (backward)" * (box.phase == "backward"))
+                style = {"label": label, "style": "rounded", "color": "#999999"}
+                clusters[box.phase, path] = graphviz.Digraph(
+                    f"cluster_{len(clusters)}", graph_attr=style
+                )
+        (clusters[box.phase, around[-1]] if around else dot).node(
+            names[box],
+            _label(box, nodes, types),
+            fillcolor=COLOURS[_main_type(nodes)],
+            style="filled" + ",rounded" * (box.position is not None),
+            **(_CRITICAL if box in critical else {}),
+        )
+    # A subgraph is copied into its parent, so the inner ones must be whole first.
+    for (phase, path), cluster in sorted(clusters.items(), key=lambda x: -len(enclosing(x[0][1]))):
+        clusters.get((phase, path.rpartition(".")[0]), dot).subgraph(cluster)
+
+
+def _main_type(nodes: list[Node]) -> str:
+    return next(iter(by_key((node.type, node.flops or 0) for node in nodes)))
+
+
+def _label(box: _Box, nodes: list[Node], types: dict[str, str]) -> str:
+    flops, seconds = known_sum(x.flops for x in nodes), known_sum(x.time for x in nodes)
+    costs = [f"{in_flops(flops)}FLOPs" if flops else "", in_seconds(seconds) if seconds else ""]
+    if box.position is None:
+        title = f"{box.module or '(model)'} {types.get(box.module or '', '')}".strip()
+        details = [f"{len(nodes):,} nodes" if len(nodes) > 1 else nodes[0].op, *costs]
+    else:
+        (node,) = nodes
+        title = str(node.id) if str(node.id).startswith(node.op) else f"{node.id}: {node.op}"
+        details = ["x".join(str(size or "?") for size in node.shape or ()), *costs]
+    details.insert(0, "backward" * (box.phase == "backward"))
+    return _text(title, ", ".join(filter(None, details)))
+
+
+def _text(*lines: str) -> str:
+    """Graphviz reads backslashes, angle brackets and entities in a label."""
+    escaped = (graphviz.escape(printable(x)[:_MAX_LABEL].replace("&", "&amp;")) for x in lines if x)
+    text: str = graphviz.nohtml("\\n".join(escaped))
+    return text

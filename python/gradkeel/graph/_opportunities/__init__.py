@@ -1,0 +1,28 @@
+"""What could be made faster or smaller. Each finder reads the graph and nothing else."""
+
+from gradkeel.graph._config import AnalysisConfig
+from gradkeel.graph._graph import Graph
+from gradkeel.graph._opportunities import checkpoints, fusion, sizes, waste
+from gradkeel.graph._opportunities.findings import Finding, Saving, conclude
+from gradkeel.graph._opportunities.forward import Forward
+
+__all__ = ["Finding", "Saving", "find_opportunities"]
+
+
+def find_opportunities(graph: Graph, config: AnalysisConfig) -> tuple[Finding, ...]:
+    forward = Forward(graph)
+    matches = [
+        *fusion.products_with_sums(forward),
+        *fusion.elementwise_chains(forward),
+        *fusion.convolutions_with_norms(forward),
+        *fusion.handwritten_attention(forward),
+        *waste.repeats(forward),
+        *waste.dead_results(forward),
+        *waste.constants(forward),
+        *waste.copies(forward),
+        *waste.host_reads(forward),
+        *sizes.large_tensors(graph, config.size_threshold),
+        *sizes.wide_products(graph),
+        *checkpoints.blocks(graph),
+    ]
+    return conclude(graph, matches)

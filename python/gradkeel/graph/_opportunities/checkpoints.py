@@ -1,0 +1,109 @@
+"""The blocks whose activations, recomputed in place of being kept, would lower the peak most."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gradkeel._errors import some_of
+from gradkeel.graph._graph import Graph
+from gradkeel.graph._memory import timeline_of
+from gradkeel.graph._nodes import Value, enclosing
+from gradkeel.graph._opportunities.findings import Match, Saving
+from gradkeel.graph._units import in_flops
+
+# Recomputing is not worth a smaller share of the peak.
+_LEAST_SHARE = 0.05
+
+
+class _Plan(NamedTuple):
+    inner: dict[int, list[Value]]  # By block.
+    starts: dict[int, int]  # Where the backward pass of each begins.
+    modules: list[str]
+    segment: int  # How many modules make one block.
+
+
+def blocks(graph: Graph) -> Iterator[Match]:
+    firsts = {x.module: x.position for x in reversed(graph.nodes) if x.phase == "backward"}
+    backward_starts = {
+        outer: firsts[path]
+        for path in sorted(firsts, key=lambda x: -firsts[x])
+        for outer in enclosing(path)
+    }
+    if not backward_starts:
+        return
+    timeline = timeline_of(graph.values, len(graph))
+    saved = defaultdict(list)  # Under each parent: a value, and the children that touch it.
+    for value, readers in zip(graph.values, graph._readers, strict=True):
+        if "saved" in value.traits and value.bytes and value.birth is not None:
+            nodes = (graph.nodes[index] for index in (value.birth, *readers))
+            paths = [
+                enclosing(x) for x in {node.module for node in nodes if node.phase == "forward"}
+            ]
+            for depth, parent in enumerate(enclosing(value.module)[:-1]):
+                if all(len(path) > depth + 1 and path[depth] == parent for path in paths):
+                    saved[parent].append((value, {path[depth + 1] for path in paths}))
+
+    children = defaultdict(list)
+    for module in graph.modules:
+        if module.path:
+            children[module.path.rpartition(".")[0]].append(module.path)
+    types = {module.path: module.type for module in graph.modules}
+    plans = []
+    for parent, values in saved.items():
+        own = children[parent]
+        lengths = {1, math.isqrt(len(own))} if types.get(parent) == "Sequential" else {1}
+        for length in sorted(filter(None, lengths)):
+            block_of = {path: index // length for index, path in enumerate(own)}
+            inner = _inner_values(values, block_of)
+            chosen = [path for path in own if block_of[path] in inner]
+            starts: dict[int, int] = {}
+            for path in chosen:
+                start = backward_starts.get(path, len(graph))
+                starts[block_of[path]] = min(start, starts.get(block_of[path], start))
+            plans.append(_Plan(inner, starts, chosen, length))
+
+    # Following a plan through costs a pass over the graph, so only the likeliest few are.
+    plans.sort(key=lambda plan: -sum(x.bytes or 0 for own in plan.inner.values() for x in own))
+    peaks = [_peak_with(plan, timeline) for plan in plans[:8]]
+    if peaks and (saving := max(timeline) - min(peaks)) > _LEAST_SHARE * max(timeline):
+        yield _match(graph, saving, plans[peaks.index(min(peaks))])
+
+
+def _inner_values(
+    values: list[tuple[Value, set[str]]], block_of: dict[str, int]
+) -> dict[int, list[Value]]:
+    """A block's input stays in memory. What only the block touches does not."""
+    inner = defaultdict(list)
+    for value, touching in values:
+        found = {block_of.get(path) for path in touching}
+        if len(found) == 1 and (block := found.pop()) is not None:
+            inner[block].append(value)
+    return inner
+
+
+def _peak_with(plan: _Plan, timeline: list[int]) -> int:
+    """Each block's values go at its end, and come back when its backward pass begins."""
+    changes: Counter[int] = Counter()
+    for block, values in plan.inner.items():
+        end = max(value.birth or 0 for value in values) + 1
+        start = min(plan.starts[block], *(value.death or 0 for value in values))
+        if end < start:
+            size = sum(value.bytes or 0 for value in values)
+            changes[end] -= size
+            changes[start] += size
+    peak = change = 0
+    for position, alive in enumerate(timeline):
+        change += changes.get(position, 0)
+        peak = max(peak, alive + change)
+    return peak
+
+
+def _match(graph: Graph, saving: int, plan: _Plan) -> Match:
+    inside = set(plan.modules)
+    modules = {x for x in {node.module for node in graph} if not inside.isdisjoint(enclosing(x))}
+    nodes = [node for node in graph if node.phase == "forward" and node.module in modules]
+    what = some_of(plan.modules, 3) + f", in segments of {plan.segment}," * (plan.segment > 1)
+    cost = in_flops(sum(node.flops or 0 for node in nodes))
+    message = f"{what} keep activations that would take {cost}FLOPs to recompute"
+    return Match("checkpoint", message, nodes, Saving(memory=saving))

@@ -1,0 +1,159 @@
+"""From single matches to findings, with their advice and their priority."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple
+
+from gradkeel._results import Result
+from gradkeel.graph._graph import Graph
+from gradkeel.graph._memory import timeline_of
+from gradkeel.graph._nodes import Node, NodeId
+from gradkeel.graph._sums import known_sum
+from gradkeel.graph._units import in_bytes, in_flops, in_seconds
+
+# The difficulty and the advice, for each kind.
+_KINDS = {
+    "fuse_matmul_add": (
+        "easy",
+        "Use torch.addmm, baddbmm or F.linear, which add as they multiply.",
+    ),
+    "fuse_elementwise": ("easy", "Use torch.compile or a fused function, to read memory once."),
+    "fuse_conv_batch_norm": (
+        "easy",
+        "Fold the norm into the weights, with torch.nn.utils.fuse_conv_bn_eval.",
+    ),
+    "handwritten_attention": (
+        "medium",
+        "Use F.scaled_dot_product_attention, or need_weights=False in MultiheadAttention.",
+    ),
+    "repeated_subexpression": ("easy", "Compute it once, and reuse the result."),
+    "dead_result": ("easy", "Remove it, or compute it only when it is wanted."),
+    "recomputed_constant": (
+        "easy",
+        "Compute it once for each input shape, and keep it in a buffer.",
+    ),
+    "needless_copy": ("easy", "Use the tensor itself."),
+    "needless_cast": ("easy", "Stay in one type, unless the rounding is intended."),
+    "host_read_in_loop": (
+        "medium",
+        "Keep the values in a tensor, and read them after the loop: each read waits for a GPU.",
+    ),
+    "large_tensor": ("hard", "Compute it in chunks."),
+    "lower_precision": ("medium", "Try torch.autocast with bfloat16, and check the accuracy."),
+    "checkpoint": ("medium", "Wrap them in torch.utils.checkpoint.checkpoint."),
+}
+
+
+@dataclass(frozen=True)
+class Saving(Result):
+    """What a change would take off the pass. None where that cannot be derived.
+
+    Attributes:
+        flops: Those of the nodes that would go.
+        traffic: Bytes that would not be read or written.
+        memory: Bytes that would not be needed at one time.
+        time: The measured seconds of the nodes that would go.
+    """
+
+    flops: int | None = None
+    traffic: int | None = None
+    memory: int | None = None
+    time: float | None = None
+
+    def __str__(self) -> str:
+        parts = (
+            self.time and in_seconds(self.time),
+            self.flops and f"{in_flops(self.flops)}FLOPs",
+            self.traffic and f"{in_bytes(self.traffic)} of traffic",
+            self.memory and f"{in_bytes(self.memory)} of memory",
+        )
+        return ", ".join(str(part) for part in parts if part) or "an unknown amount"
+
+
+@dataclass(frozen=True)
+class Finding(Result):
+    """One opportunity, at every place where the same line has it.
+
+    Attributes:
+        kind: Such as ``"dead_result"``. docs/graph.md lists them.
+        message: What was found.
+        advice: What to do.
+        nodes: All that it concerns.
+        count: At how many places.
+        file: With ``line``, the source of the first.
+        line: The number of that line.
+        module: The first one's.
+        saving: Of them all. Findings may overlap, so their savings do not add up.
+        share: The largest share of the pass's time, FLOPs, traffic or peak memory that it saves.
+        priority: ``"high"`` from a share of 10%, ``"medium"`` from 1%, or else ``"low"``.
+        difficulty: ``"easy"``, ``"medium"`` or ``"hard"``.
+    """
+
+    kind: str
+    message: str
+    advice: str
+    nodes: tuple[NodeId, ...] = field(repr=False)
+    count: int
+    file: str | None
+    line: int | None
+    module: str | None
+    saving: Saving
+    share: float | None
+    priority: str
+    difficulty: str
+
+    @property
+    def place(self) -> str:
+        where = f"{self.file}:{self.line}" if self.file else self.module or f"node {self.nodes[0]}"
+        return where + (f", {self.count:,} times" if self.count > 1 else "")
+
+    def __str__(self) -> str:
+        return f"{self.message} ({self.place}). {self.advice} It saves {self.saving}."
+
+
+class Match(NamedTuple):
+    """One place. Its first node gives the source line."""
+
+    kind: str
+    message: str
+    nodes: Sequence[Node]
+    saving: Saving
+
+
+def removing(nodes: Sequence[Node]) -> Saving:
+    return Saving(
+        flops=known_sum(node.flops for node in nodes),
+        traffic=known_sum(node.traffic for node in nodes),
+        time=known_sum(node.time for node in nodes),
+    )
+
+
+def conclude(graph: Graph, matches: Iterable[Match]) -> tuple[Finding, ...]:
+    groups = defaultdict(list)
+    for match in matches:
+        groups[match.kind, match.message, match.nodes[0].file, match.nodes[0].line].append(match)
+    whole = removing(graph.nodes)
+    peak = max(timeline_of(graph.values, len(graph)), default=0)
+    totals = vars(whole) | {"memory": peak}
+
+    findings = []
+    for (kind, message, file, line), group in groups.items():
+        figures = {
+            own.name: known_sum(getattr(match.saving, own.name) for match in group)
+            for own in fields(Saving)
+        }
+        # The places may never be alive together.
+        figures["memory"] = figures["memory"] and max(x.saving.memory or 0 for x in group)
+        shares = [x / totals[name] for name, x in figures.items() if x is not None and totals[name]]
+        share = max(shares, default=None)
+        priority = "high" if (share or 0) >= 0.1 else "medium" if (share or 0) >= 0.01 else "low"
+        difficulty, advice = _KINDS[kind]
+        nodes = tuple(dict.fromkeys(node.id for match in group for node in match.nodes))
+        place = len(group), file, line, group[0].nodes[0].module
+        findings.append(
+            Finding(
+                kind, message, advice, nodes, *place, Saving(**figures), share, priority, difficulty
+            )
+        )
+    return tuple(sorted(findings, key=lambda finding: -(finding.share or 0)))

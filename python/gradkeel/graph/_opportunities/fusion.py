@@ -1,0 +1,109 @@
+"""Operations that one kernel could do, without writing what passes between them."""
+
+from collections.abc import Iterable, Iterator
+
+from gradkeel._errors import some_of
+from gradkeel.graph._nodes import Node, result_bytes, size_of
+from gradkeel.graph._opportunities.findings import Match, Saving, removing
+from gradkeel.graph._opportunities.forward import Forward
+from gradkeel.graph._sums import known_sum
+
+_PLAIN_PRODUCTS = ("mm", "bmm", "mv", "matmul")
+# Scaling, masking, casting and dropout lie between the products of attention, and not much more.
+_MAX_STEPS_IN_ATTENTION = 10
+
+
+def _round_trips(nodes: Iterable[Node]) -> int | None:
+    size = known_sum(map(result_bytes, nodes))
+    return size and 2 * size
+
+
+def _is_in_one_layer(nodes: list[Node]) -> bool:
+    return all("in_layer" in node.traits and node.module == nodes[0].module for node in nodes)
+
+
+def products_with_sums(forward: Forward) -> Iterator[Match]:
+    for node in forward.nodes:
+        user = forward.only_user(node) if node.op in _PLAIN_PRODUCTS else None
+        is_whole = user and size_of(user.shape) == size_of(node.shape)
+        if user and user.op == "add" and is_whole and not _is_in_one_layer([node, user]):
+            saving = Saving(traffic=_round_trips([node]), time=user.time)
+            yield Match("fuse_matmul_add", f"{node.op} is followed by an add", (node, user), saving)
+
+
+def elementwise_chains(forward: Forward) -> Iterator[Match]:
+    ends: dict[int, int] = {}
+    chains: dict[int, list[Node]] = {}
+    for node in reversed(forward.nodes):
+        if "pointwise" in node.traits:
+            user = forward.only_user(node)
+            # A result that is then broadcast would be computed many times over.
+            is_fused = user and user.position in ends and size_of(user.shape) == size_of(node.shape)
+            ends[node.position] = ends[user.position] if user and is_fused else node.position
+            chains.setdefault(ends[node.position], []).append(node)
+    for chain in reversed(chains.values()):
+        if len(chain) > 1 and size_of(chain[0].shape) != 1 and not _is_in_one_layer(chain):
+            ops = some_of([node.op for node in reversed(chain)], 8)
+            saving = Saving(traffic=_round_trips(chain[1:]))
+            yield Match("fuse_elementwise", f"An elementwise chain: {ops}", chain[::-1], saving)
+
+
+def convolutions_with_norms(forward: Forward) -> Iterator[Match]:
+    for node in forward.nodes:
+        user = forward.only_user(node) if node.type == "convolution" else None
+        if (
+            user
+            and "batchnorm" in user.op.lower().replace("_", "")
+            and "training" not in user.traits
+        ):
+            message = "A convolution is followed by a batch norm with fixed statistics"
+            yield Match("fuse_conv_batch_norm", message, (node, user), removing([user]))
+
+
+def handwritten_attention(forward: Forward) -> Iterator[Match]:
+    # What scaled_dot_product_attention falls back on has a softmax of another name.
+    for softmax in (node for node in forward.nodes if node.op == "softmax"):
+        before, after = _scores_behind(forward, softmax), _weighting_after(forward, softmax)
+        if before and after:
+            scores = [*before, softmax, *after[:-1]]
+            saving = Saving(traffic=_round_trips(scores), memory=result_bytes(softmax))
+            message = "Attention is written out as a product, a softmax and a product"
+            yield Match("handwritten_attention", message, (*scores, after[-1]), saving)
+
+
+def _is_product_of_activations(forward: Forward, node: Node) -> bool:
+    kinds = [value.kind for value in forward.operands(node)]
+    return node.type == "matmul" and "parameter" not in kinds and not node.parameters
+
+
+def _is_in_between(node: Node) -> bool:
+    return "pointwise" in node.traits or node.type == "shape" or "dropout" in node.op
+
+
+def _scores_behind(forward: Forward, softmax: Node) -> list[Node] | None:
+    paths, seen = [[softmax]], set()
+    for path in paths:
+        for need in forward.needs(path[0]):
+            if need.position in seen or size_of(need.shape) != size_of(softmax.shape):
+                continue
+            seen.add(need.position)
+            if _is_product_of_activations(forward, need):
+                return [need, *path[:-1]]
+            if _is_in_between(need) and len(seen) < 2 * _MAX_STEPS_IN_ATTENTION:
+                paths.append([need, *path])
+    return None
+
+
+def _weighting_after(forward: Forward, softmax: Node) -> list[Node] | None:
+    path = [softmax]
+    while len(path) < _MAX_STEPS_IN_ATTENTION and not forward.escapes(path[-1]):
+        # Dropout makes its mask in the shape of the weights, and MultiheadAttention their mean.
+        users = [x for x in forward.users(path[-1]) if x.op != "empty_like" and x.op != "mean"]
+        if len(users) != 1:
+            break
+        if _is_product_of_activations(forward, users[0]):
+            return [*path[1:], users[0]]
+        if not _is_in_between(users[0]):
+            break
+        path.append(users[0])
+    return None

@@ -1,0 +1,140 @@
+"""Work that need not be done. What torch's own layers do inside is not the user's to change."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gradkeel.graph._nodes import Node, Value
+from gradkeel.graph._opportunities.findings import Match, removing
+from gradkeel.graph._opportunities.forward import Forward
+
+
+def _costs_something(node: Node) -> bool:
+    return bool(node.flops != 0 or node.traffic) and bool(node.dependencies or node.writes)
+
+
+def _grouped(forward: Forward, chosen: list[Node]) -> list[list[Node]]:
+    """Return the nodes in groups that lead to one last node each, which comes first."""
+    ends: dict[int, int] = {}
+    groups = defaultdict(list)
+    for node in reversed(chosen):
+        later = (ends[user.position] for user in forward.users(node) if user.position in ends)
+        ends[node.position] = next(later, node.position)
+        groups[ends[node.position]].append(node)
+    return list(reversed(groups.values()))
+
+
+def repeats(forward: Forward) -> Iterator[Match]:
+    firsts: dict[int, Node] = {}
+    again = []
+    for node in forward.nodes:
+        is_stable = "random" not in node.traits and not forward.is_changed(node.writes)
+        if node.expression is not None and is_stable and node.writes and _costs_something(node):
+            first = firsts.setdefault(node.expression, node)
+            # A layer that is called twice on the same input is the user's doing.
+            is_torchs = "in_layer" in node.traits and node.module != first.module
+            if first is not node and not is_torchs and node.op != "clone":
+                again.append(node)
+    for group in _grouped(forward, again):
+        originals = [firsts[node.expression] for node in group if node.expression is not None]
+        message = f"{group[0].op} is computed again from the same operands"
+        yield Match("repeated_subexpression", message, group + originals, removing(group))
+
+
+def dead_results(forward: Forward) -> Iterator[Match]:
+    graph = forward.graph
+    needed = [False] * len(graph)
+    for node in reversed(graph.nodes):
+        is_root = node.phase == "backward" or "effect" in node.traits or forward.escapes(node)
+        if needed[node.position] or is_root:
+            needed[node.position] = True
+            for need in graph._needs[node.position]:
+                needed[need] = True
+    dead = [node for node in forward.nodes if not needed[node.position] and _costs_something(node)]
+    # If part of a layer is needed, the user has no say in the rest.
+    used_layers = {x.module for x in graph if needed[x.position] and "in_layer" in x.traits}
+    for group in _grouped(forward, dead):
+        if not all(
+            "in_layer" in x.traits and x.module in used_layers and not x.parameters for x in group
+        ):
+            message = f"The result of {group[0].op} is never used"
+            yield Match("dead_result", message, group, removing(group))
+
+
+def constants(forward: Forward) -> Iterator[Match]:
+    is_training = any("differentiated" in node.traits for node in forward.nodes)
+
+    def is_fixed(value: Value) -> bool:
+        if value.kind == "parameter":
+            return not (is_training and "trainable" in value.traits)
+        return value.birth is not None or "constant" in value.traits
+
+    fixed: dict[int, Node] = {}
+    varying_values: set[int] = set()
+    has_read_a_number = False
+    for node in forward.nodes:
+        is_constant = (
+            all(need.position in fixed for need in forward.needs(node))
+            and all(map(is_fixed, forward.operands(node)))
+            and all(value.birth is not None for value in forward.results(node))
+            and not {"random", "effect", "host_read", "source"} & {*node.traits}
+            # That number may have become this node's argument.
+            and not has_read_a_number
+        )
+        if is_constant:
+            fixed[node.position] = node
+        else:
+            varying_values.update(node.writes)
+        if "host_read" in node.traits:
+            reads_data = any(need.position not in fixed for need in forward.needs(node)) or not all(
+                map(is_fixed, forward.operands(node))
+            )
+            has_read_a_number |= reads_data and forward.operands(node)[0].dtype != "bool"
+    cached = [
+        x for x in fixed.values() if varying_values.isdisjoint(x.writes) and _costs_something(x)
+    ]
+    for group in _grouped(forward, cached):
+        is_trivial = all(node.shape == () for node in group)
+        if not is_trivial and not all("in_layer" in node.traits for node in group):
+            message = f"The result of {group[0].op} is the same at every call"
+            yield Match("recomputed_constant", message, group, removing(group))
+
+
+def copies(forward: Forward) -> Iterator[Match]:
+    for node in forward.nodes:
+        if {"in_layer", "transfer"} & {*node.traits} or not node.reads:
+            continue
+        source = forward.operands(node)[0]
+        user = forward.only_user(node)
+        is_cast = node.op == "to_copy" and node.dtype != source.dtype
+        if is_cast and user and user.op == "to_copy" and user.dtype == source.dtype:
+            # To an integer and back is a way to round.
+            if "float" in (node.dtype or "") and "transfer" not in user.traits:
+                message = f"{source.dtype} is cast to {node.dtype} and straight back"
+                yield Match("needless_cast", message, (node, user), removing([node, user]))
+        elif not is_cast and _is_needless_copy(forward, node):
+            yield Match(
+                "needless_copy", f"{node.op} copies what nothing changes", (node,), removing([node])
+            )
+
+
+def _is_needless_copy(forward: Forward, node: Node) -> bool:
+    is_copy = node.op in ("clone", "to_copy") or (node.op == "cat" and len(node.input_shapes) == 1)
+    if not is_copy or forward.is_changed(node.reads + node.writes):
+        return False
+    if forward.escapes(node):  # It may shield an input or a buffer, or let a larger storage go.
+        source = forward.operands(node)[0]
+        is_private = source.birth is not None and not {"output", "kept"} & {*source.traits}
+        return is_private and source.bytes == node.bytes and "same_layout" in node.traits
+    if "same_layout" in node.traits or node.op == "cat":
+        return True
+    # These take any strides as they are.
+    users = [forward.graph.nodes[index] for index in forward.graph._users[node.position]]
+    users = [user for user in users if user.phase == "forward"]
+    return bool(users) and all("pointwise" in x.traits or x.type == "reduction" for x in users)
+
+
+def host_reads(forward: Forward) -> Iterator[Match]:
+    for node in forward.nodes:
+        if "in_loop" in node.traits:
+            message = "A loop reads a tensor's values on the host"
+            yield Match("host_read_in_loop", message, (node,), removing([node]))

@@ -1,0 +1,144 @@
+"""The life of each storage during a capture."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradkeel._tracing.calls import reachable_tensors
+from gradkeel._tracing.names import named_modules, named_tensors
+from gradkeel._tracing.storages import StorageNotes, storage_of
+from gradkeel.graph._costs import distinct_bytes
+from gradkeel.graph._nodes import Shape, Value
+
+
+@dataclasses.dataclass(eq=False)
+class Life:
+    """A :class:`Value` in the making."""
+
+    name: str
+    kind: str
+    bytes: int
+    shape: Shape
+    dtype: str
+    module: str | None = None
+    birth: int | None = None
+    death: int | None = None
+    traits: set[str] = dataclasses.field(default_factory=set)
+    # The last node to write it, and what it holds since: equal for equal computations.
+    writer: int | None = None
+    content: object = dataclasses.field(default_factory=object)
+    # The nodes that made its views, by each view's identity.
+    views: dict[int, int] = dataclasses.field(default_factory=dict)
+    # The storage that, outside a trace, would have been written in place of making this one.
+    stands_for: "Life | None" = None
+
+    def value(self) -> Value:
+        fields = self.bytes, self.shape, self.dtype, self.module, self.birth, self.death
+        return Value(self.name, self.kind, *fields, tuple(sorted(self.traits)))
+
+
+class Storages:
+    def __init__(self, count_nodes: Callable[[], int]) -> None:
+        self.lives: list[Life] = []
+        self._notes = StorageNotes[Life]()
+        self._count_nodes = count_nodes
+        self._watchers: list[Any] = []
+
+    def get(self, tensor: Tensor) -> Life | None:
+        return self._notes.get(tensor)
+
+    def take_in(self, model: nn.Module, inputs: dict[str, Tensor]) -> None:
+        """Note what is there before the pass."""
+        for name, param in named_tensors(model).items():
+            self.resident(param, name, "parameter")
+        for name, tensor in inputs.items():
+            self.resident(tensor, name, "input")
+        for name, tensor in _held_by(model).items():
+            self.resident(tensor, name, "buffer")
+
+    def resident(self, tensor: Tensor, name: str = "", kind: str = "external") -> Life:
+        """Return the life of a tensor, which is from before the pass if it is not yet known."""
+        if life := self._notes.get(tensor):
+            if life.birth is None and life.kind != "parameter":
+                life.bytes = max(life.bytes, distinct_bytes(tensor))
+            elif kind == "parameter":  # Several may share a flat buffer.
+                life.bytes = min(life.bytes + distinct_bytes(tensor), _stored_bytes(tensor))
+            return life
+        kind = "parameter" if kind == "external" and isinstance(tensor, nn.Parameter) else kind
+        module = name.rpartition(".")[0] if name and kind != "input" else None
+        # A batch may be a slice of the whole data set.
+        life = Life(name or kind, kind, distinct_bytes(tensor), *describe(tensor), module)
+        if tensor.requires_grad:
+            life.traits.add("trainable")
+        return self._add(tensor, life)
+
+    def born(self, tensor: Tensor, name: str, kind: str, module: str | None) -> Life:
+        life = Life(
+            name, kind, _stored_bytes(tensor), *describe(tensor), module, self._count_nodes()
+        )
+        if (storage := storage_of(tensor)) is not None:
+
+            def died(_: object) -> None:
+                life.death = max(self._count_nodes() - 1, life.birth or 0)
+
+            self._watchers.append(weakref.ref(storage, died))
+        return self._add(tensor, life)
+
+    def note_hidden_copy(self, tensor: Tensor, name: str, kind: str, module: str | None) -> None:
+        """Count a dense copy that the kernel of the next node makes, and frees before it ends."""
+        size, position = tensor.numel() * tensor.itemsize, self._count_nodes()
+        self.lives.append(Life(name, kind, size, *describe(tensor), module, position, position))
+
+    def rewritten(self, tensor: Tensor) -> Life:
+        life = self.resident(tensor)
+        if life.birth is not None:  # An out= argument may have grown.
+            life.bytes = max(life.bytes, _stored_bytes(tensor))
+        return life
+
+    def mark(self, tensors: object, trait: str) -> None:
+        for tensor in reachable_tensors(tensors):
+            if life := self._notes.get(tensor):
+                life.traits.add(trait)
+
+    def mark_constants(self, model: nn.Module) -> None:
+        """Mark the buffers that the pass has neither written nor replaced."""
+        for tensor in _held_by(model).values():
+            if (life := self._notes.get(tensor)) and life.kind == "buffer" and life.writer is None:
+                life.traits.add("constant")
+
+    def alive(self) -> list[Life]:
+        return [life for life in self.lives if life.birth is not None and life.death is None]
+
+    def close(self) -> None:
+        self._watchers.clear()
+
+    def _add(self, tensor: Tensor, life: Life) -> Life:
+        self._notes[tensor] = life
+        self.lives.append(life)
+        return life
+
+
+def describe(tensor: Tensor) -> tuple[Shape, str]:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if tensor.is_nested:
+        return (tensor.size(0), *[None] * (tensor.dim() - 1)), dtype
+    return tuple(tensor.shape), dtype
+
+
+def _stored_bytes(tensor: Tensor) -> int:
+    storage = storage_of(tensor)
+    return distinct_bytes(tensor) if storage is None else storage.nbytes()
+
+
+def _held_by(model: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers, and the tensors that are plain attributes."""
+    attributes = {
+        f"{path}.{key}".lstrip("."): value
+        for path, module in named_modules(model)
+        for key, value in vars(module).items()
+        if isinstance(value, Tensor)
+    }
+    return named_tensors(model, buffers=True) | attributes

@@ -1,0 +1,28 @@
+"""Figures in words. A kilobyte is 1,000 bytes."""
+
+UNKNOWN = "-"
+
+
+def _scaled(figure: float, prefixes: tuple[str, ...]) -> str:
+    for prefix in prefixes[:-1]:
+        if figure < 999.5:
+            return f"{figure:.3g} {prefix}"
+        figure /= 1000
+    return f"{figure:.3g} {prefixes[-1]}"
+
+
+def in_bytes(size: float | None) -> str:
+    return UNKNOWN if size is None else _scaled(size, ("B", "kB", "MB", "GB", "TB"))
+
+
+def in_flops(count: float | None) -> str:
+    """Return a number and a prefix, for "FLOPs" to follow."""
+    return UNKNOWN if count is None else _scaled(count, ("", "k", "M", "G", "T", "P"))
+
+
+def in_seconds(seconds: float | None) -> str:
+    return UNKNOWN if seconds is None else _scaled(seconds * 1e6, ("us", "ms", "s"))
+
+
+def in_full(count: int | None) -> str:
+    return UNKNOWN if count is None else f"{count:,}"

@@ -1,0 +1,51 @@
+"""A graph's analysis as one HTML page that needs no network."""
+
+from typing import Any
+
+import numpy as np
+
+from gradkeel._files import PathLike
+from gradkeel.graph import Graph, GraphAnalysis, _units
+from gradkeel.graph._memory import timeline_of
+from gradkeel.graph._nodes import KINDS
+from gradkeel.graph._text import headline, label_of, module_rows
+from gradkeel.report._page import write_page
+
+_MAX_POINTS = 2000
+_MAX_MODULES = 1000
+_MAX_FINDINGS = 200
+
+
+def write_graph_html(analysis: GraphAnalysis, path: PathLike) -> None:
+    graph, memory = analysis._graph, analysis.memory
+    titles, rows = module_rows(analysis, None, _MAX_MODULES)
+    write_page(
+        "graph.html",
+        path,
+        name=graph.modules[0].type if graph.modules else "Graph",
+        analysis=analysis,
+        headline=headline(analysis),
+        titles=titles,
+        modules=rows,
+        findings=(analysis.opportunities or ())[:_MAX_FINDINGS],
+        data=_timeline(graph, memory.timeline) if memory and memory.timeline else None,
+        units=_units,
+    )
+
+
+def _timeline(graph: Graph, totals: tuple[int, ...]) -> dict[str, Any]:
+    """A long pass is drawn by the fullest node of each stretch, so that no peak is lost."""
+    stretches = np.array_split(np.arange(len(totals)), min(len(totals), _MAX_POINTS))
+    drawn = [max(stretch.tolist(), key=totals.__getitem__) for stretch in stretches]
+    series = []
+    for kind in KINDS:
+        alive = timeline_of((value for value in graph.values if value.kind == kind), len(graph))
+        if any(alive):
+            series.append((kind, [alive[position] for position in drawn]))
+    return {
+        "positions": drawn,
+        "labels": [label_of(graph.nodes[position]) for position in drawn],
+        "series": series,
+        "peak": (totals.index(max(totals)), max(totals), _units.in_bytes(max(totals))),
+        "backward": next((node.position for node in graph if node.phase == "backward"), None),
+    }

@@ -60,15 +60,7 @@ sys.exit(main(["doctor"]))
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "BGEAdam",
-        "GradientMonitor",
-        "LossDebugger",
-        "NormTracker",
-        "likelihood_terms",
-        "tensor_stats",
-    ],
+    "name", [x for x in gradkeel.__all__ if ">>>" in getattr(gradkeel, x).__doc__]
 )
 def test_docstring_examples(name):
     names = {"torch": sys.modules["torch"], name: getattr(gradkeel, name)}
@@ -82,6 +74,8 @@ def test_docstring_examples(name):
     "page",
     [
         "README.md",
+        "docs/graph.md",
+        "docs/graph-costs.md",
         "docs/likelihoods.md",
         "docs/loss-debugger.md",
         "docs/monitor.md",

@@ -25,6 +25,7 @@ def traits_of(call: Call, site: Site, results: list[Tensor], kind: str, reads: b
         "differentiated": is_differentiated(call),
         "training": kind == "normalization"
         and bool(call.written or call.arguments.get("training")),
+        "recomputed": site.is_recomputed,
         "in_layer": site.in_layer,
     }
     if name in ("clone", "to_copy"):

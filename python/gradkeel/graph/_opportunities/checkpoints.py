@@ -33,9 +33,11 @@ def blocks(graph: Graph) -> Iterator[Match]:
     if not backward_starts:
         return
     timeline = timeline_of(graph.values, len(graph))
+    checkpointed = {node.module for node in graph if "recomputed" in node.traits}
     saved = defaultdict(list)  # Under each parent: a value, and the children that touch it.
     for value, readers in zip(graph.values, graph._readers, strict=True):
-        if "saved" in value.traits and value.bytes and value.birth is not None:
+        is_new = value.module not in checkpointed
+        if "saved" in value.traits and value.bytes and value.birth is not None and is_new:
             nodes = (graph.nodes[index] for index in (value.birth, *readers))
             paths = [
                 enclosing(x) for x in {node.module for node in nodes if node.phase == "forward"}

@@ -187,3 +187,35 @@ def test_a_bad_graph_is_refused(nodes, message):
 def test_a_bad_config_is_refused(config):
     with pytest.raises((TypeError, ValueError), match=r"memory|time_threshold|flop|config"):
         analyze_graph(Graph(), config)
+
+
+@pytest.mark.parametrize(
+    ("given", "op", "kind"),
+    [
+        ("aten::mm", "mm", "matmul"),
+        ("aten.add.Tensor", "add", "arithmetic"),
+        ("relu_", "relu", "activation"),
+        ("LeakyReLU", "leaky_relu", "activation"),
+        ("MSELoss", "mse_loss", "loss"),
+        ("MatMul", "matmul", "matmul"),
+        ("Conv2D", "conv2d", "convolution"),
+        ("control-flow", "control_flow", "control_flow"),
+        ("My.Op", "My.Op", "custom"),
+    ],
+)
+def test_an_operator_may_be_spelled_in_several_ways(given, op, kind):
+    (node,) = Graph([("x", given, set())])
+    assert (node.op, node.type) == (op, kind)
+
+
+def test_output_nodes_say_what_is_wanted():
+    nodes = [("w", "parameter", [], (4, 2)), ("x", "input", [], (8, 4))]
+    nodes += [(name, "matmul", ["w", "x"], (8, 2)) for name in ("used", "unused")]
+    graph = Graph([*nodes, ("y", "output", ["used"], (8, 2))])
+    (dead,) = (x for x in analyze_graph(graph).opportunities if x.kind == "dead_result")
+    assert (dead.nodes, dead.saving.flops) == (("unused",), 128)
+
+
+def test_ids_must_differ_as_text_too():
+    with pytest.raises(ValueError, match="repeat: 1, '1'"):
+        Graph([(1, "add", []), ("1", "add", [])])

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
@@ -232,3 +233,49 @@ def test_growth_is_fitted():
 def test_what_cannot_be_captured_is_refused(model, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         capture_graph(model, torch.ones(2), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"fake": True}, {"profile": True}])
+def test_lists_and_caches_are_left_as_they_were(options):
+    model, x = Running(lambda m, x: m.seen.append(x @ m.weight) or x, seen=[]), torch.ones(2, 8)
+    capture_graph(model, x, **options)
+    assert model.seen == []
+
+    cache, keys = transformers.DynamicCache(), torch.ones(1, 2, 3, 4)
+    cache.update(keys, keys, 0)
+    capture_graph(lambda x, cache: cache.update(x, x, 0), (keys, cache), **options)
+    assert cache.get_seq_length() == 3
+
+
+def test_a_function_is_credited_with_the_modules_that_it_names():
+    first, second = nn.Linear(4, 4), nn.BatchNorm1d(4)
+    graph = capture_graph(lambda x: second(first(x)), torch.randn(3, 4), fake=True)
+    assert analyze_graph(graph).parameters == 28
+    assert named(graph, "addmm")[0].module == "first"
+    assert second.num_batches_tracked == 0
+
+
+def test_the_callers_own_fake_tensors_will_do():
+    with FakeTensorMode():
+        graph = capture_graph(nn.Linear(4, 2), torch.ones(8, 4))
+    assert analyze_graph(graph).flops.matmul == 128
+
+
+def test_an_output_that_autograd_saves_counts_as_saved():
+    assert (
+        analyze_graph(capture_graph(nn.Tanh(), torch.ones(8).requires_grad_())).memory.saved == 32
+    )
+
+
+def test_a_sparse_tensor_costs_its_stored_elements():
+    graph = capture_graph(lambda x: x * 2, torch.eye(100).to_sparse())
+    assert analyze_graph(graph).flops.total == 100
+
+
+def test_a_long_loop_is_drawn_once():
+    def looping(x):
+        for _ in range(200):
+            x = x.tanh()
+        return x
+
+    assert "200 times" in capture_graph(looping, torch.ones(2)).to_dot()

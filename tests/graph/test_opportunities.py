@@ -1,5 +1,6 @@
 """Each kind of finding, on a model that has it and on near misses that do not."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -42,9 +43,8 @@ def filling(_, x):
     return result
 
 
-def attention(x, keep=False):
-    weights = F.dropout((x @ x.T / 3).masked_fill(x > 9, -torch.inf).softmax(-1), 0.5)
-    return (weights @ x, weights) if keep else weights @ x
+def attention(x):
+    return F.dropout((x @ x.T / 3).masked_fill(x > 9, -torch.inf).softmax(-1), 0.5) @ x
 
 
 # A model that has it, with the saving; and models that do not.
@@ -54,17 +54,18 @@ KINDS = {
         lambda m, x: m.layer(x),
         lambda m, x: (y := x @ m.weight) + y.sum(),
         lambda m, x: ((y := x @ m.weight), y + 1),
+        lambda m, x: F.linear(x.view(2, 4, 8).transpose(0, 1), m.weight, x[0]),
     ),
     "fuse_elementwise": (
         (lambda m, x: (x * 2 + 1).relu(), {"traffic": 4 * SIZE}),
         lambda m, x: m.other(m.layer(x).relu()).tanh(),
         lambda m, x: (y := x.exp()) / y.sum(),
+        lambda m, x: F.dropout(x),
     ),
     "handwritten_attention": (
         (lambda m, x: attention(x), {"memory": SIZE}),
         lambda m, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
         lambda m, x: m.other(m.layer(x).softmax(-1)),
-        lambda m, x: attention(x, keep=True),
     ),
     "repeated_subexpression": (
         (lambda m, x: m.layer(x).exp() * m.layer(x).exp(), {"flops": 1024 + 2 * 64}),
@@ -86,6 +87,7 @@ KINDS = {
         lambda m, x: x @ m.table.T + m.weight.exp(),
         lambda m, x: x + torch.randn(8, 8).exp(),
         lambda m, x: x + torch.full((8,), x.sum().item()).exp(),
+        lambda m, x: x + torch.tensor(np.random.rand(8)).exp(),
         replacing_its_buffer,
         filling,
     ),
@@ -126,6 +128,42 @@ def test_a_model_that_has_it(kind):
 )
 def test_a_model_that_does_not(kind, index):
     assert found(kind, KINDS[kind][index]) == []
+
+
+def test_what_depends_on_a_number_among_the_arguments_is_no_constant():
+    graph = capture_graph(lambda x, step: x + torch.full((8,), step).exp(), (torch.ones(8), 3))
+    assert "recomputed_constant" not in [x.kind for x in analyze_graph(graph).opportunities]
+
+
+def test_a_constant_is_found_after_an_unrelated_read():
+    assert found("recomputed_constant", lambda m, x: x * x.sum().item() @ torch.ones(8, 8).tril())
+
+
+def test_attention_is_found_when_its_weights_are_returned():
+    (finding,) = found("handwritten_attention", lambda m, x: ((w := (x @ x.T).softmax(1)) @ x, w))
+    assert "returned" in finding.message
+
+
+def test_an_unused_norm_is_dead_despite_its_statistics():
+    model = Running(lambda m, x: [m.norm(m.layer(x)), x + 1][1])
+    model.norm, model.layer = nn.BatchNorm1d(8), nn.Linear(8, 8)
+    assert any(x.saving.flops > 1024 for x in found("dead_result", model))
+
+
+def test_a_loop_over_one_layer_is_checkpointed_in_stretches():
+    def looping(model, x):
+        for _ in range(36):
+            x = model.layer(x).tanh()
+        return x
+
+    def advised(model, x):
+        step = nn.Sequential(model.layer, nn.Tanh())
+        return checkpoint_sequential([step] * 36, 6, x, False)
+
+    (finding,) = found("checkpoint", looping, x := torch.ones(4096, 8), backward=True)
+    models = (Running(forward, layer=nn.Linear(8, 8)) for forward in (looping, advised))
+    before, after = (analyze_graph(capture_graph(m, x, backward=True)).memory for m in models)
+    assert finding.saving.memory == pytest.approx(before.peak - after.peak, rel=0.15)
 
 
 def test_a_batch_norm_folds_only_with_fixed_statistics():
@@ -202,7 +240,9 @@ def test_torchs_own_layers_are_not_held_against_the_user(model, x):
 
 def test_a_handmade_graph_has_findings_too():
     shape = (4, 4)
-    nodes = [("x", "input", [], shape), *((x, "matmul", ["x"], shape) for x in "ab")]
+    nodes = [(x, "input", [], shape) for x in "xw"] + [
+        (x, "matmul", ["x", "w"], shape) for x in "ab"
+    ]
     graph = Graph([*nodes, ("sum", "add", ["a", "b"], shape), ("y", "relu", ["sum"], shape)])
     kinds = {finding.kind for finding in analyze_graph(graph).opportunities}
     assert kinds == {

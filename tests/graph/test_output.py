@@ -67,7 +67,7 @@ def test_a_bad_file_is_refused(graph, tmp_path, damage, message):
 
 def test_a_huge_file_is_refused_unread(tmp_path):
     with open(tmp_path / "graph.json", "wb") as file:
-        file.truncate(_format.MAX_BYTES + 1)
+        file.truncate(_format.FORMAT.max_bytes + 1)
     with pytest.raises(ValueError, match="256 MiB"):
         Graph.load(tmp_path / "graph.json")
 

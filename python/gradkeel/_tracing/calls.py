@@ -37,6 +37,8 @@ class Operator:
         self.exact_name: str = schema.name.partition("::")[2] if schema else function.name()
         self.name = self.exact_name.strip("_")
         self.argument_names = [argument.name for argument in arguments]
+        if self.name.startswith("flex_attention"):
+            self.argument_names = ["query", "key", "value"]
         self.defaults = {x.name: x.default_value for x in arguments if x.has_default_value()}
         self.written = [x.name for x in arguments if x.alias_info and x.alias_info.is_write]
         self.is_view = bool(schema) and function.is_view

@@ -12,12 +12,37 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     UnsupportedOperatorException,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradkeel._tracing.calls import Call
 
 NEEDS_VALUES = (
     DataDependentOutputException,
     DynamicOutputShapeException,
     UnsupportedOperatorException,
 )
+
+
+class _Lenient(TorchDispatchMode):
+    """Lets through what real tensors on the CPU could do, and fake ones refuse."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, fake: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._fake = fake
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "namespace", "") == "prim":
+            return func(*args, **kwargs or {})
+        call = Call(func, args, kwargs or {})
+        if any(type(tensor) in (Tensor, nn.Parameter) and tensor.is_meta for tensor in call.inputs):
+            call = call.replacing(lambda x: self._fake(x) if x.is_meta else x)
+        if call.operator.name == "grouped_mm":  # Its check is the GPU kernel's: bfloat16 only.
+            left, right, *offsets = call.inputs
+            groups = [len(offsets[0] if left.dim() == 2 else left)] * (left.dim() == right.dim())
+            return left.new_empty((*groups, left.size(-2), right.size(-1)))
+        return call.run()
 
 
 @contextlib.contextmanager
@@ -44,7 +69,12 @@ def faking(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
     swaps = [
         (table, key, x) for table in tables for key, x in table.items() if isinstance(x, Tensor)
     ]
-    with FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False):
+    is_on_meta = torch.get_default_device().type == "meta"
+    with (
+        torch.device("cpu") if is_on_meta else contextlib.nullcontext(),
+        FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False),
+        _Lenient(fake),
+    ):
         try:
             with torch.inference_mode(False):
                 for table, key, real in swaps:

@@ -37,6 +37,15 @@ def leaves_among(nodes: set[Node]) -> list[Tensor]:
     return [node.variable for node in nodes if isinstance(node, torch._C._functions.AccumulateGrad)]  # type: ignore[attr-defined]
 
 
+def saves_its_result(tensor: Tensor) -> bool:
+    return hasattr(tensor.grad_fn, "_raw_saved_result")
+
+
+def refuses_backward(node: Node) -> bool:
+    """Whether this is the node that ``once_differentiable`` leaves in a gradient's graph."""
+    return node.name() == "torch::autograd::Error"
+
+
 def is_reentrant(node: Node) -> bool:
     """Whether the node runs a backward pass of its own, which ``autograd.grad`` cannot."""
     return "checkpoint" in node.name().lower()

@@ -66,6 +66,7 @@ class Site:
     in_checkpoint: bool = False
     in_scaler: bool = False
     in_layer: bool = False  # One of torch's own layers called it, and no line of the user's.
+    instruction: tuple[int, int] | None = None  # Equal for the operators of one Python call.
     in_function: bool = False
     is_recomputed: bool = False
 
@@ -138,6 +139,7 @@ class Locator:
                 break
             if role is _Role.USER or role is _Role.LIBRARY:
                 found.line = found.line or _line_of(frame)
+                found.instruction = found.instruction or (id(frame), frame.f_lasti)
                 if role is _Role.USER:
                     found.user_line = found.user_line or _line_of(frame)
             elif role is _Role.LAYER and not (found.line or layer_line):

@@ -2,7 +2,9 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,27 @@ from torch import Tensor, nn
 from gradkeel._backends.tensors import is_plain
 from gradkeel._tracing.calls import Call, tensors_in
 from gradkeel._tracing.storages import StorageNotes, identity_of, is_readable, place_of, storage_of
+
+_OPAQUE = (Tensor, nn.Module, type, ModuleType, FunctionType, str, int, float)
+
+
+class RandomState:
+    """That of torch, numpy and Python, and of the devices that some tensors are on."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._on_devices = {
+            device: torch.get_device_module(device).get_rng_state(device)
+            for device in {tensor.device for tensor in tensors}
+            if device.type not in ("cpu", "meta")
+        }
+        self._on_host = torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
+
+    def restore(self) -> None:
+        for device, state in self._on_devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+        torch.set_rng_state(self._on_host[0])
+        random.setstate(self._on_host[1])
+        np.random.set_state(self._on_host[2])
 
 
 class Snapshot:
@@ -40,13 +63,7 @@ class Snapshot:
             self._copies.append((buffer, buffer.detach().clone()))
         self.uncopied = dense[len(self._copies) :]
 
-        devices = {param.device for param in self.parameters}
-        self._on_devices = {
-            device: torch.get_device_module(device).get_rng_state(device)
-            for device in devices
-            if device.type not in ("cpu", "meta")
-        }
-        self._on_host = torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
+        self._random = RandomState(self.parameters)
 
     def restore(self) -> None:
         for table, saved in self._tables:
@@ -56,11 +73,37 @@ class Snapshot:
         for buffer, values in self._copies:
             if buffer.shape == values.shape:
                 _overwrite(buffer, values)
-        for device, state in self._on_devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-        torch.set_rng_state(self._on_host[0])
-        random.setstate(self._on_host[1])
-        np.random.set_state(self._on_host[2])
+        self._random.restore()
+
+
+class Contents:
+    """What is in the lists and dicts that modules hold, and in the objects among some arguments."""
+
+    def __init__(self, model: nn.Module, arguments: object) -> None:
+        pending = [(arguments, True), *((vars(module), False) for module in model.modules())]
+        self._saved: dict[int, tuple[Any, Any]] = {}
+        seen = set()
+        while pending:
+            item, is_argument = pending.pop()
+            if isinstance(item, _OPAQUE) or id(item) in seen:
+                continue
+            seen.add(id(item))
+            if isinstance(item, dict | list | deque):
+                self._saved[id(item)] = item, dict(item) if isinstance(item, dict) else list(item)
+            if isinstance(item, dict | list | deque | tuple):
+                inside = item.values() if isinstance(item, dict) else item
+                pending += ((each, is_argument) for each in inside)
+            elif is_argument and isinstance(getattr(item, "__dict__", None), dict):
+                pending.append((vars(item), True))
+
+    def restore(self) -> None:
+        for container, saved in self._saved.values():
+            now, then = (
+                [*x, *x.values()] if isinstance(x, dict) else x for x in (container, saved)
+            )
+            if list(map(id, now)) != list(map(id, then)):
+                container.clear()
+                (container.update if isinstance(saved, dict) else container.extend)(saved)
 
 
 class Journal:
@@ -70,8 +113,8 @@ class Journal:
         leaves: The tensors that collect a gradient. Their own ``.grad`` is set aside meanwhile.
     """
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    def __init__(self, snapshots: list[Snapshot | Contents]) -> None:
+        self._snapshots = snapshots
         self.leaves: list[Tensor] = []
         self._grads: dict[int, Tensor | None] = {}
         self._made_here = StorageNotes[bool]()
@@ -123,8 +166,10 @@ class Journal:
 
     def keep_layout(self, tensor: Tensor) -> None:
         """Remember which memory a tensor is, against ``resize_`` and assignments to ``.data``."""
-        if id(tensor) not in self._layouts and is_plain(tensor) and tensor.layout == torch.strided:
-            self._layouts[id(tensor)] = tensor, tensor.detach()
+        if id(tensor) in self._layouts or not is_plain(tensor) or tensor.layout != torch.strided:
+            return
+        if is_plain(alias := tensor.detach()):  # Under a fake mode, nothing real is written.
+            self._layouts[id(tensor)] = tensor, alias
 
     def rewind(self) -> None:
         """Go back to the start for another pass, with the gradients still set aside."""
@@ -137,7 +182,8 @@ class Journal:
             _overwrite(alias, values)
         for generator, state in self._generators.values():
             generator.set_state(state)
-        self._snapshot.restore()
+        for snapshot in self._snapshots:
+            snapshot.restore()
         torch.clear_autocast_cache()
 
     def undo(self) -> None:
@@ -148,14 +194,14 @@ class Journal:
     def _keep_values(self, tensor: Tensor) -> None:
         if tensor.layout == torch.strided and is_readable(tensor):
             key = storage_of(tensor), place_of(tensor)
-            if key not in self._writes:
-                self._writes[key] = tensor.detach(), tensor.detach().clone()
+            if key not in self._writes and is_plain(alias := tensor.detach()):
+                self._writes[key] = alias, alias.clone()
 
 
 @contextlib.contextmanager
-def leaving_unchanged(model: nn.Module) -> Iterator[Journal]:
+def leaving_unchanged(model: nn.Module, *further: Contents) -> Iterator[Journal]:
     """Undo the block's effects. Its operators must run through the journal that this yields."""
-    journal = Journal(snapshot := Snapshot(model))
+    journal = Journal([snapshot := Snapshot(model), *further])
     if any(map(nn.parameter.is_lazy, snapshot.parameters + snapshot.buffers)):
         raise ValueError("the model has lazy modules that are not yet initialized: run it once")
     # Autocast would reuse casts of the weights from before the trace, or leave behind its own.

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,8 +86,8 @@ def _capture(args: argparse.Namespace) -> Graph:
     factory: Any = load_attribute(args.model)
     torch.manual_seed(0)
     try:
+        model = factory if isinstance(factory, nn.Module) else _build(factory, args.fake)
         with torch.device("meta") if args.fake else contextlib.nullcontext():
-            model = factory if isinstance(factory, nn.Module) else factory()
             tensors = [(given.name, given.make()) for given in args.input]
     except Exception as error:
         raise CommandError.of(error, "making the model and its inputs") from None
@@ -102,6 +103,14 @@ def _capture(args: argparse.Namespace) -> Graph:
     except Exception as error:
         shown = ", ".join(f"{tuple(tensor.shape)} of {tensor.dtype}" for _, tensor in tensors)
         raise CommandError.of(error, f"running the model on {shown or 'no --input'}") from None
+
+
+def _build(factory: Callable[[], object], is_fake: bool) -> object:
+    if is_fake:
+        # A constructor that reads a tensor's values needs real ones.
+        with contextlib.suppress(RuntimeError, TypeError), torch.device("meta"):
+            return factory()
+    return factory()
 
 
 def _read_input(text: str) -> _Input:

@@ -1,5 +1,6 @@
 """Working out for a handmade graph what a capture would have recorded."""
 
+import re
 from typing import Any
 
 from gradkeel.graph._nodes import PRODUCT_TYPES, TYPES, NodeId, Value, item_size, size_of
@@ -12,15 +13,20 @@ _SOURCES = ("input", "parameter", "constant")
 
 def name_type(node: Fields) -> None:
     """Settle a node's type, which may have been given as an operator."""
-    given = node["type"].strip().lower().replace(" ", "_")
-    node.setdefault("op", given if given in TYPES else node["type"])
-    node["type"] = given if given in TYPES else type_of(given)
+    given = re.sub(r"^(aten(::|\.)|torch\.(nn\.)?)|\.\w+$", "", node["type"].strip())
+    # LeakyReLU and MSELoss are leaky_relu and mse_loss; MatMul and Conv2D stay whole.
+    joined = re.sub(r"[ -]", "_", given).strip("_").lower()
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z])(?!LU)|(?=Loss)", "_", given).strip("_").lower()
+    name = next((x for x in (joined, parted) if x in TYPES or type_of(x) != "custom"), None)
+    node.setdefault("op", name or node["type"])
+    node["type"] = name if name in TYPES else type_of(name or "")
 
 
 def complete(nodes: list[Fields], places: dict[NodeId, int]) -> list[Value]:
     """Fill in what follows from the shapes, and return one value for each of the ordered nodes."""
     last_uses = {places[need]: x["position"] for x in nodes for need in x["dependencies"]}
     expressions: dict[object, int] = {}
+    has_outputs = any(node["op"] == "output" for node in nodes)
     values = []
     for position, node in enumerate(nodes):
         reads = tuple(places[need] for need in node["dependencies"])
@@ -31,14 +37,15 @@ def complete(nodes: list[Fields], places: dict[NodeId, int]) -> list[Value]:
         if (
             reads
             and node["type"] != "custom"
-            and (node["op"] not in TYPES or node["op"] == "matmul")
+            and (node["op"] not in TYPES or (node["op"] == "matmul" and len(reads) > 1))
         ):
             key = node["op"], reads, node.get("shape"), node.get("dtype")
             node.setdefault("expression", expressions.setdefault(key, position))
 
         is_resident = node["op"] in _SOURCES and not reads
-        death = None if is_resident else last_uses.get(position)
-        traits = ("constant",) if node["op"] == "constant" else ()
+        is_output = node["op"] == "output" if has_outputs else position not in last_uses
+        death = None if is_resident or is_output else last_uses.get(position, position)
+        traits = ("output",) if is_output else ("constant",) if node["op"] == "constant" else ()
         values.append(
             Value(
                 str(node["id"]),
@@ -46,7 +53,7 @@ def complete(nodes: list[Fields], places: dict[NodeId, int]) -> list[Value]:
                 **{key: node[key] for key in ("bytes", "shape", "dtype", "module") if key in node},
                 birth=None if is_resident else position,
                 death=death,
-                traits=traits if position in last_uses else ("output",),
+                traits=traits,
             )
         )
     return values
@@ -89,7 +96,11 @@ def _flops(node: Fields, size: int | None) -> int | None:
     if size is None:
         return None
     if kind == "matmul" and node["op"].lower() in ("matmul", "mm", "bmm", "linear", "mv", "dot"):
-        return 2 * size * first[-1] if first and first[-1] is not None else None
+        # The dependencies may name the weight first.
+        left = next(
+            (x for x in node.get("input_shapes", ()) if x[:-1] == node["shape"][:-1]), first
+        )
+        return 2 * size * left[-1] if left and left[-1] is not None else None
     if kind in ("arithmetic", "activation"):
         return size * FOR_EACH_INPUT.get(node["op"].lower(), 1)
     return None

@@ -16,12 +16,13 @@ from gradkeel._errors import check_flag
 from gradkeel._tracing.allocations import measure_peak
 from gradkeel._tracing.calls import eagerly, intercepting, map_tensors, reachable_tensors
 from gradkeel._tracing.data_parallel import bypassing, find_wrappers
+from gradkeel._tracing.discovery import module_behind
 from gradkeel._tracing.fakes import NEEDS_VALUES, faking
 from gradkeel._tracing.gradients import without_accumulation_hooks
 from gradkeel._tracing.names import named_modules, named_tensors
 from gradkeel._tracing.patches import noticing_host_reads
 from gradkeel._tracing.sites import Locator
-from gradkeel._tracing.state import Journal, leaving_unchanged
+from gradkeel._tracing.state import Contents, Journal, leaving_unchanged
 from gradkeel.graph._graph import Graph
 from gradkeel.graph._nodes import Module
 from gradkeel.graph._recorder import Recorder
@@ -60,8 +61,7 @@ def capture_graph(
     for name, flag in (("backward", backward), ("fake", fake), ("profile", profile)):
         check_flag(name, flag)
     job = _Job.checked(model, args, kwargs, backward, loss)
-    given = [*job.module.parameters(), *job.module.buffers(), *job.inputs().values()]
-    fake = fake or not all(map(has_values, given))
+    fake = fake or lacks_values(job.module, (job.args, job.kwargs))
     if fake and profile:
         raise ValueError("profile=True needs real tensors: fake and meta ones take no time")
 
@@ -71,7 +71,8 @@ def capture_graph(
             contexts.enter_context(torch.inference_mode(False))
             contexts.enter_context(torch.enable_grad())
         contexts.enter_context(bypassing(find_wrappers(job.module)))
-        journal = contexts.enter_context(leaving_unchanged(job.module))
+        contents = Contents(job.module, (job.args, job.kwargs))
+        journal = contexts.enter_context(leaving_unchanged(job.module, contents))
         job = job.on(contexts.enter_context(_faking(job.module)) if fake else _cut_loose())
         recorder = _record(job, journal, profile)
         if profile:
@@ -80,7 +81,13 @@ def capture_graph(
                 peak = measure_peak(lambda: job.run(journal))
             journal.rewind()
             recorder = _faster_of(recorder, _record(job, journal, profile))
-    return Graph()._build(*recorder.finish(), _modules(job.module), peak)
+    nodes, values = recorder.finish()
+    return Graph()._build(nodes, values, _modules(job, recorder.storages.stray_parameters), peak)
+
+
+def lacks_values(model: nn.Module, inputs: object) -> bool:
+    tensors = (*model.parameters(), *model.buffers(), *reachable_tensors(inputs))
+    return not all(map(has_values, tensors))
 
 
 @dataclass(frozen=True)
@@ -100,8 +107,7 @@ class _Job:
             raise TypeError(f"kwargs must be a dict; got {type(kwargs).__name__}")
         if not (loss is None or callable(loss)):
             raise TypeError(f"loss must be a function of the output; got {type(loss).__name__}")
-        owners = (model, getattr(model, "__self__", None), nn.Module())
-        module = next(owner for owner in owners if isinstance(owner, nn.Module))
+        module = module_behind(model)
         args = () if args is None else tuple(args) if type(args) in (tuple, list) else (args,)
         return _Job(model, module, args, dict(kwargs or {}), backward, loss)
 
@@ -158,6 +164,8 @@ class _Job:
 
 def _record(job: _Job, journal: Journal, is_timed: bool) -> Recorder:
     recorder = Recorder(Locator(job.module, sys._getframe()), journal, is_timed)
+    given = (*job.args, *job.kwargs.values())
+    recorder.variables.add([x for x in given if type(x) in (int, float)])
     recorder.storages.take_in(job.module, job.inputs())
     with intercepting(recorder.run), noticing_host_reads(recorder.read_on_host):
         job.run(journal, recorder)
@@ -196,10 +204,12 @@ def _faking(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
         ) from error
 
 
-def _modules(model: nn.Module) -> list[Module]:
-    counts: Counter[str] = Counter()
+def _modules(job: _Job, stray_parameters: int) -> list[Module]:
+    model, counts = job.module, Counter({"": stray_parameters})
     for name, param in named_tensors(model).items():
         counts[name.rpartition(".")[0]] += param.numel()
     # Of a wrapper and the module in it, the second comes later.
     types = {path: type(module).__name__ for path, module in named_modules(model)}
+    if type(model) is nn.Module:
+        types[""] = getattr(job.function, "__name__", "function")
     return [Module(path, kind, counts[path]) for path, kind in types.items()]

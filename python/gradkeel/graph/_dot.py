@@ -47,12 +47,14 @@ def to_dot(graph: Graph, depth: int | str | None, expand: list[str]) -> str:
     paths = {x: enclosing(x) for x in {node.module for node in graph}}
     if unknown := set(expand) - {outer for own in paths.values() for outer in own}:
         raise ValueError(f"no node is in the module {min(unknown)!r}")
-    if depth == "auto":
+    if is_auto := depth == "auto":
         depth = _readable_depth(graph, paths)
     elif depth is not None:
         check_count("depth", depth, 0)
     assert not isinstance(depth, str)
     boxes = _boxes(graph, paths, depth, expand)
+    if is_auto and len(set(boxes.values())) > _READABLE_BOXES:
+        boxes = _with_loops_rolled(graph, boxes)
     members = defaultdict(list)
     for position, box in boxes.items():
         members[box].append(graph.nodes[position])
@@ -97,6 +99,17 @@ def _boxes(
         for node in graph
         if "view" not in node.traits
     }
+
+
+def _with_loops_rolled(graph: Graph, boxes: dict[int, _Box]) -> dict[int, _Box]:
+    """Give one box to all the times that a line calls the same operator."""
+    firsts: dict[object, _Box] = {}
+    rolled = dict(boxes)
+    for position, box in boxes.items():
+        if box.position is not None and (node := graph.nodes[position]).file:
+            key = box.phase, box.module, node.file, node.line, node.op
+            rolled[position] = firsts.setdefault(key, box)
+    return rolled
 
 
 def _readable_depth(graph: Graph, paths: dict[str | None, list[str]]) -> int | None:
@@ -149,9 +162,13 @@ def _label(box: _Box, nodes: list[Node], types: dict[str, str]) -> str:
         title = f"{box.module or '(model)'} {types.get(box.module or '', '')}".strip()
         details = [f"{len(nodes):,} nodes" if len(nodes) > 1 else nodes[0].op, *costs]
     else:
-        (node,) = nodes
+        node = nodes[0]
         title = str(node.id) if str(node.id).startswith(node.op) else f"{node.id}: {node.op}"
-        details = ["x".join(str(size or "?") for size in node.shape or ()), *costs]
+        details = [
+            "x".join("?" if size is None else str(size) for size in node.shape or ()),
+            *costs,
+        ]
+        details.insert(0, f"{len(nodes):,} times" * (len(nodes) > 1))
     details.insert(0, "backward" * (box.phase == "backward"))
     return _text(title, ", ".join(filter(None, details)))
 

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-from gradkeel._files import PathLike, replacing
+from gradkeel._files import PathLike
 from gradkeel.graph import _by_hand, _format
 from gradkeel.graph._nodes import Module, Node, NodeId, Value
 from gradkeel.graph._order import topological_order
@@ -89,7 +89,7 @@ class Graph:
         for node, direct in zip(self.nodes, self._needs, strict=True):
             own = list(dict.fromkeys(x for need in direct for x in through.get(need, (need,))))
             if "view" in node.traits:
-                through[node.position] = own
+                through[node.position] = sorted(own)[-1:]  # The last writer follows the others.
                 continue
             needs[node.position], users[node.position] = own, []
             for need in own:
@@ -124,25 +124,19 @@ class Graph:
 
     def save(self, path: PathLike) -> None:
         """Write that JSON to a file, whole or not at all."""
-        text = self.to_json()
-        _format.check_size(len(text))
-        with replacing(path) as file:
-            file.write(text)
+        _format.FORMAT.save(path, self.to_json())
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Graph:
         """Return the graph that :meth:`to_json` gave."""
-        data = _format.parse(text)
+        data = _format.FORMAT.parse(text)
         peak = checked_count("measured_peak", data.get("measured_peak"))
         return cls()._build(*_format.unpack(data), peak)
 
     @classmethod
     def load(cls, path: PathLike) -> Graph:
         """Return the graph that :meth:`save` wrote. A file over 256 MiB is refused."""
-        try:
-            return cls.from_json(_format.read(path))
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+        return _format.FORMAT.load(path, cls.from_json)
 
     def to_dot(
         self, depth: int | Literal["auto"] | None = "auto", *, expand: Iterable[str] = ()

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from gradkeel._results import Result
-from gradkeel.graph._capture import capture_graph
+from gradkeel._tracing.discovery import module_behind
+from gradkeel.graph._capture import capture_graph, lacks_values
 from gradkeel.graph._memory import timeline_of
 from gradkeel.graph._sums import known_sum
 
@@ -67,7 +68,9 @@ def measure_growth(
         isinstance(x, numbers.Real) and 0 < float(x) < np.inf for x in sizes
     ):
         raise ValueError("inputs must be a dict from two or more positive sizes to their arguments")
-    options.setdefault("profile", not options.get("fake"))
+    options.setdefault(
+        "profile", not (options.get("fake") or lacks_values(module_behind(model), inputs))
+    )
     figures = []
     for args in inputs.values():
         graph = capture_graph(model, args, **options)

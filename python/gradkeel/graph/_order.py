@@ -11,8 +11,8 @@ from gradkeel.graph._nodes import NodeId
 def topological_order(ids: Sequence[NodeId], needs: Sequence[Sequence[NodeId]]) -> list[int]:
     """Return the indices of the nodes, as near to the given order as their dependencies allow."""
     places = {name: index for index, name in enumerate(ids)}
-    if len(places) < len(ids):
-        repeated = [repr(name) for name, count in Counter(ids).items() if count > 1]
+    if len(spellings := Counter(map(str, ids))) < len(ids):  # As keys in JSON, 1 is "1".
+        repeated = list(dict.fromkeys(repr(name) for name in ids if spellings[str(name)] > 1))
         raise ValueError(f"each node needs an id of its own, but these repeat: {some_of(repeated)}")
     if unknown := [
         f"{name!r} depends on {need!r}"

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from gradkeel._backends.tensors import overlaps_itself
-from gradkeel._tracing.calls import Call
+from gradkeel._tracing.calls import Call, reachable_tensors
+from gradkeel._tracing.gradients import saves_its_result
 from gradkeel._tracing.sites import Locator, Site
 from gradkeel._tracing.state import Journal
 from gradkeel._tracing.storages import identity_of, place_of
 from gradkeel.graph._costs import Cost, cost_of, distinct_bytes, traffic_of
 from gradkeel.graph._nodes import Value
 from gradkeel.graph._storages import Life, Storages, describe
-from gradkeel.graph._traits import traits_of
+from gradkeel.graph._traits import Variables, traits_of
 
 Fields = dict[str, Any]
 
@@ -25,6 +26,8 @@ class Recorder:
         self.nodes: list[Fields] = []
         self.storages = Storages(self.nodes.__len__)
         self._locator, self._journal, self._is_timed = locator, journal, is_timed
+        self.variables = Variables()
+        self._previous: tuple[object, Fields] | None = None
         self._expressions: dict[object, int] = {}
         self._host_reads: dict[object, list[Fields]] = defaultdict(list)
         self._accumulations: list[Fields] = []
@@ -64,6 +67,10 @@ class Recorder:
             node["parameters"] = 0
         self._note_results(node, call, results, expression)
         self._note_patterns(node, call, site)
+        if self.variables.may_enter(call):
+            node["traits"].add("source")
+        if "host_read" in node["traits"] and type(result) in (int, float):
+            self.variables.add([result])
         self.nodes.append(node)
         return result
 
@@ -71,11 +78,14 @@ class Recorder:
         node = self._begin(op, self._locator.here(op), [tensor])
         self._describe(node, Cost("control_flow", 0, 0), [], distinct_bytes(tensor), None)
         node["traits"] = {"host_read", "effect"}
+        self.variables.add_unknown()
         self._host_reads[self._locator.whole_stack()].append(node)
         self.nodes.append(node)
 
     def end_forward(self, output: object, loss: Tensor | None, model: nn.Module) -> None:
         self.storages.mark([output, loss], "output")
+        saved = [x for x in reachable_tensors(output) if saves_its_result(x)]
+        self.storages.mark(saved, "saved")
         self.storages.mark_constants(model)
         self._after_forward = self.storages.alive()
         self._loss = None if loss is None else self.storages.get(loss)
@@ -171,6 +181,8 @@ class Recorder:
         written = set() if call.operator.changes_layout else set(map(id, call.written))
         for index, tensor in enumerate(results):
             life = self.storages.get(tensor)
+            if life is None and "view" in node["traits"] and tensor.layout == torch.strided:
+                life = self.storages.share(tensor, call.inputs[0])
             if life is None:
                 name = node["id"] + (f".{index}" if index else "")
                 life = self.storages.born(tensor, name, kind, node["module"])
@@ -189,6 +201,13 @@ class Recorder:
     def _note_patterns(self, node: Fields, call: Call, site: Site) -> None:
         if "host_read" in node["traits"]:
             self._host_reads[self._locator.whole_stack()].append(node)
+        # One of torch's functions may call several operators. A loop calls the same one again.
+        if "view" not in node["traits"] and site.instruction and not site.is_backward:
+            instruction, previous = self._previous or (None, node)
+            if instruction == site.instruction and previous["op"] != node["op"]:
+                previous["traits"].add("in_layer")
+                node["traits"].add("in_layer")
+            self._previous = site.instruction, node
         self._autograd_nodes[len(self.nodes)] = site.node
         if site.is_backward and call.operator.exact_name == "add" and len(call.inputs) == 2:
             total, life = call.inputs[0], node["reads"][0]

@@ -43,6 +43,7 @@ class Life:
 class Storages:
     def __init__(self, count_nodes: Callable[[], int]) -> None:
         self.lives: list[Life] = []
+        self.stray_parameters = 0  # Elements of those that are not the model's.
         self._notes = StorageNotes[Life]()
         self._count_nodes = count_nodes
         self._watchers: list[Any] = []
@@ -68,9 +69,16 @@ class Storages:
                 life.bytes = min(life.bytes + distinct_bytes(tensor), _stored_bytes(tensor))
             return life
         kind = "parameter" if kind == "external" and isinstance(tensor, nn.Parameter) else kind
+        self.stray_parameters += tensor.numel() * (kind == "parameter" and not name)
         module = name.rpartition(".")[0] if name and kind != "input" else None
         # A batch may be a slice of the whole data set.
-        life = Life(name or kind, kind, distinct_bytes(tensor), *describe(tensor), module)
+        life = Life(
+            name or f"{kind} {len(self.lives)}",
+            kind,
+            distinct_bytes(tensor),
+            *describe(tensor),
+            module,
+        )
         if tensor.requires_grad:
             life.traits.add("trainable")
         return self._add(tensor, life)
@@ -86,6 +94,11 @@ class Storages:
 
             self._watchers.append(weakref.ref(storage, died))
         return self._add(tensor, life)
+
+    def share(self, view: Tensor, base: Tensor) -> Life:
+        """A fake view of a real tensor has a storage of its own, which stands for no memory."""
+        self._notes[view] = life = self.resident(base)
+        return life
 
     def note_hidden_copy(self, tensor: Tensor, name: str, kind: str, module: str | None) -> None:
         """Count a dense copy that the kernel of the next node makes, and frees before it ends."""

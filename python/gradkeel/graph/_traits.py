@@ -1,5 +1,9 @@
 """What the analyses need to know of an operation, beyond its type and its costs."""
 
+import random
+from collections.abc import Iterable
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +23,7 @@ def traits_of(call: Call, site: Site, results: list[Tensor], kind: str, reads: b
         "pointwise": is_elementwise and name != "clone" and bool(results),
         "in_place": bool(call.written),
         "random": call.is_random,
-        "host_read": name in _HOST_READS,
+        "host_read": name in _HOST_READS or (name == "index" and _has_mask(call)),
         # What it does may not all be in its results.
         "effect": not results or operator.namespace != "aten",
         "differentiated": is_differentiated(call),
@@ -35,3 +39,41 @@ def traits_of(call: Call, site: Site, results: list[Tensor], kind: str, reads: b
         traits["transfer"] = source.device != copy.device
         traits["host_read"] = copy.is_cpu and not source.is_cpu
     return {trait for trait, holds in traits.items() if holds}
+
+
+def _has_mask(call: Call) -> bool:
+    return any(index.dtype == torch.bool for index in call.inputs[1:])
+
+
+class Variables:
+    """Python numbers that may differ at the next call: arguments, and values read from tensors.
+
+    Python's arithmetic cannot be followed, so this errs towards "may differ".
+    """
+
+    def __init__(self) -> None:
+        self._numbers: set[float] = set()
+        self._has_unknown = False
+        self._random_state = _host_random_state()
+
+    def add(self, numbers: Iterable[float]) -> None:
+        self._numbers.update(numbers)
+
+    def add_unknown(self) -> None:
+        self._has_unknown = True
+
+    def may_enter(self, call: Call) -> bool:
+        """Whether one of them may be among a call's arguments."""
+        has_any = self._has_unknown or bool(self._numbers)
+        if call.operator.name == "lift_fresh":
+            return has_any or _host_random_state() != self._random_state
+        return has_any and any(
+            x in self._numbers or not float(x).is_integer()
+            for x in (*call.args, *call.kwargs.values())
+            if type(x) in (int, float) and abs(x) != float("inf")
+        )
+
+
+def _host_random_state() -> object:
+    _, key, *position = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), position

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any, TypeVar
 
 import torch
@@ -59,6 +59,10 @@ def _several(read: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
     return read_all
 
 
+def _ids(values: Any) -> tuple[str | int, ...]:
+    return _several(_id)(sorted(values, key=str) if isinstance(values, Set) else values)
+
+
 _sizes = _several(lambda size: None if size is None else _count(size))
 
 
@@ -91,7 +95,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("type", "op", "module", "file", "name", "path"), _text),
     **dict.fromkeys(("reads", "writes"), _several(_count)),
     "id": _id,
-    "dependencies": _several(_id),
+    "dependencies": _ids,
     "shape": _shape,
     "input_shapes": _several(_shape),
     "dtype": _dtype,

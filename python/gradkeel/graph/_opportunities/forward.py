@@ -39,9 +39,10 @@ class Forward:
     def operands(self, node: Node) -> list[Value]:
         return [self.graph.values[index] for index in node.reads]
 
-    def escapes(self, node: Node) -> bool:
-        """Whether the model returns or keeps what the node wrote."""
-        return any(x.birth is None or {"output", "kept"} & {*x.traits} for x in self.results(node))
+    def escapes(self, node: Node, ignoring: str | None = None) -> bool:
+        """Whether the model returns or keeps what the node wrote, apart from one kind of value."""
+        results = (x for x in self.results(node) if x.kind != ignoring)
+        return any(x.birth is None or {"output", "kept"} & {*x.traits} for x in results)
 
     def is_changed(self, indices: tuple[int, ...]) -> bool:
         """Whether any of these values is written again after it was made."""

@@ -11,6 +11,7 @@ from gradkeel.graph._sums import known_sum
 _PLAIN_PRODUCTS = ("mm", "bmm", "mv", "matmul")
 # Scaling, masking, casting and dropout lie between the products of attention, and not much more.
 _MAX_STEPS_IN_ATTENTION = 10
+_MAX_OPERANDS = 4
 
 
 def _round_trips(nodes: Iterable[Node]) -> int | None:
@@ -68,6 +69,8 @@ def handwritten_attention(forward: Forward) -> Iterator[Match]:
             scores = [*before, softmax, *after[:-1]]
             saving = Saving(traffic=_round_trips(scores), memory=result_bytes(softmax))
             message = "Attention is written out as a product, a softmax and a product"
+            if any(map(forward.escapes, scores)):
+                message += ", and its weights are returned, which a fused kernel cannot do"
             yield Match("handwritten_attention", message, (*scores, after[-1]), saving)
 
 
@@ -83,7 +86,7 @@ def _is_in_between(node: Node) -> bool:
 def _scores_behind(forward: Forward, softmax: Node) -> list[Node] | None:
     paths, seen = [[softmax]], set()
     for path in paths:
-        for need in forward.needs(path[0]):
+        for need in forward.needs(path[0])[:_MAX_OPERANDS]:
             if need.position in seen or size_of(need.shape) != size_of(softmax.shape):
                 continue
             seen.add(need.position)
@@ -96,7 +99,7 @@ def _scores_behind(forward: Forward, softmax: Node) -> list[Node] | None:
 
 def _weighting_after(forward: Forward, softmax: Node) -> list[Node] | None:
     path = [softmax]
-    while len(path) < _MAX_STEPS_IN_ATTENTION and not forward.escapes(path[-1]):
+    while len(path) < _MAX_STEPS_IN_ATTENTION:
         # Dropout makes its mask in the shape of the weights, and MultiheadAttention their mean.
         users = [x for x in forward.users(path[-1]) if x.op != "empty_like" and x.op != "mean"]
         if len(users) != 1:

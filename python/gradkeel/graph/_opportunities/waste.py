@@ -44,7 +44,9 @@ def dead_results(forward: Forward) -> Iterator[Match]:
     graph = forward.graph
     needed = [False] * len(graph)
     for node in reversed(graph.nodes):
-        is_root = node.phase == "backward" or "effect" in node.traits or forward.escapes(node)
+        # A norm's running statistics serve only its own results.
+        escapes = forward.escapes(node, ignoring="buffer" if "training" in node.traits else None)
+        is_root = node.phase == "backward" or "effect" in node.traits or escapes
         if needed[node.position] or is_root:
             needed[node.position] = True
             for need in graph._needs[node.position]:
@@ -70,32 +72,24 @@ def constants(forward: Forward) -> Iterator[Match]:
 
     fixed: dict[int, Node] = {}
     varying_values: set[int] = set()
-    has_read_a_number = False
     for node in forward.nodes:
         is_constant = (
             all(need.position in fixed for need in forward.needs(node))
             and all(map(is_fixed, forward.operands(node)))
             and all(value.birth is not None for value in forward.results(node))
             and not {"random", "effect", "host_read", "source"} & {*node.traits}
-            # That number may have become this node's argument.
-            and not has_read_a_number
         )
         if is_constant:
             fixed[node.position] = node
         else:
             varying_values.update(node.writes)
-        if "host_read" in node.traits:
-            reads_data = any(need.position not in fixed for need in forward.needs(node)) or not all(
-                map(is_fixed, forward.operands(node))
-            )
-            has_read_a_number |= reads_data and forward.operands(node)[0].dtype != "bool"
     cached = [
         x for x in fixed.values() if varying_values.isdisjoint(x.writes) and _costs_something(x)
     ]
     for group in _grouped(forward, cached):
         is_trivial = all(node.shape == () for node in group)
         if not is_trivial and not all("in_layer" in node.traits for node in group):
-            message = f"The result of {group[0].op} is the same at every call"
+            message = f"The result of {group[0].op} depends on no input tensor"
             yield Match("recomputed_constant", message, group, removing(group))
 
 
@@ -127,10 +121,13 @@ def _is_needless_copy(forward: Forward, node: Node) -> bool:
         return is_private and source.bytes == node.bytes and "same_layout" in node.traits
     if "same_layout" in node.traits or node.op == "cat":
         return True
-    # These take any strides as they are.
     users = [forward.graph.nodes[index] for index in forward.graph._users[node.position]]
     users = [user for user in users if user.phase == "forward"]
-    return bool(users) and all("pointwise" in x.traits or x.type == "reduction" for x in users)
+    return bool(users) and all(map(_takes_any_strides, users))
+
+
+def _takes_any_strides(node: Node) -> bool:
+    return "pointwise" in node.traits or node.type == "reduction" or node.op == "clone"
 
 
 def host_reads(forward: Forward) -> Iterator[Match]:

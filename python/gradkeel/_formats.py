@@ -1,0 +1,58 @@
+"""Reading and writing the library's versioned JSON files."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from gradkeel._files import PathLike, replacing
+
+_Loaded = TypeVar("_Loaded")
+
+
+@dataclass(frozen=True)
+class JsonFormat:
+    noun: str
+    name: str
+    version: int
+    max_bytes: int
+
+    def stamped(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {"format": self.name, "version": self.version} | fields
+
+    def save(self, path: PathLike, text: str) -> None:
+        self._check_size(len(text))
+        with replacing(path) as file:
+            file.write(text)
+
+    def load(self, path: PathLike, build: Callable[[bytes], _Loaded]) -> _Loaded:
+        try:
+            with open(path, "rb") as file:
+                self._check_size(os.fstat(file.fileno()).st_size)
+                return build(file.read(self.max_bytes + 1))  # A pipe does not tell its size.
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def parse(self, text: str | bytes) -> dict[str, Any]:
+        self._check_size(len(text))
+        try:
+            data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        except UnicodeDecodeError:
+            raise ValueError(f"not a saved {self.noun}: it is not UTF-8 or UTF-16 text") from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"not a saved {self.noun}, or a damaged one: {error}") from None
+        if not isinstance(data, dict) or data.get("format") != self.name:
+            raise ValueError(f'not a saved {self.noun}: it lacks "format": "{self.name}"')
+        if (version := data.get("version")) != self.version:
+            is_newer = isinstance(version, int) and version > self.version
+            raise ValueError(
+                f"the {self.noun} has format version {version!r}, not {self.version}"
+                + ": upgrade gradkeel" * is_newer
+            )
+        return data
+
+    def _check_size(self, size: int) -> None:
+        if size > self.max_bytes:
+            limit = f"{self.max_bytes >> 20} MiB"
+            raise ValueError(f"a saved {self.noun} may have {limit}, and this has more")

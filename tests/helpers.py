@@ -1,4 +1,5 @@
 import copy
+import json
 import os
 import subprocess
 import sysconfig
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from hypothesis import strategies as st
 
 from tests.oracle import to_numpy
 
@@ -20,6 +22,17 @@ def run(*command, cwd=None, **variables):
     result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def changed_somewhere(data, saved):
+    """Return the JSON of plain data, with one field or item at any depth replaced by junk."""
+    holder, key = saved, data.draw(st.sampled_from(sorted(saved)))
+    while isinstance(inner := holder[key], dict | list) and inner and data.draw(st.integers(0, 5)):
+        keys = sorted(inner) if isinstance(inner, dict) else range(len(inner))
+        holder, key = inner, data.draw(st.sampled_from(keys))
+    junk = [None, 0, 7, -1, 1e300, 10**400, "", "view", [], [0], ["view"], {}]
+    holder[key] = data.draw(st.sampled_from(junk))
+    return json.dumps(saved)
 
 
 def make_params(*shapes, dtype=torch.float32, seed=0):

@@ -74,6 +74,7 @@ def test_docstring_examples(name):
     "page",
     [
         "README.md",
+        "docs/audit.md",
         "docs/graph.md",
         "docs/graph-costs.md",
         "docs/likelihoods.md",

@@ -3,6 +3,13 @@
 from importlib.metadata import version as _version
 
 from gradkeel._errors import GradkeelWarning, NonFiniteGradientError
+from gradkeel.audit import (
+    GradientAuditor,
+    assert_gradients,
+    audit_function,
+    audit_model,
+    get_auditor,
+)
 from gradkeel.graph import Graph, analyze_graph, capture_graph
 from gradkeel.losses import LossDebugger, likelihood_terms
 from gradkeel.monitor import Alert, GradientMonitor, NormTracker, RunLog
@@ -12,6 +19,7 @@ from gradkeel.stats import tensor_stats
 __all__ = [
     "Alert",
     "BGEAdam",
+    "GradientAuditor",
     "GradientMonitor",
     "GradkeelWarning",
     "Graph",
@@ -20,7 +28,11 @@ __all__ = [
     "NormTracker",
     "RunLog",
     "analyze_graph",
+    "assert_gradients",
+    "audit_function",
+    "audit_model",
     "capture_graph",
+    "get_auditor",
     "likelihood_terms",
     "tensor_stats",
 ]

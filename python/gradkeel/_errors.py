@@ -1,12 +1,17 @@
 """The library's own exceptions and warnings, and the messages that its parts share."""
 
 import contextlib
+import importlib
 import inspect
 import math
 import numbers
+import os
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import torch
 
 
 class GradkeelWarning(UserWarning):
@@ -60,3 +65,11 @@ def some_of(items: Sequence[object], limit: int = 5) -> str:
     """Return the first few, and how many more there are."""
     rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return ", ".join(map(str, items[:limit])) + rest
+
+
+def explained(error: BaseException) -> str:
+    """Describe an error in the user's code, with its innermost line."""
+    ours = (*torch.__path__, os.path.dirname(__file__), "<", *importlib.__path__)
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [f" at {x.filename}:{x.lineno}" for x in frames if not x.filename.startswith(ours)]
+    return f"failed{''.join(places[-1:])} with {type(error).__name__}: {error}"

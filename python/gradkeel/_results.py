@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+import linecache
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +37,8 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
     if isinstance(value, np.ndarray):
         return value.tolist()
     return _fields_of(value) if dataclasses.is_dataclass(value) else value
@@ -76,3 +80,13 @@ def wrapped(text: str, label: str = "") -> list[str]:
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def detailed(headline: str, details: Mapping[str, str | None]) -> str:
+    """Return a headline over labelled paragraphs. Empty ones are left out."""
+    lines = [x for label, text in details.items() if text for x in wrapped(text, f"  {label:<8}")]
+    return "\n".join([*wrapped(headline), *lines])
+
+
+def source_line(file: str | None, line: int | None) -> str:
+    return linecache.getline(file, line).strip() if file and line else ""

@@ -279,3 +279,8 @@ def test_a_long_loop_is_drawn_once():
         return x
 
     assert "200 times" in capture_graph(looping, torch.ones(2)).to_dot()
+
+
+def test_a_parameters_data_may_be_used():
+    graph = capture_graph(Running(lambda m, x: x @ m.weight.data), torch.ones(1, 8))
+    assert analyze_graph(graph).flops.matmul == 128

@@ -13,6 +13,7 @@ from gradkeel import Graph, analyze_graph, capture_graph
 from gradkeel.cli import main
 from gradkeel.graph import Node, _format
 from tests.graph.models import blocks, small_gpt2, tokens
+from tests.helpers import changed_somewhere
 from tests.native.builds import needs
 
 HOSTILE = ['a" -> "b', "<b>bold</b>", "back\\n\\", "x:y &amp; {z}", "node", "</script>\x1b名"]
@@ -77,12 +78,8 @@ SMALL = capture_graph(blocks(2), torch.ones(512, 32), backward=True).to_json()
 
 @given(st.data())
 def test_a_file_with_any_field_changed_is_refused_or_works(data):
-    saved = json.loads(SMALL)
-    row = data.draw(st.sampled_from([*saved["nodes"], *saved["values"], *saved["modules"]]))
-    junk = st.sampled_from([None, 0, 7, -1, 1e300, 10**400, "", "view", [], [0], ["view"], {}])
-    row[data.draw(st.sampled_from(sorted(row)))] = data.draw(junk)
     try:
-        graph = Graph.from_json(json.dumps(saved))
+        graph = Graph.from_json(changed_somewhere(data, json.loads(SMALL)))
     except ValueError:
         return
     assert str(analyze_graph(graph))
@@ -140,7 +137,7 @@ def test_the_page_keeps_the_peak_and_text_as_text(tmp_path):
     nodes = [(x, "relu", [x - 1] * (x > 0), (size,)) for x, size in enumerate(sizes)]
     analyze_graph(Graph([*nodes, *hostile_graph()])).save_report(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
-    data = json.loads(re.search(r'id="data">(.*?)</script>', page)[1])
+    data = json.loads(re.search(r'id="graph-data">(.*?)</script>', page)[1])
     assert max(data["series"][0][1]) == 4004
     assert html.escape(HOSTILE[1]) in page
     assert HOSTILE[1] not in page

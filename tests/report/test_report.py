@@ -33,7 +33,7 @@ class Page(HTMLParser):
 
     def handle_data(self, text):
         tag, attributes = self.tags[-1] if self.tags else ("", {})
-        if attributes.get("id") == "data" and text.strip():
+        if attributes.get("id") == "run-data" and text.strip():
             self.data = json.loads(text)
         elif tag not in ("script", "style", "title") and text.strip():
             self.texts.append(text.strip())

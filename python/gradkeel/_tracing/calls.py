@@ -160,6 +160,11 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return tree_map_only(Tensor, function, value)
 
 
+def _is_wrapper(kind: type[Tensor]) -> bool:
+    """A subclass that leaves dispatch alone, such as Parameter, shows up here for ``.data``."""
+    return kind is not FakeTensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 class _Interceptor(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -170,7 +175,7 @@ class _Interceptor(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if any(kind not in (Tensor, FakeTensor) for kind in types):
+        if any(map(_is_wrapper, types)):
             return NotImplemented  # A wrapper subclass then calls again with what it wraps.
         call = Call(func, args, kwargs or {})
         # Autograd breaks these up as a rule, but inference_mode leaves it out.

@@ -1,28 +1,82 @@
-"""Which parameters a value was computed from, and where autograd lost sight of them."""
+"""Which parameters a value was computed from, and where autograd lost sight of each."""
+
+from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
 
 from gradkeel._tracing.calls import Call, tensors_in
 from gradkeel._tracing.sites import Site, is_differentiated
-from gradkeel._tracing.storages import StorageNotes
+from gradkeel._tracing.storages import StorageNotes, identity_of
+
+_PHRASES = {
+    "detach": "detach()",
+    "alias": "detach() or .data",
+    "data": ".data",
+    "item": ".item()",
+    "tolist": ".tolist()",
+    "rewrap": "re-wrapping in a new tensor",
+    "no_grad": "no_grad()",
+    "no_graph": "a backward pass without create_graph=True",
+    "checkpoint": "a reentrant checkpoint",
+    "function": "{op}, an autograd Function that is given no tensor with a gradient",
+    "cast": "an integer cast",
+    "discrete": "{op}, whose result is discrete",
+    "dropped": "{op}, which drops its gradient",
+}
+_DISCRETE = ("cast", "discrete")
 
 
 class Cut(NamedTuple):
-    """Where a gradient stops, and a phrase for what stops it."""
+    """Where a gradient stops, and the kind of thing that stops it."""
 
     site: Site
-    cause: str
+    kind: str
+
+    @property
+    def cause(self) -> str:
+        return _PHRASES[self.kind].format(op=self.site.op)
+
+
+class _Descent(NamedTuple):
+    """Parameters, as one bit each: those still in the graph, and those lost at each cut."""
+
+    attached: int = 0
+    lost: tuple[tuple[Cut, int], ...] = ()
+
+    def cut_by(self, cut: Cut) -> _Descent:
+        return _merged([_Descent(0, self.lost), _Descent(0, ((cut, self.attached),))])
+
+
+def _merged(descents: Iterable[_Descent]) -> _Descent:
+    """A parameter keeps one cut. A mask or an index is the least likely to be the mistake."""
+    attached, distinct = 0, {}
+    for descent in descents:
+        attached |= descent.attached
+        if descent.lost:
+            distinct[id(descent.lost)] = descent.lost
+    if len(distinct) < 2:
+        return _Descent(attached, next(iter(distinct.values()), ()))
+    lost: dict[Cut, int] = {}
+    seen = 0
+    pairs = (pair for own in distinct.values() for pair in own)
+    for cut, bits in sorted(pairs, key=lambda pair: pair[0].kind in _DISCRETE):
+        if bits & ~seen:
+            lost[cut] = lost.get(cut, 0) | bits & ~seen
+            seen |= bits
+    return _Descent(attached, tuple(lost.items()))
 
 
 @dataclasses.dataclass
-class _Descent:
-    parameters: int = 0  # One bit for each.
-    cut: Cut | None = None  # The first on the way here.
-    detached: Cut | None = None  # Autograd detaches what it saves, so this alone means nothing.
+class _Note:
+    """What is in a storage. Whether a tensor of it is in the graph shows only when it is used."""
+
+    descent: _Descent = dataclasses.field(default_factory=_Descent)
+    suspect: Cut | None = None  # To blame if it then has no grad_fn.
+    aliases: dict[int, Cut] = dataclasses.field(default_factory=dict)  # Those that were cut loose.
 
 
 class Lineage:
@@ -30,81 +84,134 @@ class Lineage:
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self._names = list(parameters)
-        self._descents = StorageNotes[_Descent]()
         self._bits = {id(param): 1 << index for index, param in enumerate(parameters.values())}
-        self._host_reads: list[tuple[complex, _Descent]] = []
-        self._first_uses: dict[int, Cut] = {}
+        self._notes = StorageNotes[_Note]()
+        for param in parameters.values():  # Several may share a storage.
+            note = self._note(param)
+            note.descent = _Descent(note.descent.attached | self._bits[id(param)])
+        self._numbers: dict[object, _Descent] = {}
+        self._host_reads: list[_Descent] = []
+        self._first_uses: list[tuple[Site, int]] = []
+        self._used = 0
 
     def follow(self, call: Call, site: Site, result: object) -> None:
-        name = call.operator.name
+        """Take in an operator that has just run."""
         if call.operator.uses_shape_only:
             return
-        descents = [self._descent(tensor, site) for tensor in call.inputs]
-        parameters = 0
-        for descent in descents:
-            parameters |= descent.parameters
-        if not parameters:
-            return
-        if name == "detach" and call.inputs[0].requires_grad:
-            known = self._descents.get(call.inputs[0]) or descents[0]
-            detached = Cut(site, "detach() or .data")
-            self._descents[call.inputs[0]] = dataclasses.replace(known, detached=detached)
-            return
-        cut = next((descent.cut for descent in descents if descent.cut), None)
-        if isinstance(result, float | int | complex):
-            self._host_reads.append((result, _Descent(parameters, cut or Cut(site, "item()"))))
-        if call.operator.is_view:  # It shares the notes on its memory, which a parameter lacks.
-            if id(call.inputs[0]) in self._bits:
-                self._descents[call.inputs[0]] = _Descent(parameters)
-            return
-        for tensor in tensors_in(result) + call.written:
-            self._descents[tensor] = _Descent(parameters, cut or _cut_by(call, site, tensor))
-        if untracked := _untracked(call, site):
-            for tensor in call.inputs:
-                if id(tensor) in self._bits or id(tensor._base) in self._bits:
-                    self._first_uses.setdefault(self._descent(tensor, site).parameters, untracked)
+        if call.operator.is_view:
+            self._follow_view(call, site, result)
+        else:
+            numbers = (self._read_as(x) for x in call.args if type(x) is float)
+            descent = _merged([*(self._descent(x, site) for x in call.inputs), *numbers])
+            if fresh := descent.attached & ~self._used:
+                self._first_uses.append((site, fresh))
+                self._used |= fresh
+            if isinstance(result, float | int | complex):
+                self._read_on_host(descent.cut_by(Cut(site, "item")), result)
+            for tensor in call.results(result):
+                self._write(tensor, descent, call, site)
 
-    def of(self, value: Tensor | float) -> tuple[tuple[str, ...], Cut | None]:
-        """Return the parameters that a scalar without a gradient came from, and the cut."""
-        descent = self._descents.get(value) if isinstance(value, Tensor) else None
-        if descent is None:
+    def note_number(self, number: float, tensor: Tensor) -> None:
+        """Take in a tensor that was made of a Python number."""
+        self._note(tensor).descent = self._read_as(number)
+
+    def name_cut(self, cut: Cut, sources: list[Tensor], result: object) -> None:
+        """Take in a function that cuts, which its operators alone do not tell from another."""
+        if cut.site.in_function and not cut.site.in_checkpoint:
+            return
+        descent = _merged(self._descent(source, cut.site) for source in sources)
+        if not isinstance(result, Tensor):
+            self._read_on_host(descent.cut_by(cut), result)
+        elif (note := self._note(result)) is not self._note(sources[0]):
+            note.descent = descent.cut_by(cut)
+        elif sources[0].requires_grad or result is sources[0] or not note.descent.attached:
+            note.aliases[identity_of(result)] = cut
+
+    def cuts_behind(self, value: Tensor | float) -> dict[str, Cut]:
+        """Return the parameters that a value came from without a gradient, each with its cut."""
+        descent = self._descent(value, Site("")) if isinstance(value, Tensor) else _Descent()
+        if not any(descent):
             descent = self._read_as(value.item() if isinstance(value, Tensor) else value)
-        if descent is None:
-            return (), None
-        return self._names_in(descent.parameters), descent.cut or descent.detached
+        return self._by_name(descent.lost)
 
-    def untracked_uses(self) -> dict[str, Cut]:
-        """Return where parameters were first computed with while autograd was off."""
-        return {
-            name: cut for bits, cut in self._first_uses.items() for name in self._names_in(bits)
-        }
+    def cuts_to_the_host(self) -> dict[str, Cut]:
+        """Return the same for what was read into Python, where values cannot be followed."""
+        return self._by_name(_merged(reversed(self._host_reads)).lost)
+
+    def first_uses(self) -> dict[str, Site]:
+        return {name: site for site, bits in self._first_uses for name in self._names_in(bits)}
+
+    def _follow_view(self, call: Call, site: Site, result: object) -> None:
+        source = call.inputs[0]
+        note = self._note(source)
+        cut = note.aliases.get(identity_of(source))
+        if cut is None and source.requires_grad and not site.in_function:
+            # Autograd detaches what it saves, but then nothing uses the alias.
+            cut = Cut(site, "alias") if call.operator.name == "detach" else _untracked(call, site)
+        for view in tensors_in(result):
+            if (own := self._note(view)) is not note:  # As of a sparse tensor.
+                own.descent = self._descent(source, site)
+            own.aliases.pop(identity_of(view), None)
+            if cut:
+                own.aliases[identity_of(view)] = cut
+
+    def _write(self, tensor: Tensor, descent: _Descent, call: Call, site: Site) -> None:
+        if not any(descent) or id(tensor) in self._bits:
+            return
+        note = self._note(tensor)
+        is_continuous = tensor.is_floating_point() or tensor.is_complex()
+        if not is_continuous and (site.in_checkpoint or not site.in_function):
+            kind = "cast" if call.operator.name == "to_copy" else "discrete"
+            descent = descent.cut_by(Cut(site, kind))
+        suspect = note.aliases.get(identity_of(tensor)) or _untracked(call, site)
+        note.descent, note.suspect = descent, suspect or Cut(site, "dropped")
 
     def _descent(self, tensor: Tensor, user: Site) -> _Descent:
-        descent = self._descents.get(tensor) or _Descent()
         if bit := self._bits.get(id(tensor)):
             return _Descent(bit)
-        if descent.parameters and not descent.cut and tensor.is_leaf:
-            cut = descent.detached or Cut(user, "a new tensor made of an old one")
-            return _Descent(descent.parameters, cut)
-        return descent
+        note = self._notes.get(tensor)
+        if note is None or not note.descent.attached:
+            return note.descent if note else _Descent()
+        cut = note.aliases.get(identity_of(tensor))
+        if user.in_function:  # Whether its result is in the graph shows after it.
+            return note.descent.cut_by(cut) if cut else note.descent
+        if tensor.grad_fn is not None and (cut is None or tensor._base is None):
+            return note.descent
+        suspect = note.suspect
+        # An operator that drops its gradient does not return a leaf that wants one.
+        if suspect is None or (suspect.kind == "dropped" and tensor.requires_grad):
+            suspect = Cut(user, "rewrap")
+        return note.descent.cut_by(cut or suspect)
 
-    def _read_as(self, number: float) -> _Descent | None:
-        """Python's arithmetic cannot be followed, so look for the read that gave this number."""
-        reads = [descent for value, descent in self._host_reads if value == number]
-        reads = reads or [descent for value, descent in self._host_reads if type(value) is float]
-        return reads[-1] if reads and number else None
+    def _note(self, tensor: Tensor) -> _Note:
+        if (note := self._notes.get(tensor)) is None:
+            note = self._notes[tensor] = _Note()
+        return note
 
-    def _names_in(self, bits: int) -> tuple[str, ...]:
-        return tuple(name for index, name in enumerate(self._names) if bits >> index & 1)
+    def _read_on_host(self, descent: _Descent, value: object) -> None:
+        if descent.lost:
+            self._host_reads.append(descent)
+            if type(value) is float and not value.is_integer():  # Others turn up by chance.
+                self._numbers[value] = descent
+
+    def _read_as(self, number: object) -> _Descent:
+        """Python's arithmetic cannot be followed, but a number may come back as it was read."""
+        return self._numbers.get(number, _Descent())
+
+    def _by_name(self, lost: Iterable[tuple[Cut, int]]) -> dict[str, Cut]:
+        return {name: cut for cut, bits in lost for name in self._names_in(bits)}
+
+    def _names_in(self, bits: int) -> Iterator[str]:
+        while bits:
+            lowest = bits & -bits
+            yield self._names[lowest.bit_length() - 1]
+            bits ^= lowest
 
 
 def _untracked(call: Call, site: Site) -> Cut | None:
+    if site.in_function:
+        outside = dataclasses.replace(site, user_line=site.function_line or site.user_line)
+        return Cut(outside, "checkpoint" if site.in_checkpoint else "function")
     if is_differentiated(call):
         return None
-    return Cut(site, "a reentrant checkpoint" if site.in_checkpoint else "no_grad()")
-
-
-def _cut_by(call: Call, site: Site, output: Tensor) -> Cut | None:
-    if not (output.is_floating_point() or output.is_complex()):
-        return Cut(site, f"{site.op}, whose result is {output.dtype}")
-    return _untracked(call, site)
+    return Cut(site, "no_graph" if site.is_backward else "no_grad")

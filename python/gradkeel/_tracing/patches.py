@@ -2,12 +2,16 @@
 
 import contextlib
 import importlib
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
 
 
 @contextlib.contextmanager
@@ -26,6 +30,42 @@ def noticing_host_reads(notice: Callable[[str, Tensor], None]) -> Iterator[None]
         for name in ("tolist", "numpy"):
             stand_in = partial(read_on_host, name, getattr(Tensor, name))
             patches.enter_context(_replacing(Tensor, name, stand_in))
+        yield
+
+
+@contextlib.contextmanager
+def noticing_functions(notice: Callable[[Any, tuple[Any, ...], Any], None]) -> Iterator[None]:
+    """Tell ``notice`` of each of torch's functions that is called, its arguments and its result.
+
+    ``nn.Parameter`` stands for the making of one.
+    """
+
+    class Watcher(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        ) -> Any:
+            result = func(*args, **kwargs or {})
+            notice(func, (*args, *(kwargs or {}).values()), result)
+            return result
+
+    def make_subclass(make: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        notice(nn.Parameter, args[1:], result := make(*args, **kwargs))
+        return result
+
+    stand_in = partial(make_subclass, Tensor._make_subclass)
+    with _replacing(Tensor, "_make_subclass", stand_in), Watcher():
+        yield
+
+
+@contextlib.contextmanager
+def noticing_inner_backwards(notice: Callable[[Node | None, Any], None]) -> Iterator[None]:
+    """Tell ``notice`` of the node that starts a backward pass of its own, and of its roots."""
+
+    def backward(run: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+        notice(torch._C._current_autograd_node(), tensors)
+        run(tensors, *args, **kwargs)
+
+    with _replacing(torch.autograd, "backward", partial(backward, torch.autograd.backward)):
         yield
 
 
@@ -59,7 +99,8 @@ def _replacing(owner: object, name: str, stand_in: Callable[..., Any]) -> Iterat
     def choose(*args: Any, **kwargs: Any) -> Any:
         return (stand_in if threading.get_ident() in threads else original)(*args, **kwargs)
 
-    setattr(owner, name, choose)
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+    setattr(owner, name, staticmethod(choose) if is_static else choose)
     try:
         yield
     finally:

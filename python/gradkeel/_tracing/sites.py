@@ -32,6 +32,8 @@ _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
     "<frozen",
 )
+# The frames inside these are the tracer's own.
+_ENTRY_POINTS = ("__torch_dispatch__", "__torch_function__", "read_on_host", "make_subclass")
 
 
 class Line(NamedTuple):
@@ -51,6 +53,7 @@ class Site:
             operation that is being differentiated.
         line: The innermost line outside torch, or else that in torch's own layer.
         user_line: The innermost outside all installed packages, or else ``line``.
+        function_line: That which called the outermost autograd Function around it.
         module: The innermost of the model's modules: "" for the model itself.
         node: In the backward pass, the number of the autograd node that is running; -1 in a hook.
         maker: The site that made the operation's node, if that was seen: in the forward pass
@@ -60,6 +63,7 @@ class Site:
     op: str
     line: Line | None = None
     user_line: Line | None = None
+    function_line: Line | None = None
     module: str | None = None
     node: int | None = None
     maker: Site | None = None
@@ -142,13 +146,15 @@ class Locator:
                 found.instruction = found.instruction or (id(frame), frame.f_lasti)
                 if role is _Role.USER:
                     found.user_line = found.user_line or _line_of(frame)
+                    if found.in_function:
+                        found.function_line = found.function_line or _line_of(frame)
             elif role is _Role.LAYER and not (found.line or layer_line):
                 found.in_layer, layer_line = True, _line_of(frame)
             elif role is _Role.MODULE and found.module is None:
                 in_module = True
                 found.module = self._names.get(id(frame.f_locals["self"]))
             elif role is _Role.FUNCTION and (function := frame.f_locals.get("cls")):
-                found.in_function = True
+                found.in_function, found.function_line = True, None
                 if found.module is None and not function.__module__.startswith("torch."):
                     found.op = function.__name__
             in_formula |= role is _Role.FUNCTION
@@ -193,7 +199,7 @@ class Locator:
 
     def _frames(self) -> Iterator[tuple[_Role, FrameType]]:
         frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_code.co_name not in ("__torch_dispatch__", "read_on_host"):
+        while frame and frame.f_code.co_name not in _ENTRY_POINTS:
             frame = frame.f_back
         while frame and frame is not self._root:
             code = frame.f_code

@@ -1,5 +1,6 @@
 """``gradkeel demo``: the same training run with BGEAdam and with fused AdamW."""
 
+import argparse
 import copy
 import statistics
 import time
@@ -7,14 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from rich.console import Console
 from rich.progress import Progress, TextColumn
 from rich.table import Column, Table
 from torch import Tensor, nn
 
+from gradkeel.cli._arguments import Terminal, add_json, whole_number
 from gradkeel.cli._char_model import MIN_CHARACTERS, CharTransformer, Corpus
-from gradkeel.cli._text import UnusableText, python_documentation, read_text
+from gradkeel.cli._text import MAX_BYTES, UnusableText, python_documentation, read_text
 from gradkeel.optim import BGEAdam
+
+SUMMARY = "train a small character transformer with BGEAdam and with fused AdamW"
 
 _WIDTH = 128
 _DEPTH = 3
@@ -48,8 +51,18 @@ class _Run:
         return 1000 * statistics.median(self.step_seconds)
 
 
-def run(console: Console, path: Path | None, encoding: str | None, steps: int) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    limit = f"up to {MAX_BYTES >> 20} MiB (default: Python's own documentation)"
+    add("--text", type=Path, metavar="FILE", help=f"text to learn, {limit}")
+    add("--encoding", help="that of FILE, such as cp1251 (default: detect it)")
+    add("--steps", type=whole_number(1), default=200, help="default: %(default)s")
+    add_json(parser, "the results")
+
+
+def run(terminal: Terminal, args: argparse.Namespace) -> int:
     """Train two copies of one model on the same batches, and print how each did."""
+    console, path, encoding, steps = terminal.console, args.text, args.encoding, args.steps
     text = python_documentation() if path is None else read_text(path, encoding)
     if len(text.content) < MIN_CHARACTERS:
         raise UnusableText(
@@ -88,6 +101,7 @@ def run(console: Console, path: Path | None, encoding: str | None, steps: int) -
         f"BGEAdam's step() ran at {peer.step_ms / ours.step_ms:.2f}x the speed of fused AdamW's "
         f"(medians of {steps} steps)."
     )
+    return 0
 
 
 @torch.no_grad()

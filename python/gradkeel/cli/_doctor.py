@@ -1,5 +1,7 @@
 """``gradkeel doctor``: what is installed, and whether the kernels are right on this machine."""
 
+import argparse
+import json
 import platform
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
@@ -16,17 +17,37 @@ from gradkeel._backends import cuda, native
 from gradkeel._backends.choice import why_no_kernels_on
 from gradkeel._backends.residuals import exact_weights
 from gradkeel._backends.summary import summarize_plain
+from gradkeel._results import spell_nonfinite
+from gradkeel.cli._arguments import Terminal, add_json, check_outputs, text_writer
 from gradkeel.optim import BGEAdam
+
+SUMMARY = "show versions and back ends, and check each kernel against plain torch"
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10, torch.bfloat16: 1e-4, torch.float16: 1e-4}
 # Less than a vector, a ragged tail, and enough to be shared between threads.
 _SIZES = (3, 1001, 70_001)
 
 
-def run(console: Console) -> bool:
-    """Print the report. Return whether every kernel agrees with plain torch."""
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_json(parser, "the findings")
+
+
+def run(terminal: Terminal, args: argparse.Namespace) -> int:
+    """The exit code tells whether every kernel agrees with plain torch."""
+    check_outputs([args.json])
+    facts = _facts()
+    for name, value in facts.items():
+        terminal.say(f"{name:<16} {value}")
+    kernels, gpus = _check_kernels(terminal), _check_gpus(terminal)
+    is_ok = all(row["ok"] for row in kernels + gpus)
+    findings = {"ok": is_ok, "facts": facts, "kernels": kernels, "gpus": gpus}
+    terminal.write((args.json, text_writer(lambda: json.dumps(spell_nonfinite(findings)))))
+    return int(not is_ok)
+
+
+def _facts() -> dict[str, str]:
     available = native.available_instruction_sets()
-    facts = {
+    return {
         "gradkeel": __version__,
         "torch": torch.__version__,
         "numpy": np.__version__,
@@ -37,41 +58,46 @@ def run(console: Console) -> bool:
         "instruction set": f"{native.instruction_set()} (available: {', '.join(available)})",
         "threads": f"{native.thread_count()} (torch has {torch.get_num_threads()})",
     }
-    for name, value in facts.items():
-        console.print(f"{name:<16} {value}")
 
+
+def _check_kernels(terminal: Terminal) -> list[dict[str, Any]]:
     checks: dict[str, Callable[[torch.dtype], float]] = {
         "step": _step_error,
         "clipped step": partial(_step_error, max_grad_norm=1.0, entropy_mode="absolute"),
         "tensor_stats": _stats_error,
     }
     table = Table("kernels", "type", *checks, title="Largest difference from plain torch")
-    healthy = True
-    for name in available:
+    rows: list[dict[str, Any]] = []
+    for name in native.available_instruction_sets():
         for dtype, tolerance in _TOLERANCES.items():
             with native.using_instruction_set(name):
-                errors = [check(dtype) for check in checks.values()]
-            healthy &= all(error <= tolerance for error in errors)
-            cells = (f"{'ok' if error <= tolerance else 'WRONG'} {error:.0e}" for error in errors)
-            table.add_row(name, str(dtype).removeprefix("torch."), *cells)
-    console.print(table)
-    console.print(
+                errors = {title: check(dtype) for title, check in checks.items()}
+            kind, is_ok = (
+                str(dtype).removeprefix("torch."),
+                all(x <= tolerance for x in errors.values()),
+            )
+            rows.append({"instruction_set": name, "dtype": kind, "ok": is_ok, "errors": errors})
+            cells = (f"{'ok' if x <= tolerance else 'WRONG'} {x:.0e}" for x in errors.values())
+            table.add_row(name, kind, *cells)
+    terminal.console.print(table)
+    terminal.say(
         "All kernels agree with plain torch."
-        if healthy
+        if all(row["ok"] for row in rows)
         else "Some kernels are wrong: set GRADKEEL_ISA to a sound one, or pass backend='torch'."
     )
-    return _check_gpus(console) and healthy
+    return rows
 
 
-def _check_gpus(console: Console) -> bool:
+def _check_gpus(terminal: Terminal) -> list[dict[str, Any]]:
     """Print what each GPU runs on. A build without the kernels is slow there, but not wrong."""
-    healthy = True
+    rows = []
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         reason = why_no_kernels_on(torch.device("cuda", index))
         verdict = f"torch operations, because {reason}" if reason else "the kernels agree too"
-        console.print(f"cuda:{index} ({torch.cuda.get_device_name(index)}): {verdict}.")
-        healthy &= reason is None or cuda.WHY_ABSENT is not None
-    return healthy
+        terminal.say(f"cuda:{index} ({(name := torch.cuda.get_device_name(index))}): {verdict}.")
+        is_ok = reason is None or cuda.WHY_ABSENT is not None
+        rows.append({"name": name, "ok": is_ok, "why_no_kernels": reason})
+    return rows
 
 
 def _random_tensors(dtype: torch.dtype, seed: int) -> list[Tensor]:

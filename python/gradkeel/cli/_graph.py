@@ -8,13 +8,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from rich.console import Console
 from torch import Tensor, nn
 
-from gradkeel._files import replacing
+from gradkeel._errors import explained
+from gradkeel.cli._arguments import (
+    Terminal,
+    add_html,
+    add_json,
+    check_outputs,
+    text_writer,
+    whole_number,
+)
 from gradkeel.cli._loading import CommandError, load_attribute
 from gradkeel.graph import Graph, analyze_graph, capture_graph
 from gradkeel.graph._text import describe
+
+SUMMARY = "count a model's FLOPs and memory, and find what to optimize"
 
 _INPUT = re.compile(r"(?:(\w+)=)?(\d+(?:[x,]\d+)*)(?::(?:torch\.)?([a-z]\w*)(?::(\d+))?)?")
 
@@ -49,37 +58,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--train", action="store_true", help="run in training mode (default: eval)")
     add("--fake", action="store_true", help="allocate and compute nothing, even for the weights")
     add("--profile", action="store_true", help="measure each node's time, and the peak memory")
-    add("--depth", type=_read_depth, help="of the modules in the table and the DOT file")
-    add("--json", type=Path, metavar="FILE", help="write the analysis as JSON")
-    add("--html", type=Path, metavar="FILE", help="write a page with the memory timeline")
+    add("--depth", type=whole_number(0), help="of the modules in the table and the DOT file")
+    add_json(parser, "the analysis")
+    add_html(parser, "it, with the memory timeline,")
     add("--dot", type=Path, metavar="FILE", help="write the graph for Graphviz")
     add("--save", type=Path, metavar="FILE", help="write the graph, to be analyzed again")
 
 
-def run(console: Console, args: argparse.Namespace) -> None:
+def run(terminal: Terminal, args: argparse.Namespace) -> int:
     is_saved = args.model.endswith(".json") or (":" not in args.model and Path(args.model).exists())
-    outputs = [x.resolve() for x in (args.json, args.html, args.dot, args.save) if x]
-    if len({*outputs, Path(args.model.rpartition(":")[0] or args.model).resolve()}) <= len(outputs):
-        raise CommandError("each output needs a file of its own, other than the input")
+    outputs = args.json, args.html, args.dot, args.save
+    check_outputs(outputs, args.model.rpartition(":")[0] or args.model)
     if is_saved and (args.input or args.backward or args.train or args.fake or args.profile):
         raise CommandError("a saved graph is not run again, so it takes no options for running")
-    try:
-        graph = Graph.load(args.model) if is_saved else _capture(args)
-        analysis = analyze_graph(graph)
-        console.print(describe(analysis, args.depth), soft_wrap=True)
-        depth: Any = "auto" if args.depth is None else args.depth
-        writers = (
-            (args.json, lambda path: _write(path, analysis.to_json())),
-            (args.html, analysis.save_report),
-            (args.dot, lambda path: _write(path, graph.to_dot(depth))),
-            (args.save, graph.save),
-        )
-        for path, write in writers:
-            if path:
-                write(path)
-                console.print(f"Wrote {path}", soft_wrap=True)
-    except (ValueError, OSError) as error:
-        raise CommandError(error) from None
+    graph = Graph.load(args.model) if is_saved else _capture(args)
+    analysis = analyze_graph(graph)
+    terminal.say(describe(analysis, args.depth))
+    depth: Any = "auto" if args.depth is None else args.depth
+    terminal.write(
+        (args.json, text_writer(analysis.to_json)),
+        (args.html, analysis.save_report),
+        (args.dot, text_writer(lambda: graph.to_dot(depth))),
+        (args.save, graph.save),
+    )
+    return 0
 
 
 def _capture(args: argparse.Namespace) -> Graph:
@@ -90,7 +92,7 @@ def _capture(args: argparse.Namespace) -> Graph:
         with torch.device("meta") if args.fake else contextlib.nullcontext():
             tensors = [(given.name, given.make()) for given in args.input]
     except Exception as error:
-        raise CommandError.of(error, "making the model and its inputs") from None
+        raise CommandError(f"making the model and its inputs {explained(error)}") from None
     if not isinstance(model, nn.Module):
         raise CommandError(f"{args.model} gave a {type(model).__name__}, not a torch.nn.Module")
 
@@ -102,7 +104,9 @@ def _capture(args: argparse.Namespace) -> Graph:
             return capture_graph(model.train(args.train), positional, named, **options)
     except Exception as error:
         shown = ", ".join(f"{tuple(tensor.shape)} of {tensor.dtype}" for _, tensor in tensors)
-        raise CommandError.of(error, f"running the model on {shown or 'no --input'}") from None
+        raise CommandError(
+            f"running the model on {shown or 'no --input'} {explained(error)}"
+        ) from None
 
 
 def _build(factory: Callable[[], object], is_fake: bool) -> object:
@@ -124,14 +128,3 @@ def _read_input(text: str) -> _Input:
     return _Input(
         name, list(map(int, re.split("[x,]", shape))), dtype, int(limit) if limit else None
     )
-
-
-def _read_depth(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"must be a whole number, 0 or more, not {text!r}")
-    return int(text)
-
-
-def _write(path: Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text)

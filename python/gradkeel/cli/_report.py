@@ -1,40 +1,39 @@
 """``gradkeel report``: a run log as a summary, a page, and exports."""
 
+import argparse
+from functools import partial
 from pathlib import Path
 
-from rich.console import Console
-
+from gradkeel.cli._arguments import Terminal, add_html, add_json, check_outputs
 from gradkeel.cli._loading import CommandError
 from gradkeel.monitor import RunLog
 from gradkeel.monitor._log_format import MAX_BYTES
 from gradkeel.monitor._overview import Overview
+from gradkeel.report._run_html import write_run_html
 from gradkeel.report._terminal import print_summary
 
+SUMMARY = "summarize a monitor's run log, and write it as one HTML page"
 
-def run(
-    console: Console, folder: Path, html: Path | None, csv: Path | None, json: Path | None
-) -> None:
-    from gradkeel.report._html import write_html  # Other commands have no need of plotly.
 
-    if folder.name in MAX_BYTES and folder.is_file():
-        folder = folder.parent
-    html = html or folder / "report.html"
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="the monitor's log_dir")
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="write every step as CSV")
+    add_json(parser, "every step")
+    add_html(parser, "the run", "RUN/report.html")
+
+
+def run(terminal: Terminal, args: argparse.Namespace) -> int:
+    folder = args.run.parent if args.run.name in MAX_BYTES and args.run.is_file() else args.run
+    outputs = html, csv, json = args.html or folder / "report.html", args.csv, args.json
     own_files = {(folder / name).resolve() for name in MAX_BYTES}
-    if clashes := [path for path in (html, csv, json) if path and path.resolve() in own_files]:
+    if clashes := [path for path in outputs if path and path.resolve() in own_files]:
         raise CommandError(f"{clashes[0]} is part of the log: choose another name")
-    try:
-        log = RunLog(folder)
-        overview = Overview.of(log)
-        print_summary(console, overview)
-        console.print()
-        writers = (
-            (html, lambda path: write_html(overview, path)),
-            (csv, log.to_csv),
-            (json, log.to_json),
-        )
-        for path, write in writers:
-            if path:
-                write(path)
-                console.print(f"Wrote {path}", soft_wrap=True)
-    except (ValueError, OSError) as error:
-        raise CommandError(error) from None
+    check_outputs(outputs)
+    log = RunLog(folder)
+    overview = Overview.of(log)
+    print_summary(terminal.console, overview)
+    terminal.say("")
+    terminal.write(
+        (html, partial(write_run_html, overview)), (csv, log.to_csv), (json, log.to_json)
+    )
+    return 0

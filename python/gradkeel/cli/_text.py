@@ -23,7 +23,7 @@ _SAMPLE_SIZE = 1 << 16
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 
-class UnusableText(Exception):
+class UnusableText(ValueError):
     """The text cannot be read or is of no use. The message is for the user."""
 
 

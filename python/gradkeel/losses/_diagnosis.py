@@ -16,7 +16,7 @@ from gradkeel._errors import some_of
 from gradkeel._tracing.calls import Call, intercepting
 from gradkeel._tracing.data_parallel import is_sharded
 from gradkeel._tracing.gradients import gradients, is_reentrant, leaves_among, nodes_behind
-from gradkeel._tracing.lineage import Lineage
+from gradkeel._tracing.lineage import Cut, Lineage
 from gradkeel._tracing.names import named_tensors
 from gradkeel._tracing.sites import Locator
 from gradkeel._tracing.state import Journal, leaving_unchanged
@@ -24,7 +24,7 @@ from gradkeel.losses._faults import cut_fault, nonfinite_fault
 from gradkeel.losses._norms import cosine, norms_of, total_norm
 from gradkeel.losses._results import Fault, Kind, LossReport, TermHealth
 from gradkeel.losses._stacks import Stacks
-from gradkeel.losses._terms import TermsFunction, evaluate
+from gradkeel.losses._terms import Terms, TermsFunction, evaluate
 from gradkeel.losses._tracer import Tracer
 
 Gradients = dict[str, Tensor]
@@ -68,11 +68,11 @@ def _kind_of(norms: list[float]) -> Kind:
     return "nan" if any(map(math.isnan, norms)) else "inf"
 
 
-def refuse_shards(model: nn.Module) -> None:
+def refuse_shards(model: nn.Module, tool: str = "LossDebugger") -> None:
     if any(map(is_sharded, model.parameters())):
         raise NotImplementedError(
-            "LossDebugger cannot diagnose sharded parameters: run check() on an unsharded copy "
-            "of the model, with the same batch"
+            f"{tool} cannot diagnose sharded parameters: run it on an unsharded copy of the "
+            "model, with the same batch"
         )
 
 
@@ -106,20 +106,20 @@ class _Replay:
             with stacks.separating(scalar):
                 grads[name] = self._differentiate(scalar)
 
-        health = _health(terms.values(), grads)
+        health = _health(values := terms.values(), grads)
         faults = []
         for name, term in terms.present.items():
             if grads[name]:
                 faults.append(self._nonfinite_fault(name, health[name], grads[name]))
             elif name not in tracked or not _trains_another_model(tracked[name]):
-                faults.append(cut_fault(name, *self._lineage.of(term)))
+                faults.append(cut_fault(name, self._cuts_behind(term, values[name])))
         unreached = tuple(x for x in self._params if all(x not in own for own in grads.values()))
         report = LossReport(
             list(filter(None, faults)),
             health,
             terms.absent,
             unreached,
-            self._notes(health, unreached),
+            self._notes(terms, health, unreached),
         )
         return Diagnosis(report, grads, self._is_scaled)
 
@@ -143,6 +143,13 @@ class _Replay:
             found = gradients(term, params, self._journal.leaves, any(map(is_reentrant, nodes)))
         return {name: x for name, x in zip(self._params, found, strict=True) if x is not None}
 
+    def _cuts_behind(self, term: Tensor | float, value: float) -> dict[str, Cut]:
+        """A plain zero stands for a term that is switched off, and comes from no read."""
+        cuts = self._lineage.cuts_behind(term) or (
+            self._lineage.cuts_to_the_host() if value else {}
+        )
+        return {name: cuts[name] for name in self._params if name in cuts}
+
     def _nonfinite_fault(self, name: str, health: TermHealth, grads: Gradients) -> Fault | None:
         bad = {key: norm for key, norm in health.param_norms.items() if not math.isfinite(norm)}
         if not bad:
@@ -151,18 +158,23 @@ class _Replay:
         kind, batch_size = _kind_of(list(bad.values())), self._tracer.batch.told_size
         return nonfinite_fault(name, health.value, kind, list(bad), blames, batch_size)
 
-    def _notes(self, health: dict[str, TermHealth], unreached: tuple[str, ...]) -> tuple[str, ...]:
+    def _notes(
+        self, terms: Terms, health: dict[str, TermHealth], unreached: tuple[str, ...]
+    ) -> tuple[str, ...]:
         notes = [
             f"Term {name!r} is {term.value}, though its gradient is finite."
             for name, term in health.items()
             if not math.isfinite(term.value) and math.isfinite(term.grad_norm)
         ]
-        uses, by_cut = self._lineage.untracked_uses(), defaultdict(list)
+        cuts: dict[str, Cut] = {}
+        for term in terms.present.values() if unreached else ():
+            cuts |= self._lineage.cuts_behind(term)
+        by_cut = defaultdict(list)
         for name in unreached:
-            if cut := uses.get(name):
+            if cut := cuts.get(name):
                 by_cut[cut.cause, cut.site.user_line].append(name)
         for (cause, line), names in by_cut.items():
-            notes.append(f"Used without a gradient, under {cause} ({line}): {some_of(names)}.")
+            notes.append(f"Used without a gradient, because of {cause} ({line}): {some_of(names)}.")
         return tuple(notes)
 
 

@@ -1,7 +1,7 @@
 """From blames and cuts to faults, in words."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradkeel._errors import some_of
@@ -59,12 +59,12 @@ def nonfinite_fault(
     )
 
 
-def cut_fault(term: str, params: Sequence[str], cut: Cut | None) -> Fault:
-    if cut:
+def cut_fault(term: str, cuts: Mapping[str, Cut]) -> Fault:
+    if cut := next(iter(cuts.values()), None):
         message, place = f"It was cut from the graph by {cut.cause}.", _place(cut.site)
     else:
         message, place = "It is not computed from any trainable parameter of the model.", {}
-    return Fault(term, "no_grad", tuple(params), phase="graph", message=message, fix=CUT, **place)
+    return Fault(term, "no_grad", tuple(cuts), phase="graph", message=message, fix=CUT, **place)
 
 
 def _birth(origin: Origin) -> str:

@@ -1,7 +1,6 @@
 """What the loss debugger tells."""
 
 import dataclasses
-import linecache
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,7 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from gradkeel._errors import some_of
-from gradkeel._results import Result, text_table, wrapped
+from gradkeel._results import Result, detailed, source_line, text_table, wrapped
 
 Kind = Literal["nan", "inf", "no_grad"]
 
@@ -53,21 +52,16 @@ class Fault(Result):
         subject = "The loss" if self.term is None else f"Term {self.term!r}"
         harm = {"nan": "a NaN gradient", "inf": "an infinite gradient", "no_grad": "no gradient"}
         rank = "" if self.rank is None else f" on rank {self.rank}"
-        code = linecache.getline(self.file, self.line).strip() if self.file and self.line else ""
         details = {
             "cause": self.message,
             "at": self.file and f"{self.file}:{self.line}",
-            "": code,
+            "": source_line(self.file, self.line),
             "module": self.module,
-            "rows": self.rows and some_of(self.rows, 12),
+            "rows": some_of(self.rows or (), 12),
             "params": some_of(self.params),
             "fix": self.fix,
         }
-        lines = [f"{subject} gives {harm[self.kind]}{rank}"]
-        for label, text in details.items():
-            if text:
-                lines += wrapped(text, f"  {label:<8}")
-        return "\n".join(lines)
+        return detailed(f"{subject} gives {harm[self.kind]}{rank}", details)
 
 
 @dataclass(frozen=True)

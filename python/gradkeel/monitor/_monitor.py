@@ -169,11 +169,11 @@ class GradientMonitor:
 
     def save_report(self, path: PathLike) -> None:
         """Write the run as one HTML page. Of several ranks, only the first does."""
-        from gradkeel.report._html import write_html
+        from gradkeel.report._run_html import write_run_html
 
         self._take_in(wait=True)
         if self._outputs.is_writer:
-            write_html(self._outputs.overview(), path)
+            write_run_html(self._outputs.overview(), path)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in a form that ``torch.load(weights_only=True)`` accepts."""

@@ -1,10 +1,10 @@
-"""What all HTML pages share."""
+"""One HTML page, of one section or several."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jinja2
 from markupsafe import Markup
-from plotly.offline import get_plotlyjs
 
 from gradkeel._files import PathLike, replacing
 
@@ -16,7 +16,23 @@ _templates = jinja2.Environment(
 )
 
 
-def write_page(template: str, path: PathLike, **values: Any) -> None:
-    page = _templates.get_template(template).render(plotly=Markup(get_plotlyjs()), **values)
+class Section(NamedTuple):
+    """A template with its values. One that has charts gives them their ``data``."""
+
+    template: str
+    title: str
+    values: dict[str, Any]
+
+
+def write_page(path: PathLike, title: str, sections: Sequence[Section]) -> None:
+    parts = [
+        (x.title, Markup(_templates.get_template(x.template).render(x.values))) for x in sections
+    ]
+    plotly = None
+    if any(section.values.get("data") for section in sections):
+        from plotly.offline import get_plotlyjs  # It is slow to import, and takes 5 MB.
+
+        plotly = Markup(get_plotlyjs())
+    page = _templates.get_template("page.html").render(title=title, parts=parts, plotly=plotly)
     with replacing(path) as file:
         file.write(page)

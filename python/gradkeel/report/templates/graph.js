@@ -1,5 +1,5 @@
 "use strict";
-const data = JSON.parse(document.getElementById("data").textContent);
+const data = JSON.parse(document.getElementById("graph-data").textContent);
 const colours = {
   parameter: "#7f9bb8", buffer: "#b9c6d6", input: "#8dd3c7", external: "#cccccc",
   activation: "#f2a65a", gradient: "#8fbf6f", temporary: "#c98bb9",

@@ -1,6 +1,6 @@
 "use strict";
 
-const source = document.getElementById("data");
+const source = document.getElementById("run-data");
 const { names, ranges, marks, series: packed } = JSON.parse(source.textContent);
 const series = Object.fromEntries(
   Object.entries(packed).map(([name, text]) => [

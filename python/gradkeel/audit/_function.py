@@ -1,0 +1,99 @@
+"""audit_function and assert_gradients."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradkeel._tracing.state import RandomState
+from gradkeel.audit._config import AuditConfig, Config, checked_config
+from gradkeel.audit._matrix import Matrix
+from gradkeel.audit._outcomes import describe
+from gradkeel.audit._results import FunctionAudit
+from gradkeel.audit._subject import Subject
+from gradkeel.audit._verdict import Trials, conclude
+
+
+class RefusedExamples(ValueError):
+    """The forward pass takes none of them."""
+
+
+def audit_function(
+    fn: Callable[..., Any], *example_inputs: Any, config: Config = None
+) -> FunctionAudit:
+    """Run a function's backward pass in many ways, and say whether it is there and right.
+
+    Args:
+        fn: A function, an ``autograd.Function`` or a module, with one output or several.
+        *example_inputs: Arguments that it takes, with values inside its domain. The gradients of
+            all floating-point tensors are checked, or of those that have ``requires_grad``.
+        config: An :class:`~gradkeel.audit.AuditConfig`, or a dict of its fields.
+
+    Raises:
+        ValueError: If the function refuses the examples themselves.
+
+    Example:
+        >>> audit_function(torch.tanh, torch.randn(4, 5)).status
+        'implemented'
+        >>> audit_function(lambda x: x * x.detach(), torch.randn(4, 5)).status
+        'wrong'
+    """
+    subject = Subject(fn, example_inputs)
+    if not example_inputs:
+        raise ValueError("audit_function needs example inputs, as in (fn, torch.randn(4, 5))")
+    return audit_subjects(name_of(subject.fn), [subject], checked_config(config))
+
+
+def assert_gradients(
+    fn: Callable[..., Any], *example_inputs: Any, config: Config = None
+) -> FunctionAudit:
+    """As :func:`audit_function`, but raise AssertionError unless the status is "implemented"."""
+    __tracebackhide__ = True
+    audit = audit_function(fn, *example_inputs, config=config)
+    if audit.status != "implemented":
+        script = f"\n\nTo reproduce:\n\n{audit.failures[0].reproducer}" if audit.failures else ""
+        raise AssertionError(f"{audit}{script if len(script) < 20_000 else ''}")
+    return audit
+
+
+def name_of(fn: object) -> str:
+    owner = getattr(fn, "__self__", None)
+    named = owner if isinstance(owner, type) else fn
+    return str(getattr(named, "__name__", type(named).__name__))
+
+
+def audit_subjects(
+    name: str, subjects: Sequence[Subject], config: AuditConfig, in_depth: int | None = None
+) -> FunctionAudit:
+    """Audit several examples of one function: the first ``in_depth`` through the whole matrix."""
+    trials: Trials = []
+    with _undisturbed([tensor for subject in subjects for tensor in subject.tensors]):
+        for index, subject in enumerate(subjects):
+            subject.start_from(config.seed)
+            outcomes = Matrix(subject, config).run(in_depth is None or index < in_depth)
+            trials += [(subject, outcome) for outcome in outcomes]
+        accepted = [trial for trial in trials if not trial[1].rejection]
+        if not accepted and (error := trials[-1][1].rejection):
+            raise RefusedExamples(f"{name} refuses its examples, with {describe(error)}") from error
+        return conclude(name, accepted, config)
+
+
+@contextlib.contextmanager
+def _undisturbed(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """The cases are meant to overflow and to misfit, which is not the caller's to hear of."""
+    state = RandomState(tensors)
+    try:
+        with (
+            warnings.catch_warnings(),
+            np.errstate(all="ignore"),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.set_detect_anomaly(False),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        state.restore()

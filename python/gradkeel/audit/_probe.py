@@ -1,0 +1,159 @@
+"""One traced forward and backward pass of a model, and why a parameter got no gradient in it."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradkeel._tracing.calls import Call, intercepting, tensors_in
+from gradkeel._tracing.gradients import gradients, is_reentrant, leaves_among, nodes_behind
+from gradkeel._tracing.lineage import Cut, Lineage
+from gradkeel._tracing.patches import noticing_functions, noticing_inner_backwards
+from gradkeel._tracing.sites import Locator, Site
+from gradkeel._tracing.state import Contents, Journal, leaving_unchanged
+from gradkeel.audit._flow import Flow, is_zero
+from gradkeel.audit._outcomes import describe
+from gradkeel.losses._diagnosis import trainable
+from gradkeel.losses._norms import norms_of
+from gradkeel.losses._terms import TermsFunction, evaluate
+
+_CUTTERS: dict[Any, str] = {
+    **dict.fromkeys((Tensor.detach, Tensor.detach_, torch.detach, torch.detach_), "detach"),
+    **dict.fromkeys((torch.tensor, Tensor.new_tensor, nn.Parameter), "rewrap"),
+    Tensor.data.__get__: "data",  # type: ignore[attr-defined]
+    Tensor.tolist: "tolist",
+}
+# These copy the tensors in a list, and pass on a single one as it is.
+_CONVERTERS = (torch.as_tensor, torch.asarray)
+_HOST_READERS = (Tensor.numpy, Tensor.__array__)
+
+
+class Reason(NamedTuple):
+    """Why a gradient is absent or zero. The kind is that of a cut, or one in _model.py."""
+
+    kind: str
+    site: Site | None = None
+    phrase: str = ""
+
+
+class Probe(NamedTuple):
+    """The names of the parameters with each kind of gradient.
+
+    Attributes:
+        wakers: For each parameter that is all zeros and has a gradient, the sign of that.
+    """
+
+    absent: dict[str, Reason]
+    zero: dict[str, Reason]
+    nonfinite: list[str]
+    wakers: dict[str, Tensor]
+
+
+def probe(model: nn.Module, loss: TermsFunction, shifts: Mapping[str, Tensor]) -> Probe:
+    """Run the model with some of its parameters shifted, and leave it as it was."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        leaving_unchanged(model, Contents(model, ())) as journal,
+    ):
+        return _Run(model, journal, Locator(model, sys._getframe())).probe(loss, shifts)
+
+
+class _Run:
+    def __init__(self, model: nn.Module, journal: Journal, locator: Locator) -> None:
+        self._params, self._journal, self._locator = trainable(model), journal, locator
+        self._lineage, self._flow = Lineage(self._params), Flow()
+        self._is_forward = False
+        self._failure: tuple[set[int], Reason] | None = None
+
+    def probe(self, loss: TermsFunction, shifts: Mapping[str, Tensor]) -> Probe:
+        with intercepting(self._journal.run):
+            for name, shift in shifts.items():
+                self._params[name].data.add_(shift)
+        with self._forward():
+            terms = evaluate(loss)
+        grads = self._backward(terms.total())
+
+        cuts = self._lineage.cuts_to_the_host()
+        for term in terms.present.values():
+            cuts |= self._lineage.cuts_behind(term)
+        uses = self._lineage.first_uses()
+        found = Probe({}, {}, [], {})
+        norms = dict(zip(grads, norms_of(list(grads.values())).tolist(), strict=True))
+        for name, param in self._params.items():
+            if name not in grads:
+                found.absent[name] = self._why_absent(param, cuts.get(name), uses.get(name))
+            elif not math.isfinite(norms[name]):
+                found.nonfinite.append(name)
+            elif param.numel() and is_zero(grads[name]):
+                found.zero[name] = self._stop_before(param) or Reason("unknown")
+            elif is_zero(param):
+                found.wakers[name] = grads[name].to_dense().sgn()
+        return found
+
+    @contextlib.contextmanager
+    def _forward(self) -> Iterator[None]:
+        self._is_forward = True
+        with intercepting(self._handle), noticing_functions(self._notice):
+            yield
+        self._is_forward = False
+
+    def _backward(self, total: Tensor | None) -> dict[str, Tensor]:
+        if total is None:
+            return {}
+        nodes, params = nodes_behind(total.grad_fn), list(self._params.values())
+        for leaf in leaves_among(nodes):
+            self._journal.set_grad_aside(leaf)
+        with contextlib.closing(self._flow), noticing_inner_backwards(self._flow.watch):
+            self._flow.watch(None, total)
+            try:
+                with intercepting(self._handle):
+                    reentrant = any(map(is_reentrant, nodes))
+                    found = gradients(total, params, self._journal.leaves, reentrant)
+            except Exception as error:
+                if not (node := self._flow.running):
+                    raise
+                reason = Reason("raises", self._locator.maker_of(node), describe(error))
+                self._failure = set(map(id, leaves_among(nodes))), reason
+                return {}
+        return {name: x for name, x in zip(self._params, found, strict=True) if x is not None}
+
+    def _handle(self, call: Call) -> Any:
+        site = self._locator.locate(call)
+        result = self._journal.run(call)
+        if self._is_forward:
+            self._lineage.follow(call, site, result)
+        return result
+
+    def _notice(self, function: Any, args: tuple[Any, ...], result: Any) -> None:
+        given = args[1:] if function is Tensor.new_tensor else args
+        is_conversion = function in _CONVERTERS and not isinstance(given[0], Tensor)
+        kind = "tolist" if function in _HOST_READERS else _CUTTERS.get(function)
+        if not (kind := "rewrap" if is_conversion else kind):
+            return
+        if sources := tensors_in(given[0]):
+            self._lineage.name_cut(Cut(self._locator.here(kind), kind), sources, result)
+        elif type(given[0]) is float:
+            self._lineage.note_number(given[0], result)
+
+    def _why_absent(self, param: Tensor, cut: Cut | None, use: Site | None) -> Reason:
+        if self._failure and id(param) in self._failure[0]:
+            return self._failure[1]
+        if stop := self._stop_before(param):
+            return stop
+        if cut:
+            return Reason(cut.kind, cut.site, cut.cause)
+        return Reason("discarded", use) if use else Reason("unused")
+
+    def _stop_before(self, param: Tensor) -> Reason | None:
+        if not (stop := self._flow.stop_before(param)):
+            return None
+        site = self._locator.maker_of(stop.node)
+        if site and site.function_line:
+            site = replace(site, user_line=site.function_line)
+        return Reason("zeros" if stop.gave_zeros else "nothing", site)

@@ -1,0 +1,94 @@
+"""Comparing a pass with its twin: the same values, contiguous and perhaps in a wider type."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradkeel.audit._cases import Case, uniform
+from gradkeel.audit._config import AuditConfig
+from gradkeel.audit._differences import tolerance_for
+from gradkeel.audit._layouts import CONTIGUOUS, EXPANDED
+from gradkeel.audit._outcomes import Defect, Expected
+from gradkeel.audit._passes import Gradients, Pass, as_vector, length, typical_size, vector_of
+
+
+def plain_twin(run: Pass, case: Case | None = None) -> tuple[Pass, Gradients] | None:
+    """Run a case contiguously, with the incoming gradients of another pass."""
+    try:
+        plain = replace(case or run.case, layouts=(CONTIGUOUS,), grad_layout=CONTIGUOUS)
+        twin = Pass(run.function, plain, run.seed)
+        pairs = zip(run.incoming, twin.outputs, strict=True)
+        twin.incoming = [grad.to(output.dtype) for grad, output in pairs]
+        return twin, twin.gradients(twin.handed_over())
+    except Exception:
+        return None
+
+
+def is_as_plain(run: Pass, grads: Gradients) -> bool:
+    if not (twin := plain_twin(run)):
+        return False
+
+    def comparable(grad: Tensor | None, index: int) -> np.typing.NDArray[np.float64]:
+        grad = torch.zeros_like(run.case.tensors[index]) if grad is None else grad
+        # The slices of an expanded tensor are one, and share a gradient.
+        return as_vector([grad.sum(0) if run.case.layout_of(index) == EXPANDED else grad])
+
+    return all(
+        np.allclose(comparable(x, index), comparable(twin[1][index], index), 1e-9, 0, True)
+        for index, x in grads.items()
+    )
+
+
+def discrepancy(
+    run: Pass, grads: Gradients, wider: torch.dtype, names: Sequence[str], config: AuditConfig
+) -> Defect | None:
+    """Find a gradient that is further from the wider type's than rounding can explain."""
+    case = run.case
+    if not (found := plain_twin(run, case.in_dtype(wider))):
+        return None
+    twin, expected = found
+    counts = np.isfinite(run.values)
+    if twin.values.shape != counts.shape or not np.isfinite(twin.values[counts]).all():
+        return None
+    size = length(twin.values[counts])
+    forward_error = length(run.values[counts] - twin.values[counts]) / size if size else 0.0
+    kind = str(wider).removeprefix("torch.")
+    for index, grad in grads.items():
+        if grad is None or (truth := expected[index]) is None:
+            continue
+        subject, limits = f"The gradient of {names[index]}", torch.finfo(run.precision(index))
+        ours, theirs = as_vector([grad]), as_vector([truth])
+        both = np.isfinite(ours) & np.isfinite(theirs)
+        has_sound_output = run.is_finite and forward_error < 0.1
+        if not both.all() and has_sound_output and np.abs(theirs).max() < limits.max / 16:
+            message = f"{subject} is not finite, though the output is, and so is that in {kind}"
+            return Defect("finite", message, case, run, index)
+        error, scale = length(ours[both] - theirs[both]), length(theirs[both])
+        allowed = (tolerance_for(run.precision(index), config) + 8 * forward_error) * scale
+        allowed += limits.tiny * len(ours)
+        if case.factor > 1 or error <= allowed:
+            continue
+        allowed += _rounding_error(twin, index, truth, limits.eps)
+        if error > allowed:
+            message = f"{subject} is {error / (scale or error):.1%} away from that in {kind}"
+            check = "dtype" if case.has_plain_layout else "layout"
+            return Defect(check, message, case, run, index, Expected(truth, allowed))
+    return None
+
+
+def _rounding_error(twin: Pass, index: int, grad: Tensor, eps: float) -> float:
+    """Return what errors of ``eps`` in the inputs, and in terms that cancel, can do."""
+    generator, case = torch.Generator().manual_seed(0), twin.case
+    tensors = list(case.tensors)
+    for own in case.wanted:
+        factors = 1 + eps * (2 * uniform(tensors[own], generator) - 1)
+        tensors[own] = (tensors[own] * factors).to(tensors[own].dtype)
+    if not (moved := plain_twin(twin, replace(case, tensors=tuple(tensors)))):
+        return np.inf
+    shift = vector_of(moved[1][index], grad) - as_vector([grad])
+    weighted = as_vector(twin.incoming) * twin.values
+    terms = length(weighted[np.isfinite(weighted)]) / typical_size(case.tensors[index])
+    return 4 * length(shift[np.isfinite(shift)]) + 2 * eps * terms

@@ -1,0 +1,83 @@
+"""The arguments and the output files that commands have in common."""
+
+import argparse
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from rich.console import Console
+
+from gradkeel._files import replacing
+from gradkeel.cli._loading import CommandError
+
+STANDARD_OUTPUT = Path("-")
+
+Writer = Callable[[Path], object]
+
+
+class Terminal(NamedTuple):
+    """Where text for people goes, and where data for programs does."""
+
+    console: Console
+    data: TextIO
+
+    def say(self, text: object) -> None:
+        self.console.print(str(text))
+
+    def write(self, *outputs: tuple[Path | None, Writer]) -> None:
+        """Write each output that was asked for."""
+        for path, write in outputs:
+            if path == STANDARD_OUTPUT:
+                with tempfile.TemporaryDirectory() as folder:
+                    write(draft := Path(folder, "output"))
+                    with draft.open(encoding="utf-8") as file:
+                        shutil.copyfileobj(file, self.data)
+                print(file=self.data)
+            elif path:
+                write(path)
+                self.say(f"Wrote {path}")
+
+
+def add_json(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument(
+        "--json",
+        type=Path,
+        nargs="?",
+        const=STANDARD_OUTPUT,
+        metavar="FILE",
+        help=f"write {what} as JSON; without FILE, to stdout, with the usual text on stderr",
+    )
+
+
+def add_html(parser: argparse.ArgumentParser, what: str, default: str | None = None) -> None:
+    text = f"write {what} as one HTML page" + f" (default: {default})" * bool(default)
+    parser.add_argument("--html", type=Path, metavar="FILE", help=text)
+
+
+def whole_number(low: int, high: int | None = None) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (text.isdecimal() and low <= int(text) and (high is None or int(text) <= high)):
+            bounds = f"{low} or more" if high is None else f"from {low} to {high:,}"
+            raise argparse.ArgumentTypeError(f"must be a whole number, {bounds}, not {text!r}")
+        return int(text)
+
+    return read
+
+
+def check_outputs(outputs: Iterable[Path | None], *inputs: str | Path | None) -> None:
+    """Refuse, before any work, outputs that would overwrite each other or an input."""
+    paths = [path.resolve() for path in outputs if path]
+    if len(set(paths) - {Path(x).resolve() for x in inputs if x}) < len(paths):
+        raise CommandError("each output needs a file of its own, other than the input")
+    if folders := [path for path in paths if path.is_dir()]:
+        raise CommandError(f"{folders[0]} is a folder: name a file")
+
+
+def text_writer(make_text: Callable[[], str]) -> Writer:
+    def write(path: Path) -> None:
+        with replacing(path) as file:
+            file.write(make_text())
+
+    return write

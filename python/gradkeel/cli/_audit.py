@@ -1,0 +1,90 @@
+"""``gradkeel audit``: audit torch's operations or a module's own, in worker processes."""
+
+import argparse
+import fnmatch
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from gradkeel.audit import AuditReport
+from gradkeel.audit._catalogs import BUILT_IN, TORCH
+from gradkeel.audit._workers import Job, LoadingError, audit_in_workers
+from gradkeel.cli._arguments import Terminal, add_html, add_json, check_outputs, whole_number
+from gradkeel.cli._loading import CommandError, importable
+
+SUMMARY = "run the gradients of torch's operations or of yours, and say which are wrong"
+
+_MAX_DEFAULT_JOBS = 4
+_MAX_DETAILS = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    what = parser.add_mutually_exclusive_group().add_argument
+    what(
+        "module",
+        nargs="?",
+        metavar="MODULE",
+        help="package.module or file.py, which registers functions (default: the built-in ones)",
+    )
+    what("--torch", action="store_true", help="audit every entry of torch's op_db")
+    add = parser.add_argument
+    add("--only", action="append", metavar="PATTERN", help="such as 'special.*'; may be repeated")
+    add("--baseline", type=Path, metavar="FILE", help="fail only for what is worse than in FILE")
+    add("--seed", type=whole_number(0, 2**32 - 1), help="for the values that are drawn")
+    add(
+        "--timeout",
+        type=whole_number(1, 10**6),
+        default=60,
+        metavar="SECONDS",
+        help="for one operation (default: %(default)s)",
+    )
+    add("--jobs", type=whole_number(1, 256), help="processes (default: 1, or up to 4 with --torch)")
+    add_json(parser, "the report")
+    add_html(parser, "it")
+
+
+def run(terminal: Terminal, args: argparse.Namespace) -> int:
+    # The baseline may be the JSON's own file, since it is read first.
+    check_outputs([args.html, args.json], args.module)
+    check_outputs([args.html], args.baseline)
+    baseline = args.baseline and AuditReport.load(args.baseline)
+    report = _audit(args)
+    details = map(str, report) if len(report) <= _MAX_DETAILS else ()
+    terminal.say("\n\n".join([report.summary(), *details]))
+    terminal.write((args.json, report.save), (args.html, report.save_report))
+    if baseline is None:
+        return int(not (report.ok or args.torch))  # Torch's own gaps are nobody's failure.
+    regressions = report.regressions(baseline)
+    terminal.say(f"\nWorse than in {args.baseline}: {len(regressions) or 'none'}")
+    for audit in regressions:
+        terminal.say(str(audit))
+    return int(bool(regressions))
+
+
+def _audit(args: argparse.Namespace) -> AuditReport:
+    origin = TORCH if args.torch else importable(args.module) if args.module else BUILT_IN
+    jobs = args.jobs or (min(os.cpu_count() or 1, _MAX_DEFAULT_JOBS) if args.torch else 1)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=Console(stderr=True)) as progress:
+        task = progress.add_task("Auditing", total=None)
+
+        def choose(names: Sequence[str]) -> Sequence[str]:
+            if not names:
+                raise CommandError(
+                    f"{args.module} registers nothing: call gradkeel.get_auditor().register() in it"
+                )
+            for pattern in args.only or ():
+                if not fnmatch.filter(names, pattern):
+                    raise CommandError(f"no operation matches {pattern!r}")
+            names = [x for x in names if any(fnmatch.fnmatch(x, y) for y in args.only or ["*"])]
+            progress.update(task, total=len(names))
+            return names
+
+        try:
+            job = Job(origin, args.seed, args.timeout)
+            return audit_in_workers(job, jobs, choose, lambda _: progress.advance(task))
+        except LoadingError as error:
+            raise CommandError(f"importing {args.module or 'the operations'} {error}") from None

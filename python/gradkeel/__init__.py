@@ -2,7 +2,7 @@
 
 from importlib.metadata import version as _version
 
-from gradkeel._errors import GradkeelWarning, NonFiniteGradientError
+from gradkeel._errors import FormatError, GradkeelError, GradkeelWarning, NonFiniteGradientError
 from gradkeel.audit import (
     GradientAuditor,
     assert_gradients,
@@ -19,8 +19,10 @@ from gradkeel.stats import tensor_stats
 __all__ = [
     "Alert",
     "BGEAdam",
+    "FormatError",
     "GradientAuditor",
     "GradientMonitor",
+    "GradkeelError",
     "GradkeelWarning",
     "Graph",
     "LossDebugger",

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+_NOT_THE_USER = ("gradkeel", "torch", "contextlib")
+
 
 class GradkeelWarning(UserWarning):
     """The category of every warning that gradkeel gives."""
@@ -20,7 +22,23 @@ class GradkeelWarning(UserWarning):
     __module__ = "gradkeel"
 
 
-class NonFiniteGradientError(RuntimeError):
+class GradkeelError(Exception):
+    """The base of gradkeel's own errors. A bad argument is a plain TypeError or ValueError."""
+
+    __module__ = "gradkeel"
+
+
+class FormatError(GradkeelError, ValueError):
+    """Saved data is damaged, too new, too large, or was made for something else."""
+
+    __module__ = "gradkeel"
+
+
+class UnusableError(GradkeelError, RuntimeError):
+    """An object is in no state to do what is asked of it."""
+
+
+class NonFiniteGradientError(GradkeelError, RuntimeError):
     """A gradient holds NaN or inf, and skipping it is not, or no longer, allowed.
 
     Attributes:
@@ -35,7 +53,7 @@ class NonFiniteGradientError(RuntimeError):
 def warn(message: str) -> None:
     """Warn at the user's line, however many of torch's wrappers lie between."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("gradkeel", "torch"):
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USER:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, GradkeelWarning, stacklevel=level)
 
@@ -48,6 +66,15 @@ def needing_extra(extra: str) -> Iterator[None]:
     except ImportError as error:
         command = f'pip install "gradkeel[{extra}]"'
         raise ImportError(f"{error}. This part of gradkeel needs: {command}") from error
+
+
+@contextlib.contextmanager
+def reading_saved_data() -> Iterator[None]:
+    """Whatever the block finds wrong with a value is wrong with the data."""
+    try:
+        yield
+    except ValueError as error:
+        raise FormatError(str(error)) from None
 
 
 def check_count(name: str, value: object, low: int, high: float = math.inf) -> None:

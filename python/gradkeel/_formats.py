@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from gradkeel._errors import FormatError
 from gradkeel._files import PathLike, replacing
 
 _Loaded = TypeVar("_Loaded")
@@ -32,7 +33,7 @@ class JsonFormat:
                 self._check_size(os.fstat(file.fileno()).st_size)
                 return build(file.read(self.max_bytes + 1))  # A pipe does not tell its size.
         except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+            raise FormatError(f"{path}: {error}") from None
 
     def parse(self, text: str | bytes) -> dict[str, Any]:
         self._check_size(len(text))
@@ -55,4 +56,4 @@ class JsonFormat:
     def _check_size(self, size: int) -> None:
         if size > self.max_bytes:
             limit = f"{self.max_bytes >> 20} MiB"
-            raise ValueError(f"a saved {self.noun} may have {limit}, and this has more")
+            raise FormatError(f"a saved {self.noun} may have {limit}, and this has more")

@@ -1,9 +1,11 @@
 """What all result objects share."""
 
 import dataclasses
+import html
 import json
 import linecache
 import math
+import reprlib
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,10 +13,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradkeel._files import PathLike
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Result:
-    """A frozen record that converts to plain data."""
+    """A frozen record that prints well, in a notebook too, and converts to plain data."""
+
+    def __str__(self) -> str:
+        names = [field.name for field in dataclasses.fields(self) if field.name[0] != "_"]
+        rows = [(f"  {name}", _brief(getattr(self, name))) for name in names]
+        return "\n".join([type(self).__name__, *text_table(rows, left_aligned=2)])
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return {"text/plain": str(self)}  # In place of a repr that may fill many screens.
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as plain Python values, with arrays as lists."""
@@ -23,6 +38,28 @@ class Result:
     def to_json(self) -> str:
         """Return the fields as strict JSON, where NaN and the infinities are strings."""
         return json.dumps(spell_nonfinite(self.to_dict()), allow_nan=False)
+
+
+class ReportableResult(Result):
+    """One that has a page of its own."""
+
+    def save_report(self, path: PathLike) -> None:
+        """Write it as one HTML page that needs no network."""
+        save_as_page(self, path)
+
+
+def save_as_page(result: object, path: PathLike) -> None:
+    from gradkeel.report._pages import write_report  # That layer builds on all results.
+
+    write_report([result], None, path)
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    if type(value) is int:
+        return f"{value:,}"
+    return value if isinstance(value, str) else reprlib.repr(value)
 
 
 def _fields_of(record: Any) -> dict[str, Any]:

@@ -1,3 +1,5 @@
+import json
+import linecache
 import re
 
 import pytest
@@ -9,19 +11,44 @@ from gradkeel.cli._char_model import MIN_CHARACTERS
 
 
 @pytest.fixture(autouse=True)
-def _plain_wide_terminal(monkeypatch):
+def _plain_wide_terminal(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.delenv("FORCE_COLOR", raising=False)
 
 
-def test_the_demo_learns_like_adamw(capsys):
-    assert main(["demo", "--steps", "20"]) == 0
+def test_the_demo_learns_like_adamw_and_tells_the_whole_story(capsys, tmp_path):
+    assert main(["demo", "--steps", "20", "--json", "demo.json"]) == 0
     output = capsys.readouterr().out
     rows = [line for line in output.splitlines() if " ms" in line]
     ours, theirs = ([float(x) for x in re.findall(r"\d+\.\d+", row)] for row in rows)
     assert ours[1] < ours[0] - 1
     assert ours[:3] == pytest.approx(theirs[:3], rel=0.02)
     assert f"native, {native.instruction_set()}, {torch.get_num_threads()} threads" in output
+
+    results = json.loads((tmp_path / "demo.json").read_text())
+    theirs, ours = results["fault"].values()
+    assert (ours["changed"], theirs["nan"]) == (0, results["graph"]["parameters"])
+    (fault,) = results["diagnosis"]["faults"]
+    assert (fault["term"], fault["op"]) == ("smoothness", "sqrt")
+    assert "sqrt()" in linecache.getline(fault["file"], fault["line"])
+    assert f"Wrote {tmp_path / 'gradkeel-demo.html'}" in output
+    page = (tmp_path / "gradkeel-demo.html").read_text("utf-8")
+    assert all(part in page for part in ("Run health", "Loss diagnosis", "Graph", "Model audit"))
+
+
+@pytest.mark.parametrize("command", ["demo", "doctor", "report", "graph", "audit"])
+def test_every_command_has_the_same_json_option(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert "--json [FILE]" in capsys.readouterr().out
+
+
+def test_json_has_standard_output_to_itself(capsys):
+    assert main(["doctor", "--json"]) == 0
+    output, errors = capsys.readouterr()
+    assert json.loads(output)["ok"]
+    assert "All kernels agree" in errors
 
 
 def test_the_shortest_text_trains_and_a_shorter_one_is_refused(tmp_path, capsys):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradkeel._backends.rule import Part, Rule, State
 from gradkeel._backends.tensors import copy_values, same_order
+from gradkeel._errors import UnusableError
 
 if TYPE_CHECKING:
     from gradkeel._backends import _cpu, _cuda
@@ -51,7 +52,7 @@ class KernelBatch(Generic[_Slots]):
         values = _laid_out_like(model, home, home.dtype)
         grad = _laid_out_like(model, grad, home.dtype if grad.dtype == home.dtype else model.dtype)
         if not self.add_as_it_is(part._replace(values=values, grad=grad)):
-            raise RuntimeError("the kernels cannot read a tensor's memory: pass backend='torch'")
+            raise UnusableError("the kernels cannot read a tensor's memory: pass backend='torch'")
         if values is not home:
             self._write_backs.append((home, values))
 

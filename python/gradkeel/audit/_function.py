@@ -53,7 +53,7 @@ def assert_gradients(
     """As :func:`audit_function`, but raise AssertionError unless the status is "implemented"."""
     __tracebackhide__ = True
     audit = audit_function(fn, *example_inputs, config=config)
-    if audit.status != "implemented":
+    if not audit.ok:
         script = f"\n\nTo reproduce:\n\n{audit.failures[0].reproducer}" if audit.failures else ""
         raise AssertionError(f"{audit}{script if len(script) < 20_000 else ''}")
     return audit

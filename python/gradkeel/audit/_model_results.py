@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradkeel._errors import some_of
-from gradkeel._results import Result, detailed, source_line, wrapped
+from gradkeel._results import ReportableResult, Result, detailed, source_line, wrapped
 
 Kind = Literal["absent", "zero", "nonfinite", "not_optimized"]
 
@@ -40,6 +40,9 @@ class ModelFinding(Result):
     message: str = ""
     fix: str | None = None
 
+    def _headline(self) -> str:
+        return f"{_HEADLINES[self.kind]} for {some_of(self.params)}"
+
     def __str__(self) -> str:
         details = {
             "cause": self.message,
@@ -48,11 +51,11 @@ class ModelFinding(Result):
             "module": self.module,
             "fix": self.fix,
         }
-        return detailed(f"{_HEADLINES[self.kind]} for {some_of(self.params)}", details)
+        return detailed(self._headline(), details)
 
 
 @dataclass(frozen=True)
-class ModelAudit(Result):
+class ModelAudit(ReportableResult):
     """The audit of one forward and backward pass.
 
     Attributes:

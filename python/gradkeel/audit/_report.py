@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from gradkeel._errors import some_of
+from gradkeel._errors import reading_saved_data, some_of
 from gradkeel._files import PathLike
-from gradkeel._results import Result, text_table, wrapped
+from gradkeel._results import ReportableResult, text_table, wrapped
 from gradkeel.audit import _format
 from gradkeel.audit._results import STATUSES, FunctionAudit
 
@@ -21,7 +21,7 @@ _MAX_PRINTED_FAULTS = 60
 
 
 @dataclass(frozen=True, repr=False)
-class AuditReport(Result):
+class AuditReport(ReportableResult):
     """The audits of many operations. ``report[name]`` gives one, and iterating gives each.
 
     Attributes:
@@ -85,6 +85,7 @@ class AuditReport(Result):
         _format.FORMAT.save(path, self.to_json())
 
     @classmethod
+    @reading_saved_data()
     def from_json(cls, text: str | bytes) -> AuditReport:
         """Return the report that :meth:`to_json` gave."""
         return cls(*_format.unpack(_format.FORMAT.parse(text)))
@@ -93,12 +94,6 @@ class AuditReport(Result):
     def load(cls, path: PathLike) -> AuditReport:
         """Return the report that :meth:`save` wrote. A file over 64 MiB is refused."""
         return _format.FORMAT.load(path, cls.from_json)
-
-    def save_report(self, path: PathLike) -> None:
-        """Write one HTML page that needs no network."""
-        from gradkeel.report._audit_html import write_audit_html
-
-        write_audit_html(self, path)
 
     def __getitem__(self, name: str) -> FunctionAudit:
         return self.operations[name]

@@ -73,6 +73,11 @@ class FunctionAudit(Result):
     failures: tuple[Failure, ...] = ()
     notes: tuple[str, ...] = ()
 
+    @property
+    def ok(self) -> bool:
+        """Whether the status is ``"implemented"``."""
+        return self.status == "implemented"
+
     def __str__(self) -> str:
         passed = (
             "" if self.coverage is None else f", {self.coverage:.0%} of {self.cases} cases pass"

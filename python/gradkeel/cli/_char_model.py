@@ -54,3 +54,9 @@ class CharTransformer(nn.Module):
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         return functional.cross_entropy(self.head(hidden).flatten(0, 1), windows[:, 1:].flatten())
+
+    def terms(self, windows: Tensor) -> dict[str, Tensor]:
+        """Return the loss with a second term, whose gradient is NaN at any double letter."""
+        steps = self.tokens(windows).diff(dim=1)
+        distances = steps.square().sum(-1).sqrt()
+        return {"text": self(windows), "smoothness": 0.01 * distances.mean()}

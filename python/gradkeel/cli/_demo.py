@@ -1,54 +1,39 @@
-"""``gradkeel demo``: the same training run with BGEAdam and with fused AdamW."""
+"""``gradkeel demo``: train beside fused AdamW, plant a fault, find it, and write one report."""
 
 import argparse
-import copy
-import statistics
-import time
-from dataclasses import dataclass, field
+import json
+import warnings
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from rich.progress import Progress, TextColumn
 from rich.table import Column, Table
-from torch import Tensor, nn
+from torch import Tensor
 
-from gradkeel.cli._arguments import Terminal, add_json, whole_number
+from gradkeel._errors import GradkeelWarning
+from gradkeel._results import spell_nonfinite, wrapped
+from gradkeel.audit import AuditReport, GradientAuditor, audit_model
+from gradkeel.cli._arguments import (
+    Terminal,
+    add_html,
+    add_json,
+    check_outputs,
+    text_writer,
+    whole_number,
+)
 from gradkeel.cli._char_model import MIN_CHARACTERS, CharTransformer, Corpus
+from gradkeel.cli._race import Race
 from gradkeel.cli._text import MAX_BYTES, UnusableText, python_documentation, read_text
-from gradkeel.optim import BGEAdam
+from gradkeel.graph import analyze_graph, capture_graph
+from gradkeel.graph._text import headline
+from gradkeel.losses import LossDebugger, LossReport
+from gradkeel.report._pages import write_report
 
-SUMMARY = "train a small character transformer with BGEAdam and with fused AdamW"
+SUMMARY = "train beside fused AdamW, plant a fault and find it, and write one HTML report"
 
-_WIDTH = 128
-_DEPTH = 3
-_BATCH_SIZE = 16
-_LEARNING_RATE = 3e-3
-
-
-@dataclass
-class _Run:
-    name: str
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-    losses: list[float] = field(default_factory=list)
-    step_seconds: list[float] = field(default_factory=list)
-
-    def train_on(self, batch: Tensor) -> None:
-        self.optimizer.zero_grad()
-        loss = self.model(batch)
-        loss.backward()
-        start = time.perf_counter()
-        self.optimizer.step()
-        self.step_seconds.append(time.perf_counter() - start)
-        self.losses.append(loss.item())
-
-    @property
-    def recent_loss(self) -> float:
-        return statistics.fmean(self.losses[-10:])
-
-    @property
-    def step_ms(self) -> float:
-        return 1000 * statistics.median(self.step_seconds)
+_REPORT = Path("gradkeel-demo.html")
+_OPERATIONS = ("add", "linear", "bmm", "softmax", "relu", "layer_norm", "cross_entropy", "sqrt")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,57 +43,119 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoding", help="that of FILE, such as cp1251 (default: detect it)")
     add("--steps", type=whole_number(1), default=200, help="default: %(default)s")
     add_json(parser, "the results")
+    add_html(parser, "the report", str(_REPORT))
 
 
 def run(terminal: Terminal, args: argparse.Namespace) -> int:
-    """Train two copies of one model on the same batches, and print how each did."""
-    console, path, encoding, steps = terminal.console, args.text, args.encoding, args.steps
+    check_outputs([args.html or _REPORT, args.json], args.text)
+    corpus = _read_corpus(terminal, args.text, args.encoding)
+    race = Race(corpus)
+    model = race.model
+    with race.monitor:
+        training = _train(terminal, race, corpus, args.steps)
+        batch = race.next_batch()
+        fault = _plant_fault(terminal, race, batch)
+    diagnosis = _diagnose(terminal, model, batch)
+
+    _heading(terminal, "4. The model's graph and audit")
+    graph = analyze_graph(capture_graph(model, batch, backward=True))
+    model_audit = audit_model(model, partial(model, batch), race.optimizer)
+    auditor = GradientAuditor()
+    operations = AuditReport({name: auditor.audit_operation(name) for name in _OPERATIONS})
+    rows = [*headline(graph), ("Model", str(model_audit)), ("Its ops", operations._headline())]
+    terminal.say("\n".join(x for title, text in rows for x in wrapped(text, f"{title:<15}")) + "\n")
+
+    results = {
+        "monitor": race.monitor.results(),
+        "diagnosis": diagnosis,
+        "graph": graph,
+        "model_audit": model_audit,
+        "operations": operations,
+    }
+
+    def as_json() -> str:
+        plain = {key: result.to_dict() for key, result in results.items()}
+        return json.dumps(spell_nonfinite({"training": training, "fault": fault} | plain))
+
+    terminal.write((args.json, text_writer(as_json)))
+    parts = race.monitor._outputs.overview(), diagnosis, graph, model_audit, operations
+    try:
+        terminal.write(((args.html or _REPORT).absolute(), partial(write_report, parts, "demo")))
+    except OSError as error:
+        if args.html:
+            raise
+        terminal.say(f"The report could not be written ({error}): choose a place with --html")
+    return 0
+
+
+def _read_corpus(terminal: Terminal, path: Path | None, encoding: str | None) -> Corpus:
     text = python_documentation() if path is None else read_text(path, encoding)
     if len(text.content) < MIN_CHARACTERS:
         raise UnusableText(
             f"{text.source} is too short: it has {len(text.content)} characters, and the demo "
             f"needs {MIN_CHARACTERS}"
         )
-    corpus = Corpus(text.content)
-    torch.manual_seed(0)
-    model = CharTransformer(corpus.vocabulary, _WIDTH, _DEPTH)
-    twin = copy.deepcopy(model)
-    optimizer = BGEAdam(model.named_parameters(), _LEARNING_RATE, backend="native")
-    ours = _Run("BGEAdam", model, optimizer)
-    peer = _Run(
-        "fused AdamW", twin, torch.optim.AdamW(twin.parameters(), _LEARNING_RATE, fused=True)
-    )
-
-    kernels = optimizer.performance_stats()
-    parameters = sum(param.numel() for param in model.parameters())
-    console.print(f"Text:    {text.source}, {len(text.content):,} characters", soft_wrap=True)
-    console.print(f"Model:   a character transformer of {parameters:,} parameters")
-    console.print(f"Kernels: native, {kernels.instruction_set}, {kernels.threads} threads")
-
-    batches = torch.Generator().manual_seed(0)
-    columns = (*Progress.get_default_columns(), TextColumn("{task.fields[loss]}"))
-    # Drawn between steps: a drawing thread would disturb the timings.
-    with Progress(*columns, console=console, auto_refresh=False) as progress:
-        task = progress.add_task("Training", total=steps, loss="")
-        for step in range(steps):
-            batch = corpus.sample(_BATCH_SIZE, batches)
-            for turn in (ours, peer) if step % 2 else (peer, ours):
-                turn.train_on(batch)
-            progress.update(task, advance=1, loss=f"loss {ours.recent_loss:.3f}", refresh=True)
-
-    console.print(_results(corpus, (ours, peer)))
-    console.print(
-        f"BGEAdam's step() ran at {peer.step_ms / ours.step_ms:.2f}x the speed of fused AdamW's "
-        f"(medians of {steps} steps)."
-    )
-    return 0
+    _heading(terminal, "1. Training beside fused AdamW, both with clipping")
+    terminal.say(f"Text:    {text.source}, {len(text.content):,} characters")
+    return Corpus(text.content)
 
 
-@torch.no_grad()
-def _results(corpus: Corpus, runs: tuple[_Run, ...]) -> Table:
+def _train(terminal: Terminal, race: Race, corpus: Corpus, steps: int) -> dict[str, Any]:
+    kernels = race.optimizer.performance_stats()
+    parameters = sum(param.numel() for param in race.model.parameters())
+    terminal.say(f"Model:   a character transformer of {parameters:,} parameters")
+    terminal.say(f"Kernels: native, {kernels.instruction_set}, {kernels.threads} threads")
+    race.train(terminal.console, steps)
+
+    figures = {each.name: each.figures(corpus.validation) for each in (race.ours, race.peer)}
     headers = ("first loss", "last loss", "validation loss", "step time")
     table = Table("optimizer", *(Column(header, justify="right") for header in headers))
-    for each in runs:
-        losses = (each.losses[0], each.recent_loss, each.model(corpus.validation).item())
-        table.add_row(each.name, *(f"{loss:.3f}" for loss in losses), f"{each.step_ms:.2f} ms")
-    return table
+    for name, own in figures.items():
+        *losses, seconds = own.values()
+        table.add_row(name, *(f"{loss:.3f}" for loss in losses), f"{1000 * seconds:.2f} ms")
+    terminal.console.print(table)
+    ours, peer = (own["step_seconds"] for own in figures.values())
+    terminal.say(
+        f"The monitored step() ran at {peer / ours:.2f}x the speed of clip_grad_norm_ + fused "
+        f"AdamW (medians of {steps} steps).\nMonitor: {race.monitor.results().health}, with "
+        f"{len(race.monitor.alerts)} alerts in {len(race.monitor.names)} layers."
+    )
+    return figures
+
+
+def _plant_fault(terminal: Terminal, race: Race, batch: Tensor) -> dict[str, Any]:
+    _heading(terminal, "2. A second loss term with a fault: the distance between neighbours")
+    batch[0, 1] = batch[0, 0]  # A double letter, which not every text has.
+    found: dict[str, Any] = {}
+    for runner in (race.peer, race.ours):
+        params = list(runner.model.parameters())
+        before = [param.detach().clone() for param in params]
+        runner.model.zero_grad()
+        loss = torch.stack(list(runner.model.terms(batch).values())).sum()
+        loss.backward()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", GradkeelWarning)
+            runner.step()
+        spoiled = sum(int(param.isnan().sum()) for param in params)
+        changed = sum(int((x != y).sum()) for x, y in zip(params, before, strict=True))
+        found[runner.name] = {"loss": loss.item(), "changed": changed, "nan": spoiled}
+        terminal.say(
+            f"{runner.name + ':':<19}the loss is {loss.item():.3f}; after the step, "
+            f"{changed:,} weights have changed and {spoiled:,} are NaN."
+        )
+        for warning in caught:
+            terminal.say("\n".join(wrapped(str(warning.message), "  warning  ")))
+    terminal.say("\n".join(wrapped(str(race.monitor.alerts[-1]), "  alert    ")))
+    return found
+
+
+def _diagnose(terminal: Terminal, model: CharTransformer, batch: Tensor) -> LossReport:
+    _heading(terminal, "3. LossDebugger on the same batch")
+    report = LossDebugger(model, verbose=False).check(partial(model.terms, batch))
+    for fault in report.faults:
+        terminal.say(fault)
+    return report
+
+
+def _heading(terminal: Terminal, text: str) -> None:
+    terminal.console.print(f"\n{text}", style="bold")

@@ -9,7 +9,7 @@ from gradkeel.cli._loading import CommandError
 from gradkeel.monitor import RunLog
 from gradkeel.monitor._log_format import MAX_BYTES
 from gradkeel.monitor._overview import Overview
-from gradkeel.report._run_html import write_run_html
+from gradkeel.report._pages import write_report
 from gradkeel.report._terminal import print_summary
 
 SUMMARY = "summarize a monitor's run log, and write it as one HTML page"
@@ -34,6 +34,6 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
     print_summary(terminal.console, overview)
     terminal.say("")
     terminal.write(
-        (html, partial(write_run_html, overview)), (csv, log.to_csv), (json, log.to_json)
+        (html, partial(write_report, [overview], None)), (csv, log.to_csv), (json, log.to_json)
     )
     return 0

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradkeel._files import PathLike
-from gradkeel._results import Result
+from gradkeel._results import ReportableResult
 from gradkeel.graph._config import AnalysisConfig
 from gradkeel.graph._data_flow import DataFlow, analyze_data_flow
 from gradkeel.graph._flops import Flops, analyze_flops
@@ -18,7 +17,7 @@ from gradkeel.graph._sums import known_sum
 
 
 @dataclass(frozen=True, repr=False)
-class GraphAnalysis(Result):
+class GraphAnalysis(ReportableResult):
     """All that is known of a graph. Printed, it is a table by module and the main findings.
 
     Attributes:
@@ -47,12 +46,6 @@ class GraphAnalysis(Result):
         from gradkeel.graph._text import module_table
 
         return module_table(self, depth)
-
-    def save_report(self, path: PathLike) -> None:
-        """Write one HTML page that needs no network, with the memory timeline."""
-        from gradkeel.report._graph_html import write_graph_html
-
-        write_graph_html(self, path)
 
     def __str__(self) -> str:
         from gradkeel.graph._text import describe

@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
+from gradkeel._errors import reading_saved_data
 from gradkeel._files import PathLike
 from gradkeel.graph import _by_hand, _format
 from gradkeel.graph._nodes import Module, Node, NodeId, Value
@@ -127,6 +128,7 @@ class Graph:
         _format.FORMAT.save(path, self.to_json())
 
     @classmethod
+    @reading_saved_data()
     def from_json(cls, text: str | bytes) -> Graph:
         """Return the graph that :meth:`to_json` gave."""
         data = _format.FORMAT.parse(text)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradkeel._errors import needing_extra
+from gradkeel._errors import UnusableError, needing_extra
 from gradkeel.monitor import GradientMonitor
 
 with needing_extra("transformers"):
@@ -97,7 +97,7 @@ def _find_trainer() -> tuple[Trainer, str | None]:
                 return trainer, str(checkpoint)
         frame = frame.f_back
     if trainer is None:
-        raise RuntimeError(
+        raise UnusableError(
             "MonitorCallback must be called by a Trainer: pass it in callbacks=[...]"
         )
     return trainer, None

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from gradkeel._errors import some_of
-from gradkeel._results import Result, detailed, source_line, text_table, wrapped
+from gradkeel._results import ReportableResult, Result, detailed, source_line, text_table, wrapped
 
 Kind = Literal["nan", "inf", "no_grad"]
 
@@ -48,10 +48,13 @@ class Fault(Result):
     fix: str | None = None
     rank: int | None = None
 
-    def __str__(self) -> str:
+    def _headline(self) -> str:
         subject = "The loss" if self.term is None else f"Term {self.term!r}"
         harm = {"nan": "a NaN gradient", "inf": "an infinite gradient", "no_grad": "no gradient"}
         rank = "" if self.rank is None else f" on rank {self.rank}"
+        return f"{subject} gives {harm[self.kind]}{rank}"
+
+    def __str__(self) -> str:
         details = {
             "cause": self.message,
             "at": self.file and f"{self.file}:{self.line}",
@@ -61,7 +64,7 @@ class Fault(Result):
             "params": some_of(self.params),
             "fix": self.fix,
         }
-        return detailed(f"{subject} gives {harm[self.kind]}{rank}", details)
+        return detailed(self._headline(), details)
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class TermHealth(Result):
 
 
 @dataclass(frozen=True)
-class LossReport(Result):
+class LossReport(ReportableResult):
     """The diagnosis of one batch.
 
     Attributes:
@@ -110,14 +113,21 @@ class LossReport(Result):
     def __str__(self) -> str:
         parts = list(map(str, self.faults)) or ["No fault: every term's gradient is finite."]
         if self.terms:
-            parts += ["\n".join(self._term_table()), "\n".join(self._parameter_table())]
+            titles, *rows = self._parameter_rows()
+            shown = text_table([titles, *rows[:_MAX_PRINTED_ROWS]], len(titles))
+            if len(rows) > _MAX_PRINTED_ROWS:
+                shown.append(f"... and {len(rows) - _MAX_PRINTED_ROWS:,} more")
+            parts += ["\n".join(text_table(self._term_rows())), "\n".join(shown)]
+        parts.append("\n".join(line for remark in self._remarks() for line in wrapped(remark)))
+        return "\n\n".join(filter(None, parts))
+
+    def _remarks(self) -> list[str]:
         remarks = [f"Absent terms: {some_of(self.absent)}"] if self.absent else []
         if self.unreached:
             remarks.append(f"No term reaches: {some_of(self.unreached, 10)}")
-        parts.append("\n".join(line for x in (*remarks, *self.notes) for line in wrapped(x, "")))
-        return "\n\n".join(filter(None, parts))
+        return [*remarks, *self.notes]
 
-    def _term_table(self) -> list[str]:
+    def _term_rows(self) -> list[list[str]]:
         others = list(self.terms) if len(self.terms) > 1 else []
         rows = [["term", "value", "gradient norm", *(f"cos {name}" for name in others)]]
         for name, term in self.terms.items():
@@ -125,18 +135,15 @@ class LossReport(Result):
                 "-" if (x := term.cosines.get(key)) is None else f"{x:.2f}" for key in others
             ]
             rows.append([name, f"{term.value:.5g}", f"{term.grad_norm:.4g}", *cosines])
-        return text_table(rows)
+        return rows
 
-    def _parameter_table(self) -> list[str]:
+    def _parameter_rows(self) -> list[list[str]]:
         norms = [term.param_norms for term in self.terms.values()]
         names = dict.fromkeys([*(name for each in norms for name in each), *self.unreached])
         rows = [[name, *(_verdict(each.get(name)) for each in norms)] for name in names]
         if len(rows) > _MAX_PRINTED_ROWS:
             rows.sort(key=lambda row: not any(cell.startswith("bad") for cell in row[1:]))
-        lines = text_table([["parameter", *self.terms], *rows[:_MAX_PRINTED_ROWS]], len(norms) + 1)
-        if len(rows) > _MAX_PRINTED_ROWS:
-            lines.append(f"... and {len(rows) - _MAX_PRINTED_ROWS:,} more")
-        return lines
+        return [["parameter", *self.terms], *rows]
 
 
 @dataclass(frozen=True, eq=False)

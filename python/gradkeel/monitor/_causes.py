@@ -2,6 +2,18 @@
 
 from enum import Enum
 
+_BY_TERM = "gradkeel.LossDebugger(model).check() gives each loss term's share of the gradient."
+# The tool that explains each kind of alert.
+_TOOLS = {
+    "nonfinite": "gradkeel.LossDebugger names the loss term, the operation and the line.",
+    "no_flow": "gradkeel.audit_model names the line where the gradient stops.",
+    "not_optimized": "gradkeel.audit_model lists all that the optimizer lacks.",
+    "dead_units": "gradkeel.audit_model names the operation, once a whole layer is dead.",
+    "exploding": _BY_TERM,
+    "vanishing": _BY_TERM,
+    "oscillating": _BY_TERM,
+}
+
 
 class Cause(Enum):
     """A saved state holds their places, so a new one goes at the end."""
@@ -96,7 +108,7 @@ class Cause(Enum):
     )
 
     def __init__(self, kind: str, evidence: str, advice: str) -> None:
-        self.kind, self.evidence, self.advice = kind, evidence, advice
+        self.kind, self.evidence, self.advice = kind, evidence, f"{advice} {_TOOLS[kind]}"
 
 
 KINDS = tuple(dict.fromkeys(cause.kind for cause in Cause))

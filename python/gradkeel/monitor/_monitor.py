@@ -19,8 +19,9 @@ from gradkeel._backends.gpu_report import is_capturing
 from gradkeel._backends.loss_scale import scale_in_gradients
 from gradkeel._backends.shards import is_distributed, is_elsewhere
 from gradkeel._backends.step_hooks import run_eagerly
-from gradkeel._errors import check_count, check_flag
+from gradkeel._errors import FormatError, UnusableError, check_count, check_flag
 from gradkeel._files import PathLike
+from gradkeel._results import save_as_page
 from gradkeel.monitor._causes import Cause
 from gradkeel.monitor._dead_units import DeadUnits
 from gradkeel.monitor._hooks import MAX_ROUTINE_OVERFLOWS, StallHook, StepHook, unwrap
@@ -136,7 +137,7 @@ class GradientMonitor:
         the alerts are those of earlier steps.
         """
         if self._is_closed:
-            raise RuntimeError("the monitor is closed")
+            raise UnusableError("the monitor is closed")
         return self._commit(self._look_ahead())
 
     def _look_ahead(self) -> Sample | None:
@@ -169,11 +170,9 @@ class GradientMonitor:
 
     def save_report(self, path: PathLike) -> None:
         """Write the run as one HTML page. Of several ranks, only the first does."""
-        from gradkeel.report._run_html import write_run_html
-
         self._take_in(wait=True)
         if self._outputs.is_writer:
-            write_run_html(self._outputs.overview(), path)
+            save_as_page(self._outputs.overview(), path)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in a form that ``torch.load(weights_only=True)`` accepts."""
@@ -189,7 +188,7 @@ class GradientMonitor:
         """Carry on from ``state_dict()``. In the log, steps run again replace the earlier ones.
 
         Raises:
-            ValueError: The state is not for these layers, rules and window. Nothing was changed.
+            FormatError: The state is not for these layers, rules and window. Nothing was changed.
         """
         self._take_in(wait=True)
         saved = self._tracker._check_state(state)
@@ -199,7 +198,7 @@ class GradientMonitor:
                 check_count(key, state[key], 0, 2**53)
             dead_share = read_array(state, "dead_share", self._dead_units.share)
         except (ValueError, TypeError, KeyError, OverflowError) as error:
-            raise ValueError(f"this is not a GradientMonitor's whole state: {error}") from None
+            raise FormatError(f"this is not a GradientMonitor's whole state: {error}") from None
         self._tracker._restore(saved)
         self._count, self._first_step = int(state["steps"]), int(state["first_step"])
         self._has_seen_next_step = False

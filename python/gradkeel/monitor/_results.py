@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gradkeel._results import Result
+from gradkeel._results import Result, text_table
 from gradkeel.monitor._causes import CRITICAL_KINDS
 
 HEALTHS = ("healthy", "warning", "critical")
@@ -98,13 +98,8 @@ class MonitorResults(Result):
             return "no step has been seen"
         worst_first = sorted(self.layers.items(), key=lambda item: -HEALTHS.index(item[1].health))
         shown = worst_first[:_MAX_PRINTED_ROWS]
-        width = max((len(name) for name, _ in shown), default=0)
-        lines = [f"step {self.step}: {self.health}"]
-        for name, layer in shown:
-            conditions = ", ".join(layer.conditions)
-            lines.append(
-                f"{name:<{width}}  {layer.norm:9.3g}  {layer.health:<8}  {conditions}".rstrip()
-            )
+        rows = [(name, x.health, ", ".join(x.conditions), f"{x.norm:.3g}") for name, x in shown]
+        lines = [f"step {self.step}: {self.health}", *text_table(rows, left_aligned=3)]
         if len(worst_first) > len(shown):
             lines.append(f"... and {len(worst_first) - len(shown)} more")
         return "\n".join(lines)

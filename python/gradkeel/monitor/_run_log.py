@@ -4,11 +4,12 @@ import csv
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gradkeel._errors import reading_saved_data
 from gradkeel._files import PathLike, replacing
 from gradkeel._results import spell_nonfinite
 from gradkeel.monitor import _log_format as log_format
@@ -34,13 +35,14 @@ class RunLog:
         notes: What was torn or damaged, and so left out.
 
     Raises:
-        ValueError: The folder has no log, or one that is too new, too large or unreadable.
+        FormatError: The folder has no log, or one that is too new, too large or unreadable.
     """
 
     __module__ = "gradkeel"
 
     fields = FIELDS
 
+    @reading_saved_data()
     def __init__(self, log_dir: PathLike) -> None:
         self._folder = folder = Path(log_dir)
         self.names = log_format.read_names(folder)
@@ -80,17 +82,37 @@ class RunLog:
                 for name, row in zip(names, values.T.tolist(), strict=True):
                     writer.writerow((step, time, name, *(f"{value:.9g}" for value in row)))
 
-    def to_json(self, path: PathLike) -> None:
-        """Write the whole log as strict JSON, where NaN and the infinities are strings."""
-        alerts = [spell_nonfinite(vars(alert)) for alert in self.alerts]
-        head = json.dumps({"names": self.names, "notes": self.notes, "alerts": alerts})
+    def to_dict(self) -> dict[str, Any]:
+        """Return the whole log as plain data."""
+        return self._head() | {"steps": list(self._records())}
+
+    @overload
+    def to_json(self, path: None = None) -> str: ...
+
+    @overload
+    def to_json(self, path: PathLike) -> None: ...
+
+    def to_json(self, path: PathLike | None = None) -> str | None:
+        """Return the same as strict JSON, or write it to a file, which needs little memory."""
+        if path is None:
+            return "".join(self._json_pieces())
         with replacing(path) as file:
-            file.write(f'{head[:-1]}, "steps": [')  # The steps may not fit in memory.
-            for index, (step, time, values) in enumerate(self._rows()):
-                fields = dict(zip(FIELDS, values.tolist(), strict=True))
-                record = spell_nonfinite({"step": step, "time": time} | fields)
-                file.write(("," if index else "") + "\n" + json.dumps(record))
-            file.write("\n]}\n")
+            file.writelines(self._json_pieces())
+        return None
+
+    def _head(self) -> dict[str, Any]:
+        alerts = [alert.to_dict() for alert in self.alerts]
+        return {"names": self.names, "notes": self.notes, "alerts": alerts}
+
+    def _records(self) -> Iterator[dict[str, Any]]:
+        for step, time, values in self._rows():
+            yield {"step": step, "time": time} | dict(zip(FIELDS, values.tolist(), strict=True))
+
+    def _json_pieces(self) -> Iterator[str]:
+        yield f'{json.dumps(spell_nonfinite(self._head()))[:-1]}, "steps": ['
+        for index, record in enumerate(self._records()):
+            yield ("," if index else "") + "\n" + json.dumps(spell_nonfinite(record))
+        yield "\n]}\n"
 
     def _rows(self) -> Iterator[tuple[int, float, NDArray[np.float32]]]:
         """Yield each step's number, time, and values by field and layer."""

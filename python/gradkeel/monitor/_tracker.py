@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from gradkeel._errors import reading_saved_data
 from gradkeel.monitor import _saved_state
 from gradkeel.monitor._causes import Cause
 from gradkeel.monitor._classic import ClassicRules
@@ -145,10 +146,11 @@ class NormTracker:
         """Carry on from ``state_dict()`` of the same layers, rules and window size.
 
         Raises:
-            ValueError: The state does not fit. Nothing was changed.
+            FormatError: The state does not fit. Nothing was changed.
         """
         self._restore(self._check_state(state))
 
+    @reading_saved_data()
     def _check_state(self, state: Mapping[str, Any]) -> dict[str, Floats]:
         return _saved_state.unpack(state, self.names, self._settings, self._arrays())
 

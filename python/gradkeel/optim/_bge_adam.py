@@ -317,7 +317,7 @@ class BGEAdam(Optimizer):
         Settings come from the checkpoint, except ``backend`` and those that it lacks.
 
         Raises:
-            ValueError: The state does not fit these parameters. Nothing was changed.
+            FormatError: The state does not fit these parameters. Nothing was changed.
         """
         # Torch's loader would round and alias the state, so it gets the groups alone. As the
         # innermost hooks, these two see what users' hooks made, and finish before users' look.

@@ -12,6 +12,7 @@ from gradkeel._backends.choice import is_on_gpu
 from gradkeel._backends.gpu_report import Download, Report
 from gradkeel._backends.rule import State
 from gradkeel._backends.shards import local
+from gradkeel._errors import UnusableError
 from gradkeel.optim._parameters import describe
 from gradkeel.optim._settings import Group, Policy, read_rule_of
 from gradkeel.optim._skips import Outcome, culprits_among
@@ -83,7 +84,7 @@ def check_capturable(
 ) -> None:
     """Raise RuntimeError if a replay of this step would not do what step() does."""
     if obstacle := _find_obstacle(groups, state, policy, tallies):
-        raise RuntimeError(f"cannot capture step() in a CUDA graph: {obstacle}")
+        raise UnusableError(f"cannot capture step() in a CUDA graph: {obstacle}")
 
 
 def _find_obstacle(

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from gradkeel._backends.rule import Rule, State
-from gradkeel._errors import warn
+from gradkeel._errors import reading_saved_data, warn
 from gradkeel.optim._parameters import ParameterFault, describe
 from gradkeel.optim._settings import SETTINGS, Group, read_policy, read_rule_of, without_numpy
 from gradkeel.optim._state import check_moment_values, check_state, fit_state
@@ -32,6 +32,7 @@ def make_portable(saved: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
+@reading_saved_data()
 def convert(
     saved: Mapping[str, Any], groups: Sequence[Group]
 ) -> tuple[list[Group], dict[Tensor, State]]:

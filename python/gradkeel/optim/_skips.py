@@ -12,6 +12,7 @@ from gradkeel._errors import NonFiniteGradientError, warn
 from gradkeel.optim._parameters import describe
 from gradkeel.optim._settings import Group, Policy
 
+_POINTER = "gradkeel.LossDebugger names the loss term, the operation and the line"
 _MAX_NAMES_SHOWN = 3
 _MAX_NEW_CULPRIT_WARNINGS = 3
 
@@ -61,13 +62,14 @@ class SkipLog:
 
         if policy.nonfinite == "raise":
             return NonFiniteGradientError(
-                f"{found}; nothing was updated. Pass nonfinite='skip_step' to skip such steps"
+                f"{found}; nothing was updated. Pass nonfinite='skip_step' to skip such steps. "
+                + _POINTER
             )
         limit = policy.max_consecutive_skips
         if limit is not None and self.consecutive >= limit:
             return NonFiniteGradientError(
                 f"{found}, which makes {self.consecutive} skips in a row. Check the loss and the "
-                "inputs, lower the learning rate, or raise max_consecutive_skips"
+                f"inputs, lower the learning rate, or raise max_consecutive_skips. {_POINTER}"
             )
         is_news = names not in self.announced and len(self.announced) < _MAX_NEW_CULPRIT_WARNINGS
         if is_news:
@@ -76,6 +78,6 @@ class SkipLog:
             skipped = "the whole step" if policy.skips_whole_step else "each such tensor"
             warn(
                 f"BGEAdam found {found} and skipped {skipped} (skip {self.total}; not every skip "
-                "warns, performance_stats() counts them)"
+                f"warns, performance_stats() counts them). {_POINTER}"
             )
         return None

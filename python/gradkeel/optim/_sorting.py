@@ -18,6 +18,7 @@ from gradkeel._backends.native import NativeBatch
 from gradkeel._backends.plain import PlainBatch
 from gradkeel._backends.rule import Part, Rule, State
 from gradkeel._backends.tensors import has_values
+from gradkeel._errors import UnusableError
 from gradkeel.optim._batches import Batch, MixedBatch, ShardedBatch
 from gradkeel.optim._parameters import ParameterFault, check_steppable, describe, takes_kernel
 from gradkeel.optim._settings import Group, read_rule_of
@@ -115,7 +116,7 @@ class Sorting:
                 route = self._route(param, grad)
             except ParameterFault as fault:
                 name = describe(self._groups, param)
-                raise RuntimeError(f"cannot step {name}: {fault}") from None
+                raise UnusableError(f"cannot step {name}: {fault}") from None
             checked.append(_Checked(rule_for(route.gpu), param, grad, route))
         return checked
 

@@ -21,7 +21,7 @@ from gradkeel._backends.gpu_report import (
     Report,
 )
 from gradkeel._backends.rule import Reading, found_nonfinite
-from gradkeel._errors import warn
+from gradkeel._errors import UnusableError, warn
 from gradkeel.optim._capture import Tallies
 from gradkeel.optim._settings import Group, Policy
 from gradkeel.optim._skips import Outcome, SkipLog, culprits_among
@@ -125,7 +125,7 @@ class StepLog:
             self.grad_norm = outcome.norm
             error = self.skips.record(outcome, groups, policy)
             if not self._error and (error or outcome.is_refused):
-                self._error, self._error_due = error or RuntimeError(_REFUSAL), due
+                self._error, self._error_due = error or UnusableError(_REFUSAL), due
 
 
 def _delay() -> float:

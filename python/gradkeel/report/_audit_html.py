@@ -1,8 +1,8 @@
-"""An audit of many operations as one HTML page that needs no network."""
+"""An audit of many operations, for its HTML template."""
 
-from gradkeel._files import PathLike
+from typing import Any
+
 from gradkeel.audit import AuditReport
-from gradkeel.report._page import Section, write_page
 
 # From the gravest, each with its colour.
 _TONES = {
@@ -15,17 +15,10 @@ _TONES = {
 }
 
 
-def write_audit_html(report: AuditReport, path: PathLike) -> None:
-    write_page(path, "Gradient audit", [audit_section(report)])
-
-
-def audit_section(report: AuditReport) -> Section:
-    titles, *rows = report._category_rows()
-    values = {
+def audit_values(report: AuditReport) -> dict[str, Any]:
+    return {
         "report": report,
         "headline": report._headline(),
-        "titles": titles,
-        "categories": rows,
-        "groups": [(x, tone, report.by_status(x)) for x, tone in _TONES.items()],
+        "categories": report._category_rows(),
+        "groups": [(status, tone, report.by_status(status)) for status, tone in _TONES.items()],
     }
-    return Section("audit.html", "Gradient audit", values)

@@ -1,40 +1,32 @@
-"""A graph's analysis as one HTML page that needs no network."""
+"""A graph's analysis, for its HTML template."""
 
 from typing import Any
 
 import numpy as np
 
-from gradkeel._files import PathLike
 from gradkeel.graph import Graph, GraphAnalysis, _units
 from gradkeel.graph._memory import timeline_of
 from gradkeel.graph._nodes import KINDS
 from gradkeel.graph._text import headline, label_of, module_rows
-from gradkeel.report._page import Section, write_page
 
 _MAX_POINTS = 2000
 _MAX_MODULES = 1000
 _MAX_FINDINGS = 200
 
 
-def write_graph_html(analysis: GraphAnalysis, path: PathLike) -> None:
-    section = graph_section(analysis)
-    write_page(path, section.values["name"], [section])
-
-
-def graph_section(analysis: GraphAnalysis) -> Section:
+def graph_values(analysis: GraphAnalysis) -> dict[str, Any]:
     graph, memory = analysis._graph, analysis.memory
     titles, rows = module_rows(analysis, None, _MAX_MODULES)
-    values = {
+    return {
         "name": graph.modules[0].type if graph.modules else "Graph",
         "analysis": analysis,
         "headline": headline(analysis),
         "titles": titles,
         "modules": rows,
         "findings": (analysis.opportunities or ())[:_MAX_FINDINGS],
-        "data": _timeline(graph, memory.timeline) if memory and memory.timeline else None,
+        "chart_data": _timeline(graph, memory.timeline) if memory and memory.timeline else None,
         "units": _units,
     }
-    return Section("graph.html", "Graph", values)
 
 
 def _timeline(graph: Graph, totals: tuple[int, ...]) -> dict[str, Any]:

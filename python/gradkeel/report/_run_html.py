@@ -1,4 +1,4 @@
-"""A run as one HTML page that needs no network."""
+"""A run, for its HTML template."""
 
 import base64
 from collections import Counter
@@ -7,38 +7,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradkeel._files import PathLike
 from gradkeel.monitor._log_format import FIELDS
 from gradkeel.monitor._overview import DRAWN_FIELDS, Overview
 from gradkeel.monitor._results import HEALTHS, Alert
-from gradkeel.report._page import Section, write_page
 from gradkeel.report._verdict import events, judge
 
 _MAX_LISTED_ALERTS = 400
 
 
-def write_run_html(run: Overview, path: PathLike) -> None:
-    section = run_section(run)
-    write_page(path, section.values["verdict"].headline, [section])
-
-
-def run_section(run: Overview) -> Section:
+def run_values(run: Overview) -> dict[str, Any]:
     alerts = events(run)
     verdict = judge(run, alerts)
     places = {name: index for index, name in enumerate(run.names)}
     half = _MAX_LISTED_ALERTS // 2
     listed = alerts if len(alerts) <= 2 * half else alerts[:half] + alerts[-half:]
-    values = {
+    return {
         "verdict": verdict,
         "notes": run.notes,
         "alerts": listed,
         "unlisted_alerts": len(alerts) - len(listed),
         "places": places,
         "layers": _layer_rows(run, alerts),
-        "data": _chart_data(run, alerts, places) if run.step_count else None,
+        "chart_data": _chart_data(run, alerts, places) if run.step_count else None,
         "first_layer": places[verdict.first.layer] if verdict.first else 0,
     }
-    return Section("run.html", "Run health", values)
 
 
 def _layer_rows(run: Overview, alerts: list[Alert]) -> list[dict[str, Any]]:

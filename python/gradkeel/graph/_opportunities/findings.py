@@ -1,4 +1,4 @@
-"""From single matches to findings, with their advice and their priority."""
+"""From single matches to findings, with their fix and their priority."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from gradkeel.graph._nodes import Node, NodeId
 from gradkeel.graph._sums import known_sum
 from gradkeel.graph._units import in_bytes, in_flops, in_seconds
 
-# The difficulty and the advice, for each kind.
+# The difficulty and the fix, for each kind.
 _KINDS = {
     "fuse_matmul_add": (
         "easy",
@@ -78,7 +78,7 @@ class Finding(Result):
     Attributes:
         kind: Such as ``"dead_result"``. docs/graph.md lists them.
         message: What was found.
-        advice: What to do.
+        fix: What to do.
         nodes: All that it concerns.
         count: At how many places.
         file: With ``line``, the source of the first.
@@ -92,7 +92,7 @@ class Finding(Result):
 
     kind: str
     message: str
-    advice: str
+    fix: str
     nodes: tuple[NodeId, ...] = field(repr=False)
     count: int
     file: str | None
@@ -109,7 +109,7 @@ class Finding(Result):
         return where + (f", {self.count:,} times" if self.count > 1 else "")
 
     def __str__(self) -> str:
-        return f"{self.message} ({self.place}). {self.advice} It saves {self.saving}."
+        return f"{self.message} ({self.place}). {self.fix} It saves {self.saving}."
 
 
 class Match(NamedTuple):
@@ -148,12 +148,12 @@ def conclude(graph: Graph, matches: Iterable[Match]) -> tuple[Finding, ...]:
         shares = [x / totals[name] for name, x in figures.items() if x is not None and totals[name]]
         share = max(shares, default=None)
         priority = "high" if (share or 0) >= 0.1 else "medium" if (share or 0) >= 0.01 else "low"
-        difficulty, advice = _KINDS[kind]
+        difficulty, fix = _KINDS[kind]
         nodes = tuple(dict.fromkeys(node.id for match in group for node in match.nodes))
         place = len(group), file, line, group[0].nodes[0].module
         findings.append(
             Finding(
-                kind, message, advice, nodes, *place, Saving(**figures), share, priority, difficulty
+                kind, message, fix, nodes, *place, Saving(**figures), share, priority, difficulty
             )
         )
     return tuple(sorted(findings, key=lambda finding: -(finding.share or 0)))

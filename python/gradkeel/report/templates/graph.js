@@ -1,4 +1,3 @@
-"use strict";
 const data = JSON.parse(document.getElementById("graph-data").textContent);
 const colours = {
   parameter: "#7f9bb8", buffer: "#b9c6d6", input: "#8dd3c7", external: "#cccccc",

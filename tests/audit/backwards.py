@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 
 def function(forward, backward):
@@ -90,6 +91,10 @@ def softmax_by_second_axis(grad, x):
     return y * (grad - (grad * y).sum(min(1, x.dim() - 1), keepdim=True))
 
 
+def sinc_slope(grad, x):
+    return grad * ((torch.pi * x).cos() - x.sinc()) / x
+
+
 def one_sided(grad, a, b):
     return (grad * (a >= b)).sum_to_size(a.shape), (grad * (a < b)).sum_to_size(b.shape)
 
@@ -121,6 +126,36 @@ WRONG = {
     "overwrites what it saved": (UsesUpItsSlope.apply, 1, "overwrite"),
     "overflows": (function(F.softplus, lambda g, x: g * x.exp() / (1 + x.exp())), 1, "finite"),
     "NaN behind a where": (lambda x: torch.where(x > 0, x.sqrt(), x), 1, "finite"),
+    "NaN at zero": (function(torch.sinc, sinc_slope), 1, "finite"),
+    "clips the gradient": (
+        function(torch.neg, lambda g, x: -g.clamp(-5, 5)),
+        1,
+        "incoming_gradient",
+    ),
+    "misreads a sum's": (
+        function(torch.neg, lambda g, x: -g * any(g.stride() or [1])),
+        1,
+        "layout",
+    ),
+    "skips a scalar": (
+        function(torch.add, lambda g, a, b: (g, g * (b.dim() >= a.dim() - 1))),
+        2,
+        "values",
+    ),
+    "large in float32": (
+        function(
+            torch.square, only_in(torch.float32, lambda x: 2 * x.clamp(-9, 9), lambda x: 2 * x)
+        ),
+        1,
+        "dtype",
+    ),
+    "behind an offset": (
+        function(
+            lambda x: x.sin() + 100, only_in(torch.bfloat16, lambda x: 2 * x.cos(), torch.cos)
+        ),
+        1,
+        "dtype",
+    ),
     "flat second order": (SavesItsSlope.apply, 1, "second_order"),
 }
 RIGHT = {
@@ -133,6 +168,13 @@ RIGHT = {
     "edges of the domain": (torch.acos, 1),
     "steps": (lambda x: x * x.floor(), 1),
     "in place": (lambda x: x.mul_(2).tanh_(), 1),
+    "two rows to normalize": (lambda x: F.batch_norm(x, None, None, training=True), 1),
+    "saturation": (lambda x: (x.softmax(-1) * x.log_softmax(-1)).sum(), 1),
+    "bfloat16 inside": (lambda x: x * x.bfloat16().sigmoid().to(x.dtype), 1),
+    "a reentrant checkpoint": (lambda x: checkpoint(torch.sin, x, use_reentrant=True), 1),
+    "a cube inside": (lambda x: x * (1 + (0.8 * (x + 0.04 * x**3)).tanh()), 1),
+    "a detached extra": (lambda x: (x.sin(), x.mean().detach()), 1),
+    "attention": (lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3), 1),
     "ties": (lambda x: x.sort().values.cumsum(-1), 1),
     "cancellation": (lambda x: F.layer_norm(x, x.shape[-1:]), 1),
 }

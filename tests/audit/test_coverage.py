@@ -87,9 +87,9 @@ def test_only_what_is_worse_is_a_regression(report):
         chosen = {name: operations[source] for name, source in sources.items()}
         return AuditReport.from_json(json.dumps(report.to_dict() | {"operations": chosen}))
 
-    before = renamed(a="add", b="add", c="detach", d="detach", e=HOSTILE, f="half")
-    now = renamed(a="half", b="add", c="half", d="detach", e="add", f="detach", g=HOSTILE, h="add")
-    assert [audit.name for audit in now.regressions(before)] == ["a", "f", "g"]
+    before = renamed(a="add", b="add", c="detach", d="detach", e=HOSTILE, f="half", i="add")
+    now = renamed(a="half", b="add", c="half", d="detach", e="add", f="detach", g=HOSTILE, i="hash")
+    assert [audit.name for audit in now.regressions(before)] == ["a", "f", "g", "i"]
 
 
 KERNELS = """

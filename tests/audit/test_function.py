@@ -79,6 +79,12 @@ def test_one_of_two_gradients_is_missing():
     assert_gradients(lambda a, b: a * b.detach(), marked, torch.randn(3))
 
 
+def test_one_of_two_outputs_is_silently_dropped():
+    audit = audit_function(lambda x: (x.sin(), 2 * torch.special.bessel_j0(x)), torch.randn(3))
+    assert audit.status == "missing"
+    assert "output 1" in audit.failures[0].case
+
+
 def test_partial_by_dtype_and_by_shape():
     x = torch.randn(4, 5)
     audit = audit_function(function(torch.sin, only_in(torch.float16, unimplemented, torch.cos)), x)

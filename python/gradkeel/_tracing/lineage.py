@@ -48,7 +48,9 @@ class _Descent(NamedTuple):
     lost: tuple[tuple[Cut, int], ...] = ()
 
     def cut_by(self, cut: Cut) -> _Descent:
-        return _merged([_Descent(0, self.lost), _Descent(0, ((cut, self.attached),))])
+        """An earlier cut was harmless to a parameter that also got here in the graph."""
+        earlier = ((own, bits & ~self.attached) for own, bits in self.lost)
+        return _Descent(0, tuple(x for x in (*earlier, (cut, self.attached)) if x[1]))
 
 
 def _merged(descents: Iterable[_Descent]) -> _Descent:
@@ -124,7 +126,12 @@ class Lineage:
             self._read_on_host(descent.cut_by(cut), result)
         elif (note := self._note(result)) is not self._note(sources[0]):
             note.descent = descent.cut_by(cut)
-        elif sources[0].requires_grad or result is sources[0] or not note.descent.attached:
+        elif (
+            sources[0].requires_grad
+            or cut.site.in_function
+            or not descent.lost
+            or result is sources[0]
+        ):
             note.aliases[identity_of(result)] = cut
 
     def cuts_behind(self, value: Tensor | float) -> dict[str, Cut]:

@@ -62,6 +62,9 @@ _TABLE: dict[str, dict[str, Callable[[], tuple[Any, ...]]]] = {
         "dot outer": lambda: (_real(4), _real(4)),
         "einsum": lambda: ("ij,jk->ik", _real(), _real(4, 2)),
         "linear": lambda: (_real(), _real(2, 4), _real(2)),
+        "conv1d": lambda: (_real(2, 3, 5), _real(2, 3, 2), _real(2)),
+        "conv2d": lambda: (_real(1, 2, 4, 4), _real(3, 2, 2, 2), _real(3)),
+        "scaled_dot_product_attention": lambda: tuple(_real(1, 2, 3, 4) for _ in range(3)),
         "inverse det trace": lambda: (_invertible(),),
     },
     "reduction": {
@@ -84,7 +87,7 @@ _TABLE: dict[str, dict[str, Callable[[], tuple[Any, ...]]]] = {
         "gather": lambda: (_real(), -1, torch.randint(3, (3, 4))),
     },
     "concatenation": {
-        "cat stack hstack vstack": lambda: ([_real(), _real()],),
+        "cat concat stack hstack vstack": lambda: ([_real(), _real()],),
         "split chunk": lambda: (_real(), 2),
         "unbind": lambda: (_real(),),
     },
@@ -95,7 +98,7 @@ _TABLE: dict[str, dict[str, Callable[[], tuple[Any, ...]]]] = {
     },
     "activation": {
         "relu relu6 leaky_relu elu selu gelu silu mish sigmoid logsigmoid tanh": lambda: (_real(),),
-        "softplus softsign hardtanh hardswish hardsigmoid glu": lambda: (_real(),),
+        "softplus softsign hardtanh hardswish hardsigmoid glu dropout": lambda: (_real(),),
         "softmax log_softmax": lambda: (_real(), -1),
     },
     "normalization": {

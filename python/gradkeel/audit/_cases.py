@@ -11,6 +11,8 @@ from gradkeel.audit._layouts import (
     CHANNELS_LAST,
     CONTIGUOUS,
     EXPANDED,
+    EXPANDED_ROWS,
+    EXPANDED_WHOLLY,
     STRIDED,
     TRANSPOSED,
     fitted,
@@ -107,12 +109,18 @@ def reshaped(
 
     for shape in shapes:
         if isinstance(shape, str):
-            whole = tuple(first.shape) if first.dim() > 1 and min(first.shape) > 1 else (2, 3)
-            for lead, rest in ((whole, whole[1:]), ((*whole[:-1], 1), whole)) * (len(alike) > 1):
+            for lead, rest in _broadcasts(tuple(first.shape)) if len(alike) > 1 else ():
                 yield with_shapes(BROADCAST, dict.fromkeys(alike, rest) | {alike[0]: lead})
         elif (shape := tuple(shape)) != first.shape:
             changes = {x: _following(example.tensors[x], first, shape) for x in range(given)}
             yield with_shapes(shape, {x: own for x, own in changes.items() if own is not None})
+
+
+def _broadcasts(shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    whole = shape if len(shape) > 1 and min(shape) > 1 else (2, 3)
+    for part in (whole[1:], (*whole[:-1], 1), (1, *whole[1:]), ()):
+        yield from ((whole, part), (part, whole))
+    yield from (((2, *whole), whole[-1:]), ((2, *whole), (2, 1, *whole[1:])))
 
 
 def _following(tensor: Tensor, first: Tensor, shape: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -156,8 +164,8 @@ def layouts_of(case: Case, *, with_repeats: bool) -> Iterator[Case]:
         yield replace(
             case, tensors=tensors, layouts=layouts, remark=f"{' and '.join(layouts)} inputs"
         )
-    for layout in (STRIDED, TRANSPOSED, EXPANDED):
-        yield replace(case, grad_layout=layout, remark=f"{layout} incoming gradient")
+    for layout in (STRIDED, TRANSPOSED, EXPANDED, EXPANDED_ROWS, EXPANDED_WHOLLY):
+        yield replace(case, grad_layout=layout, remark=f"incoming gradient {layout}")
 
 
 def enlarged(case: Case) -> Iterator[Case]:
@@ -166,6 +174,20 @@ def enlarged(case: Case) -> Iterator[Case]:
             x * factor if index in case.wanted else x for index, x in enumerate(case.tensors)
         )
         yield replace(case, tensors=tuple(tensors), factor=factor, remark=f"values x {factor}")
+
+
+def with_zeros(case: Case) -> Case:
+    """Return it with a zero in each input that has values on both sides of zero."""
+    tensors = list(case.tensors)
+    for index in case.wanted:
+        if (
+            not tensors[index].is_complex()
+            and (tensors[index] < 0).any()
+            and (tensors[index] > 0).any()
+        ):
+            tensors[index] = tensors[index].clone()
+            tensors[index].view(-1)[0] = 0
+    return replace(case, tensors=tuple(tensors), remark="an exact zero")
 
 
 def subsets_of(case: Case, outputs: Sequence[int], names: Sequence[str]) -> Iterator[Case]:

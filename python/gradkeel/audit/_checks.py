@@ -7,7 +7,7 @@ import torch
 
 from gradkeel.audit._cases import Case
 from gradkeel.audit._config import AuditConfig
-from gradkeel.audit._differences import Prober, tolerance_for
+from gradkeel.audit._differences import Prober, judge_gradient, tolerance_for
 from gradkeel.audit._outcomes import Outcome, describe
 from gradkeel.audit._passes import Gradients, Pass, as_vector, length, vector_of
 from gradkeel.audit._subject import Subject
@@ -15,6 +15,7 @@ from gradkeel.audit._twins import discrepancy, is_as_plain, plain_twin
 
 # Rounding can land on a kink or an edge by chance, but not in each of so many further draws.
 _REDRAWS = 3
+LOSS_SCALE = -1024
 
 
 class Checker:
@@ -74,9 +75,10 @@ class Checker:
         return grads
 
     def _check_repeat(self, outcome: Outcome, run: Pass, grads: Gradients) -> None:
-        """Another backward pass, from -2 times the gradient, must give -2 times the result."""
+        """Another backward pass, from a multiple of the gradient, must give that of the result."""
+        is_narrow = any(run.precision(index).itemsize == 2 for index in grads)
         try:
-            index = self._first_unequal(grads, run, -2)
+            index = self._first_unequal(grads, run, -2 if is_narrow else LOSS_SCALE)
             if index is None:
                 return
             is_repeatable = self._first_unequal(grads, run, 1) is None
@@ -86,8 +88,7 @@ class Checker:
                 return
             index, is_repeatable = run.case.wanted[0], False
         if is_repeatable:
-            # In 16 bits this may be rounding, and the wider type will tell.
-            if run.case.tensors[index].itemsize > 2:
+            if not is_narrow:  # There it may be rounding, and other checks will tell.
                 message = f"The gradient of {self._names[index]} does not follow the incoming one"
                 outcome.fail("incoming_gradient", message, index)
         elif self._first_unequal(grads, Pass(self._subject, run.case, run.seed), 1) is None:
@@ -103,7 +104,7 @@ class Checker:
                 both = np.isfinite(expected) & np.isfinite(found)
                 # Sums may be taken in another order, and tiny values lose digits.
                 allowed = tolerance_for(run.precision(index), self._config) * length(expected[both])
-                allowed += torch.finfo(grad.dtype).tiny * len(found) + 1e-12
+                allowed += torch.finfo(grad.dtype).tiny * len(found) * abs(factor) + 1e-12
                 if length(found[both] - expected[both]) > allowed:
                     return index
         return None
@@ -111,9 +112,9 @@ class Checker:
     def _against_differences(self, outcome: Outcome, run: Pass, grads: Gradients) -> None:
         check = "values" if run.case.has_plain_layout else "layout"
         for index, grad in grads.items():
-            name, prober = self._names[index], Prober(run, index, self._config)
+            name = self._names[index]
             if grad is not None and run.is_finite and not (finite := grad.isfinite()).all():
-                if prober.has_slope(~finite):
+                if Prober(run, index, self._config).has_slope(~finite):
                     message = f"The gradient of {name} is not finite, though the output is"
                     outcome.fail("finite", message, index)
                 else:
@@ -121,7 +122,7 @@ class Checker:
                 continue
             if grad is not None and not self._config.check_numerical and check == "values":
                 continue
-            is_settled, slopes = prober.judge(grad)
+            is_settled, slopes = judge_gradient(run, index, grad, self._config)
             if slopes and grad is None:
                 outcome.fail(
                     "dropped", f"There is no gradient for {name}, but {slopes.found}", index

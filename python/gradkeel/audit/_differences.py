@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradkeel.audit._config import AuditConfig
+from gradkeel.audit._inside import casts_made_by
 from gradkeel.audit._passes import Pass, Vector, as_vector, length, typical_size
 
 # Steps are 2^-n of the input's size: the one to try first, those that may convict, and finer ones.
@@ -30,8 +31,9 @@ _LEAST_TOLERANCE = {
 }
 # How many error bars away a gradient must be.
 _MARGIN = 4
-# Where a function is flat, a gradient this much smaller than the incoming one is rounding.
-_NEGLIGIBLE = 1e-6
+# An error this much smaller than the incoming gradient may be the forward pass's own rounding:
+# anywhere, and where the function is flat.
+_NEGLIGIBLE, _NEGLIGIBLE_IF_FLAT = 1e-9, 1e-6
 
 
 def tolerance_for(dtype: torch.dtype, config: AuditConfig) -> float:
@@ -121,14 +123,16 @@ class _Line:
 class Prober:
     """Differences of one pass, with respect to one of its inputs."""
 
-    def __init__(self, run: Pass, index: int, config: AuditConfig) -> None:
+    def __init__(
+        self, run: Pass, index: int, config: AuditConfig, dtype: torch.dtype | None = None
+    ) -> None:
         self._run, self._index = run, index
         self._point = run.case.tensors[index]
         self._generator = torch.Generator().manual_seed(config.seed + index)
         self._counts = np.isfinite(run.values)
         self._weights = as_vector(run.incoming)[self._counts]
         self.centre = self._weights * run.values[self._counts]
-        self.dtype = run.precision(index)
+        self.dtype = dtype or run.precision(index)
         self.ladder, self._tolerance = _LADDERS[self.dtype], tolerance_for(self.dtype, config)
         self.rounding = 4 * torch.finfo(self.dtype).eps * length(self.centre)
 
@@ -153,13 +157,18 @@ class Prober:
         found = []
         for line, (rung, error) in zip(lines, plateaus, strict=True):
             allowed = tolerance * max(line.size, rung.size) + _MARGIN * error
-            if abs(rung.slope) <= _MARGIN * error:
-                allowed += _NEGLIGIBLE * length(self._weights)
+            allowed += self._negligible(is_flat=abs(rung.slope) <= _MARGIN * error)
             if abs(rung.slope - line.claimed) > allowed and not line.is_backed_by_a_long_step(rung):
                 found.append(
                     Slopes(line.direction, rung.step, line.claimed, rung.slope, error, allowed)
                 )
         return Judgement(True, found[0]) if len(found) > 1 else Judgement(False)
+
+    def _negligible(self, *, is_flat: bool) -> float:
+        incoming = length(self._weights)
+        if self._run.case.factor > 1:  # What is left of a saturated slope is mostly rounding.
+            return self._tolerance * (incoming + length(self.centre))
+        return incoming * (_NEGLIGIBLE_IF_FLAT if is_flat else _NEGLIGIBLE)
 
     def has_slope(self, elements: Tensor) -> bool:
         """Whether the function is smooth in these elements, with a slope that its type can hold."""
@@ -190,3 +199,20 @@ class Prober:
         wide = torch.complex128 if self._point.is_complex() else torch.float64
         drawn = torch.randn(self._point.shape, generator=self._generator, dtype=wide, device="cpu")
         return drawn.to(self._point.device) * elements * typical_size(self._point)
+
+
+def judge_gradient(
+    run: Pass, index: int, gradient: Tensor | None, config: AuditConfig
+) -> Judgement:
+    """A function that computes in a narrower type is held to that type's standard."""
+    prober = Prober(run, index, config)
+    judgement = prober.judge(gradient)
+    if gradient is None or judgement == Judgement(True):
+        return judgement
+    casts = casts_made_by(lambda: run.values_at(index, run.case.tensors[index]))
+    coarsest = max([prober.dtype, *casts], key=lambda dtype: torch.finfo(dtype).eps)
+    return (
+        judgement
+        if coarsest == prober.dtype
+        else Prober(run, index, config, coarsest).judge(gradient)
+    )

@@ -1,6 +1,7 @@
 """Which cases are run for one example."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -8,8 +9,10 @@ from gradkeel.audit import _cases
 from gradkeel.audit._cases import Case
 from gradkeel.audit._checks import Checker
 from gradkeel.audit._config import DTYPES, AuditConfig
+from gradkeel.audit._inside import silently_untracked
 from gradkeel.audit._layouts import CONTIGUOUS
 from gradkeel.audit._outcomes import Outcome
+from gradkeel.audit._passes import Pass
 from gradkeel.audit._second_order import check_second_order
 from gradkeel.audit._subject import Subject
 
@@ -65,12 +68,30 @@ class Matrix:
                     layouts = (case for case in layouts if case.layouts == (CONTIGUOUS,))
                 outcomes += [self._check(case, reference) for case in layouts]
             large = (self._check(case, reference) for case in _cases.enlarged(outcome.case))
-            outcomes += [x for x in large if not x.is_lacking]
+            outcomes += [_excusing_half(x) for x in large if not x.is_lacking]
+        # Zero is a kink of many functions, where nothing else can be judged.
+        at_zero = self._check(_cases.with_zeros(reference.case), None)
+        outcomes += [at_zero] * any(defect.check == "finite" for defect in at_zero.defects)
         subsets = _cases.subsets_of(reference.case, run.used, self._subject.names)
         outcomes += [self._check(case, None) for case in subsets]
+        if len(run.used) < run.count:
+            for index in silently_untracked(
+                lambda: Pass(self._subject, run.case, run.seed).every_output
+            ):
+                remark = f"only output {index} is used"
+                outcomes.append(
+                    self._check(replace(run.case, only_output=index, remark=remark), None)
+                )
         if self._config.second_order and self._config.check_numerical and not reference.defects:
             outcomes.append(check_second_order(run, self._subject.names, self._config))
         return outcomes
+
+
+def _excusing_half(outcome: Outcome) -> Outcome:
+    """At the largest values, any square overflows float16, even one that autograd made."""
+    if outcome.defects and outcome.case.dtype == torch.float16 and outcome.case.factor > 100:
+        return Outcome(outcome.case, note=f"{outcome.defects[0].message} ({outcome.case}).")
+    return outcome
 
 
 def _reference_among(outcomes: list[Outcome]) -> Outcome | None:

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
+from gradkeel._tracing.calls import intercepting
+from gradkeel._tracing.gradients import is_reentrant, leaves_among, nodes_behind
+from gradkeel._tracing.state import leaving_unchanged
 from gradkeel.audit._cases import Case, uniform
 from gradkeel.audit._layouts import fitted, lay_out
 from gradkeel.audit._subject import FlatFunction
@@ -59,7 +62,7 @@ class Pass:
         self.inputs = [lay_out(x, case.layout_of(index)) for index, x in enumerate(self.leaves)]
         outputs = function(self.inputs)
         self.has_sparse_gradient = False
-        self.count = len(outputs)
+        self.every_output, self.count = outputs, len(outputs)
         tracked = [index for index, x in enumerate(outputs) if x.requires_grad]
         self.used = tracked if tracked and not uses_all else list(range(self.count))
         self.used = self.used if case.only_output is None else [case.only_output]
@@ -76,7 +79,10 @@ class Pass:
             return dict.fromkeys(self.case.wanted)
         outputs, grads = zip(*pairs, strict=True)
         leaves = [self.leaves[index] for index in self.case.wanted]
-        found = torch.autograd.grad(outputs, leaves, grads, retain_graph=True, allow_unused=True)
+        nodes = (node for output in outputs for node in nodes_behind(output.grad_fn))
+        found = (_by_backward if any(map(is_reentrant, nodes)) else _by_grad)(
+            outputs, leaves, grads
+        )
         self.has_sparse_gradient = any(x is not None and x.layout != torch.strided for x in found)
         return {
             index: None if grad is None else grad.to_dense().clone()
@@ -102,6 +108,23 @@ class Pass:
         except Exception:
             return None
         return values if values.shape == self.values.shape else None
+
+
+def _by_grad(
+    outputs: Sequence[Tensor], leaves: Sequence[Tensor], incoming: Sequence[Tensor]
+) -> Sequence[Tensor | None]:
+    return torch.autograd.grad(outputs, leaves, incoming, retain_graph=True, allow_unused=True)
+
+
+def _by_backward(
+    outputs: Sequence[Tensor], leaves: Sequence[Tensor], incoming: Sequence[Tensor]
+) -> Sequence[Tensor | None]:
+    """A reentrant checkpoint refuses ``grad``, and writes to ``.grad`` of whatever it uses."""
+    with leaving_unchanged(nn.Module()) as journal, intercepting(journal.run):
+        for leaf in (x for output in outputs for x in leaves_among(nodes_behind(output.grad_fn))):
+            journal.set_grad_aside(leaf)
+        torch.autograd.backward(outputs, incoming, retain_graph=True)
+        return [leaf.grad for leaf in leaves]
 
 
 def _incoming(output: Tensor, layout: str, generator: torch.Generator) -> Tensor:

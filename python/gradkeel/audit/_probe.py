@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from gradkeel._tracing.calls import Call, intercepting, tensors_in
 from gradkeel._tracing.gradients import gradients, is_reentrant, leaves_among, nodes_behind
@@ -27,6 +28,7 @@ _CUTTERS: dict[Any, str] = {
     **dict.fromkeys((torch.tensor, Tensor.new_tensor, nn.Parameter), "rewrap"),
     Tensor.data.__get__: "data",  # type: ignore[attr-defined]
     Tensor.tolist: "tolist",
+    Tensor.__float__: "item",
 }
 # These copy the tensors in a list, and pass on a single one as it is.
 _CONVERTERS = (torch.as_tensor, torch.asarray)
@@ -69,7 +71,10 @@ class _Run:
         self._params, self._journal, self._locator = trainable(model), journal, locator
         self._lineage, self._flow = Lineage(self._params), Flow()
         self._is_forward = False
-        self._failure: tuple[set[int], Reason] | None = None
+        self._last_site: Site | None = None
+        self._unnumbered: dict[Node, Site | None] = {}  # Such as that of a missing derivative.
+        # If the backward pass raises: why, for those behind that node, and None for the others.
+        self._failures: dict[int, Reason | None] = {}
 
     def probe(self, loss: TermsFunction, shifts: Mapping[str, Tensor]) -> Probe:
         with intercepting(self._journal.run):
@@ -86,7 +91,9 @@ class _Run:
         found = Probe({}, {}, [], {})
         norms = dict(zip(grads, norms_of(list(grads.values())).tolist(), strict=True))
         for name, param in self._params.items():
-            if name not in grads:
+            if id(param) in self._failures:
+                found.absent.update({name: why} if (why := self._failures[id(param)]) else {})
+            elif name not in grads:
                 found.absent[name] = self._why_absent(param, cuts.get(name), uses.get(name))
             elif not math.isfinite(norms[name]):
                 found.nonfinite.append(name)
@@ -118,19 +125,29 @@ class _Run:
             except Exception as error:
                 if not (node := self._flow.running):
                     raise
-                reason = Reason("raises", self._locator.maker_of(node), describe(error))
-                self._failure = set(map(id, leaves_among(nodes))), reason
+                site = self._locator.maker_of(node) or self._unnumbered.get(node)
+                reason = Reason("raises", site, describe(error))
+                self._failures = dict.fromkeys(map(id, leaves_among(nodes)))
+                self._failures |= dict.fromkeys(map(id, leaves_among(nodes_behind(node))), reason)
                 return {}
         return {name: x for name, x in zip(self._params, found, strict=True) if x is not None}
 
     def _handle(self, call: Call) -> Any:
-        site = self._locator.locate(call)
+        site = self._last_site = self._locator.locate(call)
         result = self._journal.run(call)
         if self._is_forward:
             self._lineage.follow(call, site, result)
         return result
 
     def _notice(self, function: Any, args: tuple[Any, ...], result: Any) -> None:
+        if (
+            isinstance(result, Tensor)
+            and (node := result.grad_fn)
+            and not self._locator.maker_of(node)
+        ):
+            self._unnumbered.setdefault(node, self._last_site)
+        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            function, args, result = Tensor.data.__get__, args[1:], args[0]  # type: ignore[attr-defined]
         given = args[1:] if function is Tensor.new_tensor else args
         is_conversion = function in _CONVERTERS and not isinstance(given[0], Tensor)
         kind = "tolist" if function in _HOST_READERS else _CUTTERS.get(function)
@@ -142,8 +159,6 @@ class _Run:
             self._lineage.note_number(given[0], result)
 
     def _why_absent(self, param: Tensor, cut: Cut | None, use: Site | None) -> Reason:
-        if self._failure and id(param) in self._failure[0]:
-            return self._failure[1]
         if stop := self._stop_before(param):
             return stop
         if cut:

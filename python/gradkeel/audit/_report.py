@@ -144,5 +144,9 @@ def _is_worse(now: FunctionAudit, before: FunctionAudit | None) -> bool:
         return False
     is_new = {x.check for x in now.failures} - {x.check for x in before.failures}
     lost_dtypes = set(now.missing_dtypes) & set(before.supported_dtypes)
-    lost_all = now.status == "missing" and before.status != "missing"
-    return bool(is_new or lost_dtypes or lost_all)
+    lost_shapes = set(now.failing_shapes) & set(before.passing_shapes)
+    lost_all = now.status in ("missing", "not_applicable") and before.status in (
+        "implemented",
+        "partial",
+    )
+    return bool(is_new or lost_dtypes or lost_shapes or lost_all)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable
 
+from gradkeel.audit._checks import LOSS_SCALE
 from gradkeel.audit._differences import Slopes
 from gradkeel.audit._layouts import CONTIGUOUS, lay_out
 from gradkeel.audit._outcomes import Defect, Expected
@@ -74,9 +75,9 @@ assert error <= {allowed:.6g}, f"the gradient is off by {{error}}, in {{expected
 _ENDINGS = {
     "dropped": 'assert gradient(incoming) is not None, "there is no gradient"\n',
     "finite": "grad = gradient(incoming)\nassert grad.isfinite().all(), grad\n",
-    "incoming_gradient": """\
-doubled = gradient([-2 * x for x in incoming])
-torch.testing.assert_close(doubled, -2 * gradient(incoming))
+    "incoming_gradient": f"""\
+scaled = gradient([{LOSS_SCALE} * x for x in incoming])
+torch.testing.assert_close(scaled, {LOSS_SCALE} * gradient(incoming))
 """,
     "overwrite": """\
 before = [x.detach().clone() for x in (*inputs, *outputs, *incoming)]

@@ -53,7 +53,7 @@ class FunctionAudit(Result):
     Attributes:
         status: ``"implemented"``, ``"partial"``, ``"wrong"``, ``"missing"``, ``"not_applicable"``
             or ``"inconclusive"``.
-        supported_dtypes: Those with a backward pass in every case.
+        supported_dtypes: Those with a backward pass, in some shape at least.
         missing_dtypes: Those that the forward pass takes, and the backward pass does not.
         passing_shapes: Of the first input, or ``"broadcast"``.
         failing_shapes: Those with any failure.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradkeel._tracing.gradients import nodes_behind, refuses_backward
 from gradkeel.audit._config import AuditConfig
-from gradkeel.audit._differences import Prober
+from gradkeel.audit._differences import judge_gradient
 from gradkeel.audit._outcomes import Outcome, describe
 from gradkeel.audit._passes import Pass
 
@@ -53,7 +53,7 @@ def check_second_order(first: Pass, names: Sequence[str], config: AuditConfig) -
         case, run, served=set(case.wanted) & {x for x in grads if grads[x] is not None}
     )
     for index, grad in grads.items():
-        is_settled, slopes = Prober(run, index, config).judge(grad)
+        is_settled, slopes = judge_gradient(run, index, grad, config)
         if slopes:
             message = f"The second-order gradient of {names[index]} {slopes}. {_REMEDY}"
             outcome.fail("second_order", message, index, slopes)

@@ -10,9 +10,12 @@ from torch import Tensor
 from gradkeel.audit._cases import Case, uniform
 from gradkeel.audit._config import AuditConfig
 from gradkeel.audit._differences import tolerance_for
+from gradkeel.audit._inside import rounding_to
 from gradkeel.audit._layouts import CONTIGUOUS, EXPANDED
 from gradkeel.audit._outcomes import Defect, Expected
 from gradkeel.audit._passes import Gradients, Pass, as_vector, length, typical_size, vector_of
+
+_ROUNDINGS = 3
 
 
 def plain_twin(run: Pass, case: Case | None = None) -> tuple[Pass, Gradients] | None:
@@ -69,7 +72,7 @@ def discrepancy(
         error, scale = length(ours[both] - theirs[both]), length(theirs[both])
         allowed = (tolerance_for(run.precision(index), config) + 8 * forward_error) * scale
         allowed += limits.tiny * len(ours)
-        if case.factor > 1 or error <= allowed:
+        if error <= allowed or (case.factor > 1 and scale < _ordinary_size(twin, index) / 10):
             continue
         allowed += _rounding_error(twin, index, truth, limits.eps)
         if error > allowed:
@@ -79,16 +82,26 @@ def discrepancy(
     return None
 
 
-def _rounding_error(twin: Pass, index: int, grad: Tensor, eps: float) -> float:
-    """Return what errors of ``eps`` in the inputs, and in terms that cancel, can do."""
-    generator, case = torch.Generator().manual_seed(0), twin.case
-    tensors = list(case.tensors)
-    for own in case.wanted:
-        factors = 1 + eps * (2 * uniform(tensors[own], generator) - 1)
-        tensors[own] = (tensors[own] * factors).to(tensors[own].dtype)
-    if not (moved := plain_twin(twin, replace(case, tensors=tuple(tensors)))):
-        return np.inf
-    shift = vector_of(moved[1][index], grad) - as_vector([grad])
+def _ordinary_size(twin: Pass, index: int) -> float:
+    """Return a gradient's norm if nothing saturates. Far below it, little but rounding is left."""
     weighted = as_vector(twin.incoming) * twin.values
-    terms = length(weighted[np.isfinite(weighted)]) / typical_size(case.tensors[index])
-    return 4 * length(shift[np.isfinite(shift)]) + 2 * eps * terms
+    return length(weighted[np.isfinite(weighted)]) / typical_size(twin.case.tensors[index])
+
+
+def _rounding_error(twin: Pass, index: int, grad: Tensor, eps: float) -> float:
+    """Return what errors of ``eps`` in the inputs, and in each intermediate result, can do."""
+    generator, case, largest = torch.Generator().manual_seed(0), twin.case, 0.0
+    for _ in range(_ROUNDINGS):
+        tensors = list(case.tensors)
+        for own in case.wanted:
+            factors = 1 + eps * (2 * uniform(tensors[own], generator) - 1)
+            tensors[own] = (tensors[own] * factors).to(tensors[own].dtype)
+        with rounding_to(eps, generator):
+            moved = plain_twin(twin, replace(case, tensors=tuple(tensors)))
+        if not moved:
+            return np.inf
+        shift = vector_of(moved[1][index], grad) - as_vector([grad])
+        largest = max(largest, length(shift[np.isfinite(shift)]))
+    # Terms that cancel inside one kernel are out of sight. This takes their slopes as 1 at most.
+    slopes = np.fmin(np.abs(twin.values) / typical_size(case.tensors[index]), 1)
+    return 3 * largest + 2 * eps * length(as_vector(twin.incoming) * slopes)

@@ -73,7 +73,8 @@ def _status(outcomes: list[Outcome], config: AuditConfig) -> Status:
         return "wrong"
     if defects:
         never_served = {defect.input_index for defect in defects} - served - {None}
-        return "missing" if never_served or not served else "partial"
+        has_dead_output = any(defect.case.only_output is not None for defect in defects)
+        return "missing" if never_served or has_dead_output or not served else "partial"
     confirmed = {index for outcome in outcomes for index in outcome.confirmed}
     is_confirmed = confirmed >= served or not config.check_numerical
     return "implemented" if served and is_confirmed else "inconclusive"

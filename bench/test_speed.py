@@ -73,7 +73,7 @@ def test_tensor_stats(case, race):
     name, params, rounds = case
     grads = [param.grad for param in params]
     peers = {"`torch._foreach_norm`": lambda: torch._foreach_norm(grads)}
-    race("`tensor_stats`", name, lambda: tensor_stats(grads), peers, rounds)
+    race("`tensor_stats`", name, lambda: tensor_stats(grads).norm, peers, rounds)
 
 
 def test_monitored_step(case, race, tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradkeel.monitor._causes import CRITICAL_KINDS, KINDS, SLOW_CAUSES, Cause
 from gradkeel.monitor._results import Alert
-from gradkeel.monitor._rules import Finding, Mask, Rules
+from gradkeel.monitor._rules import Finding, Mask, Rules, has_any
 
 _CAUSES = list(Cause)
 _NO_CAUSE = -1
@@ -40,7 +40,7 @@ class Conditions:
         steps_away += 1
         news: dict[str, dict[int, Finding]] = {}
         for finding in findings:
-            if not finding.holds.any():
+            if not has_any(finding.holds):
                 continue
             kind, is_slow = finding.cause.kind, finding.cause in SLOW_CAUSES
             track = _TRACKS.index((kind, is_slow))
@@ -63,7 +63,9 @@ class Conditions:
         return [_CAUSES[int(x)] for x in self.memory["cause"][:, layer].tolist() if x != _NO_CAUSE]
 
     def healths(self) -> np.ndarray:
-        healths: np.ndarray = ((self.memory["cause"] != _NO_CAUSE) * _HEALTH_OF_TRACK).max(axis=0)
+        if not has_any(holds := self.memory["cause"] != _NO_CAUSE):
+            return np.zeros(len(self._names), dtype=int)
+        healths: np.ndarray = (holds * _HEALTH_OF_TRACK).max(axis=0)
         return healths
 
     def _events(self, kind: str, layers: list[int], watched: int) -> Iterator[list[int]]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gradkeel._backends.shards import local
 from gradkeel.monitor._causes import Cause
-from gradkeel.monitor._rules import Finding
+from gradkeel.monitor._rules import Finding, has_any
 from gradkeel.monitor._sample import Sample
 from gradkeel.stats._windows import Floats
 
@@ -57,8 +57,12 @@ class DeadUnits:
                 share = (streak >= _SAMPLES_TO_BE_DEAD).float().mean()
                 sample.receive(share, sample.dead_fraction, layer)
 
-    def assess(self, sample: Sample, zero_fraction: Floats) -> Finding:
+    def assess(self, sample: Sample, zero_fraction: Floats) -> list[Finding]:
         """Take in a finished sample."""
+        if not (
+            has_any(zero_fraction >= _END_SHARE) or has_any(self._is_suspect) or has_any(self.share)
+        ):
+            return []
         limit = np.where(self.share > 0, _END_SHARE, _START_SHARE)
         # A gradient that is all zeros is for the rule about no flow.
         is_suspect = self._has_units & (zero_fraction >= limit) & (zero_fraction < 1)
@@ -66,7 +70,7 @@ class DeadUnits:
         found = sample.dead_fraction
         np.copyto(self.share, found * (found >= limit), where=~np.isnan(found))
         self.share *= self._is_suspect
-        return Finding(Cause.DEAD_UNITS, self.share > 0, self.share, _START_SHARE)
+        return [Finding(Cause.DEAD_UNITS, self.share > 0, self.share, _START_SHARE)]
 
 
 def _unit_dimensions(model: nn.Module) -> dict[int, int]:

@@ -28,7 +28,7 @@ from gradkeel.monitor._hooks import MAX_ROUTINE_OVERFLOWS, StallHook, StepHook, 
 from gradkeel.monitor._layers import NameFilter, choose_layers, norms_in
 from gradkeel.monitor._outputs import Outputs
 from gradkeel.monitor._results import Alert, MonitorResults
-from gradkeel.monitor._rules import Finding
+from gradkeel.monitor._rules import Finding, has_any
 from gradkeel.monitor._run_log import RunLog, to_alert
 from gradkeel.monitor._sample import Sample
 from gradkeel.monitor._saved_state import read_array
@@ -266,8 +266,7 @@ class GradientMonitor:
         sample = Sample(self._first_step + count, self._params)
         sample.is_watched &= self._is_here
         sample.take_from(batches, self._places)
-        is_unaccounted = sample.is_watched & ~sample.has_gradient
-        if is_unaccounted.any():
+        if has_any(sample.is_watched & ~sample.has_gradient):
             sample.read_the_rest()
             if self._optimizer is not None:
                 optimized = {
@@ -275,7 +274,7 @@ class GradientMonitor:
                 }
                 sample.is_optimized[:] = [key in optimized for key in self._places]
         # A lazy module's parameter has no size until it is used.
-        for layer in np.flatnonzero(sample.has_gradient & (self._sizes == 0)):
+        for layer in (sample.has_gradient & (self._sizes == 0)).nonzero()[0]:
             param = self._params[layer]
             self._sizes[layer] = param.numel() * (2 if param.is_complex() else 1)
             sample.is_watched[layer] &= param.numel() > 0
@@ -297,7 +296,7 @@ class GradientMonitor:
 
         columns["zero_fraction"] = columns["zeros"] / np.maximum(self._sizes, 1)
         findings = [
-            self._dead_units.assess(sample, columns["zero_fraction"]),
+            *self._dead_units.assess(sample, columns["zero_fraction"]),
             Finding(Cause.NOT_OPTIMIZED, ~sample.is_optimized, self._tracker._fields["norm"], None),
         ]
         alerts = self._tracker._advance(
@@ -309,9 +308,11 @@ class GradientMonitor:
             {name: columns[name] for name in ELEMENT_FIELDS},
             findings,
         )
-        fields = columns | self._tracker._fields
-        fields["norm"] = np.where(is_watched, fields["norm"], np.nan)
-        fields["health"] = np.where(is_watched, self._tracker._healths(), np.nan)
+        fields = (
+            columns | self._tracker._fields | {"health": self._tracker._healths().astype(float)}
+        )
+        if has_any(is_watched) < len(is_watched):
+            fields |= {key: np.where(is_watched, fields[key], np.nan) for key in ("norm", "health")}
         self._outputs.add(sample.step, sample.timestamp, fields, alerts)
         return alerts
 

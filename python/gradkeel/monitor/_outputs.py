@@ -12,6 +12,7 @@ from gradkeel.monitor._log_format import FIELDS, HEADER_FILE
 from gradkeel.monitor._log_writer import LogWriter
 from gradkeel.monitor._overview import Overview
 from gradkeel.monitor._results import Alert
+from gradkeel.monitor._rules import has_any
 from gradkeel.monitor._run_log import RunLog
 from gradkeel.stats._windows import Floats
 
@@ -86,10 +87,10 @@ class Outputs:
         self, step: int, timestamp: float, fields: Mapping[str, Floats], alerts: list[Alert]
     ) -> None:
         wide = np.array([fields[name] for name in FIELDS])
-        with np.errstate(all="ignore"):
+        if has_any(np.abs(wide) > _LARGEST):  # A finite value stays finite.
+            wide = np.where(np.isinf(wide), wide, wide.clip(-_LARGEST, _LARGEST))
+        with np.errstate(under="ignore"):
             values = wide.astype(np.float32)
-        if np.isinf(values).any():  # A finite value stays finite.
-            values = np.where(np.isinf(wide), values, values.clip(-_LARGEST, _LARGEST))
         if self._log:
             self._log.append(step, timestamp, values, alerts)
         if self._overview:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradkeel.monitor._causes import Cause
-from gradkeel.monitor._rules import Assessment, Finding, Mask, beyond_thresholds
+from gradkeel.monitor._rules import Assessment, Finding, Mask, beyond_thresholds, has_any
 from gradkeel.monitor._settings import Settings
 from gradkeel.stats._windows import Floats, Windows, WindowStats
 
@@ -117,11 +117,11 @@ class RobustRules:
             findings = beyond_thresholds(norms, lower, upper)
 
         departure = np.fmax(np.fmax(change / rise, -change / fall), 0)
-        departure = np.maximum(
-            departure[own], np.where(spikes[self._relative], departure[self._relative], 0)
-        )
+        departure, relative = departure[own], departure[self._relative]
+        if has_any(spikes):
+            departure = np.maximum(departure, np.where(spikes[self._relative], relative, 0))
         return Assessment(
-            findings=[*findings, self._alternation(stats)],
+            findings=findings + self._alternation(stats),
             vanishing_threshold=lower,
             exploding_threshold=upper,
             z_score=np.where(np.isnan(change[own]), 0, change[own] / np.maximum(sigma[own], 0.01)),
@@ -143,16 +143,19 @@ class RobustRules:
     def _limit_runaways(self, center: Floats, rise: Floats, before: WindowStats) -> None:
         """Cap the rise of the model's level, or without one, that of each layer."""
         series = slice(-1, None) if before.size[-1] else self._own
-        size, cap = before.size[series], math.log(_RUNAWAY_FACTOR)
-        rise[series] = np.fmin(rise[series], cap)
-        center[series] = np.where(size >= _RUNAWAY_WARM_UP, before.median[series], np.nan)
+        np.fmin(rise[series], math.log(_RUNAWAY_FACTOR), out=rise[series])
+        if has_any(np.isnan(center)):
+            is_known = before.size[series] >= _RUNAWAY_WARM_UP
+            center[series] = np.where(is_known, before.median[series], np.nan)
 
     def _sudden_changes(self, change: Floats, rise: Floats, fall: Floats) -> tuple[Mask, Mask]:
         own, relative = self._own, self._relative
         spikes, is_low = change > rise, change < -fall
+        streak = self.memory["low_streak"]
+        if not (has_any(spikes) or has_any(is_low) or has_any(streak)):
+            return spikes, is_low
         spikes[relative] &= change[own] > 0
         is_low[relative] &= change[own] < -math.log(_OWN_SHARE)
-        streak = self.memory["low_streak"]
         streak += is_low
         streak *= is_low | np.isnan(change)
         return spikes, is_low & (streak >= _DROP_STEPS)
@@ -175,10 +178,13 @@ class RobustRules:
         return lower, upper
 
     def _slow_changes(self, values: Floats, stats: WindowStats) -> list[Finding]:
-        own, relative, memory = self._own, self._relative, self.memory
-        lowest, highest = memory["mark_range"]
+        own, relative = self._own, self._relative
+        lowest, highest = self.memory["mark_range"]
         risen, fallen = stats.median - lowest, highest - stats.median
         grows, decays = risen > self._growth, fallen > self._decay
+        if not (has_any(grows) or has_any(decays)):
+            self._move_marks(values, stats, is_changing=grows)
+            return []
         for holds, distance in ((grows, risen), (decays, fallen)):
             holds[relative] &= distance[own] > math.log(_OWN_SHARE)
             if not np.isnan(distance[-1]):
@@ -204,23 +210,26 @@ class RobustRules:
                 passed_by = np.where(np.isnan(passed_by), excess[-1], passed_by)
                 level = stats.median[own]
                 findings += self._findings(cause, holds, np.exp(level), np.exp(level - passed_by))
+        self._move_marks(values, stats, is_changing=is_lasting | decays)
+        return findings
 
-        has_value = ~np.isnan(values)
+    def _move_marks(self, values: Floats, stats: WindowStats, is_changing: Mask) -> None:
+        """While a change lasts its marks stay, so that it does not become the new normal."""
+        memory, has_value = self.memory, ~np.isnan(values)
         memory["samples"] += has_value
-        # While a change lasts its marks stay, so that it does not become the new normal.
-        is_due = has_value & (memory["samples"] % _MARK_STEPS == 0) & ~(is_lasting | decays)
-        if is_due.any():
-            is_due &= memory["samples"] >= _FIRST_MARK
+        is_due = memory["samples"].astype(np.int64) % _MARK_STEPS == 0
+        if has_any(is_due):
+            is_due &= has_value & ~is_changing & (memory["samples"] >= _FIRST_MARK)
+        if has_any(is_due):
             marks = memory["marks"]
             marks[:, is_due] = np.vstack([marks[1:, is_due], stats.median[is_due]])
             memory["mark_range"] = np.stack([np.fmin.reduce(marks), np.fmax.reduce(marks)])
-        return findings
 
     def _findings(
         self, cause: Cause, holds: Mask, value: Floats, threshold: Floats, lone: Cause | None = None
     ) -> list[Finding]:
         """Turn a verdict on each series into verdicts on layers."""
-        if not holds.any():
+        if not has_any(holds):
             return []
         anywhere = (holds[self._own] | holds[self._relative] | holds[-1]) & ~np.isnan(value)
         findings = [Finding(cause, anywhere, value, threshold)]
@@ -231,18 +240,20 @@ class RobustRules:
     def _starvation(self, stats: WindowStats) -> list[Finding]:
         level = np.where(stats.size[self._own] >= self._warm_up, stats.median[self._own], np.nan)
         share, was_starved = np.exp(level - np.fmax.reduce(level)), self.memory["starves"]
+        if not (has_any(was_starved) or has_any(share < _STARVED_START)):
+            return []
         starves = self._can_starve & (share < np.where(was_starved, _STARVED_END, _STARVED_START))
         was_starved[:] = starves
-        if not starves.any():
-            return []
         typical = np.exp(level)
         return [Finding(Cause.STARVED, starves, typical, _STARVED_START * typical / share)]
 
-    def _alternation(self, stats: WindowStats) -> Finding:
+    def _alternation(self, stats: WindowStats) -> list[Finding]:
         size, correlation = stats.size[self._own], stats.autocorrelation[self._own]
+        if not (has_any(self.memory["alternates"]) or has_any(correlation < _ALTERNATION_START)):
+            return []
         # In a short window, noise alone reaches -0.6.
         limit = np.minimum(_ALTERNATION_START, -4 / np.sqrt(size))
         limit = np.where(self.memory["alternates"], _ALTERNATION_END, limit)
         alternates = (correlation < limit) & (stats.std[self._own] > _MIN_SWING)
         self.memory["alternates"][:] = alternates
-        return Finding(Cause.ALTERNATION, alternates, correlation, limit)
+        return [Finding(Cause.ALTERNATION, alternates, correlation, limit)]

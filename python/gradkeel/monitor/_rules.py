@@ -10,6 +10,9 @@ from gradkeel.stats._windows import Floats, Windows
 
 Mask = NDArray[np.bool_]
 
+# A step's time goes to the number of numpy calls, and this takes a third as long as ``any()``.
+has_any = np.count_nonzero
+
 
 class Finding(NamedTuple):
     """The layers in which one cause holds at this step, with the evidence for every layer."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 COLUMNS = (*FIGURES, "beta1", "beta2")
 _SCALED_COLUMNS = slice(COLUMNS.index("max") + 1)
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Sample:
@@ -33,7 +36,7 @@ class Sample:
     def __init__(self, step: int, params: Sequence[Tensor]) -> None:
         self.step, self.timestamp = step, time.time()
         self._params = params
-        self.is_watched = np.array([param.requires_grad for param in params])
+        self.is_watched = np.fromiter(map(_requires_grad, params), bool, len(params))
         self.has_gradient = np.zeros(len(params), dtype=bool)
         # One more row takes the optimizer's parameters that are not layers.
         self._table = np.full((len(params) + 1, len(COLUMNS)), np.nan)
@@ -52,7 +55,7 @@ class Sample:
                 figures, betas = rows[:, : len(FIGURES)], rows[:, len(FIGURES) :]
                 whole = reduce_figures(figures, cast("list[DTensor]", params))
                 rows = torch.cat([whole, betas], dim=1)
-            layers = np.array([places.get(id(param), -1) for param in params])
+            layers = np.fromiter(map(places.get, map(id, params), itertools.repeat(-1)), np.intp)
             self.has_gradient[layers[layers >= 0]] = True
             self.receive(rows, self._table, layers)
 

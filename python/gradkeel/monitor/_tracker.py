@@ -17,7 +17,7 @@ from gradkeel.monitor._classic import ClassicRules
 from gradkeel.monitor._conditions import Conditions
 from gradkeel.monitor._results import HEALTHS, Alert, LayerHealth, MonitorResults
 from gradkeel.monitor._robust import RobustRules
-from gradkeel.monitor._rules import Finding, Mask, Rules
+from gradkeel.monitor._rules import Finding, Mask, Rules, has_any
 from gradkeel.monitor._settings import Settings
 from gradkeel.stats._windows import Floats
 
@@ -186,41 +186,50 @@ class NormTracker:
         memory["clock"][:] = step, timestamp
         memory["is_watched"][:] = is_watched
         norms = np.where(has_gradient, norms, 0)
-        is_finite = np.isfinite(norms)
-        usable = np.where(is_finite & has_gradient & is_watched, norms, np.nan)
+        usable = np.where(np.isfinite(norms) & has_gradient & is_watched, norms, np.nan)
+        is_all_usable = has_any(usable > 0) == len(norms)
         assessment = self._rules.assess(usable)
         for name in _ASSESSED_FIELDS:
             fields[name][:] = getattr(assessment, name)
         for name, values in (element_fields or {}).items():
             fields[name][:] = values
         fields["norm"][:] = norms
-        if not is_finite.all():
-            fields["anomaly_score"][~is_finite] = 1
-            fields["stability_score"][~is_finite] = 0
         self._take_differences(usable)
+        findings = [*assessment.findings, *other_findings]
+        if is_all_usable:
+            memory["idle_steps"].fill(0)
+        else:
+            findings[:0] = self._assess_unusable(norms, has_gradient, is_watched)
+        return self._conditions.update(findings, is_watched, step, timestamp)
 
-        idle = memory["idle_steps"]
+    def _assess_unusable(
+        self, norms: Floats, has_gradient: Mask, is_watched: Mask | bool
+    ) -> list[Finding]:
+        is_nonfinite, idle = ~np.isfinite(norms), self._memory["idle_steps"]
+        self._fields["anomaly_score"][is_nonfinite] = 1
+        self._fields["stability_score"][is_nonfinite] = 0
         idle += 1
         idle *= (norms == 0) & is_watched
         is_idle = idle >= NO_FLOW_STEPS
-        findings = [
-            Finding(Cause.NONFINITE, ~is_finite, norms, None),
+        return [
+            Finding(Cause.NONFINITE, is_nonfinite, norms, None),
             Finding(Cause.NO_GRADIENT, is_idle & ~has_gradient, idle, NO_FLOW_STEPS),
             Finding(Cause.ZERO_GRADIENT, is_idle & has_gradient, idle, NO_FLOW_STEPS),
-            *assessment.findings,
-            *other_findings,
         ]
-        return self._conditions.update(findings, is_watched, step, timestamp)
 
     def _take_differences(self, norms: Floats) -> None:
         """Differences pass over steps that had no usable norm, and are 0 until there is one."""
-        memory, has_norm = self._memory, ~np.isnan(norms)
+        memory = self._memory
         velocity = norms - memory["last_norm"]
         acceleration = velocity - memory["last_velocity"]
-        self._fields["velocity"][:] = np.where(np.isnan(velocity), 0, velocity)
-        self._fields["acceleration"][:] = np.where(np.isnan(acceleration), 0, acceleration)
-        np.copyto(memory["last_norm"], norms, where=has_norm)
-        np.copyto(memory["last_velocity"], velocity, where=has_norm)
+        if has_any(np.isnan(acceleration)):
+            has_norm = ~np.isnan(norms)
+            np.copyto(memory["last_norm"], norms, where=has_norm)
+            np.copyto(memory["last_velocity"], velocity, where=has_norm)
+            velocity, acceleration = (np.where(np.isnan(x), 0, x) for x in (velocity, acceleration))
+        else:
+            memory["last_norm"][:], memory["last_velocity"][:] = norms, velocity
+        self._fields["velocity"][:], self._fields["acceleration"][:] = velocity, acceleration
 
     def _healths(self) -> np.ndarray:
         """Return each layer's index into HEALTHS."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from gradkeel._results import Result
 from gradkeel.stats._summarize import summarize_in_place, summarize_one
 
 _MAX_PRINTED_ROWS = 20
+_ROWS = {name: row for row, name in enumerate(FIGURES)}
+_COUNTS = ("zeros", "nonfinite")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +44,15 @@ class TensorStats(Result):
     entropy: NDArray[np.float64]
     zeros: NDArray[np.int64]
     nonfinite: NDArray[np.int64]
+
+    if not TYPE_CHECKING:  # To a type checker, it would make any name a field.
+
+        def __getattr__(self, name: str) -> NDArray[Any]:
+            """Make each array when it is first wanted: all nine take longer than a small read."""
+            if name not in _ROWS or "_table" not in vars(self):
+                raise AttributeError(f"TensorStats has no attribute {name!r}")
+            row = self._table[_ROWS[name]]
+            return vars(self).setdefault(name, row.astype(np.int64) if name in _COUNTS else row)
 
     def __str__(self) -> str:
         count = len(self.norm)
@@ -75,9 +87,9 @@ def tensor_stats(tensors: Iterable[Tensor]) -> TensorStats:
     for index in declined:
         _check(index, tensors[index])
         table[:, index] = summarize_one(tensors[index])
-    norm, l1, mean, std, low, high, entropy = table[:-2]
-    zeros, nonfinite = table[-2:].astype(np.int64)
-    return TensorStats(norm, l1, mean, std, low, high, entropy, zeros, nonfinite)
+    stats = object.__new__(TensorStats)
+    vars(stats)["_table"] = table
+    return stats
 
 
 def _check(index: int, tensor: object) -> None:

@@ -11,7 +11,7 @@ CXX_SOURCES := $(NATIVE) $(shell find tests bench -name '*.cpp' -o -name '*.h' -
 # Without a GPU, the build in .venv has no use for the kernels. The tests compile their own.
 GRADKEEL_CUDA ?= $(if $(shell command -v nvidia-smi),AUTO,OFF)
 
-.PHONY: demo environment test bench convergence alerts graphs lint format
+.PHONY: demo environment test bench convergence alerts graphs memory soak lint format
 
 demo: $(VENV)/.gradkeel
 	$(BIN)/gradkeel demo $(ARGS)
@@ -29,11 +29,8 @@ bench: $(VENV)/.bench
 convergence: $(VENV)/.bench
 	$(BIN)/python bench/convergence.py $(ARGS)
 
-alerts: $(VENV)/.bench
-	$(BIN)/python -m bench.alerts
-
-graphs: $(VENV)/.bench
-	$(BIN)/python -m bench.graphs
+alerts graphs memory soak: $(VENV)/.bench
+	$(BIN)/python -m bench.$@ $(ARGS)
 
 lint: environment
 	$(BIN)/ruff check .

@@ -1,6 +1,21 @@
+import torch
+
+
 def transformer(vocabulary, context, width, depth):
     """Return the shapes of the parameters of a model like GPT-2."""
     norm = [(width,), (width,)]
     attention = [(width, 3 * width), (3 * width,), (width, width), (width,)]
     mlp = [(width, 4 * width), (4 * width,), (4 * width, width), (width,)]
     return [(vocabulary, width), (context, width), *(norm + attention + norm + mlp) * depth, *norm]
+
+
+GPT2 = transformer(50257, 1024, 768, 12)
+
+
+def parameters_of(shapes, dtype=torch.float32):
+    """Return parameters with gradients, both of a usual size."""
+    torch.manual_seed(0)
+    params = [torch.nn.Parameter((torch.randn(shape) * 0.02).to(dtype)) for shape in shapes]
+    for param in params:
+        param.grad = torch.randn_like(param) * 1e-3
+    return params

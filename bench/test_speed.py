@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch.optim import AdamW
 
-from bench.shapes import transformer
+from bench.shapes import GPT2, parameters_of, transformer
 from gradkeel import BGEAdam, GradientMonitor, NormTracker, tensor_stats
 
 # Shapes, and how many rounds they are timed for.
 CASES = {
-    "GPT-2 124M": (transformer(50257, 1024, 768, 12), 25),
+    "GPT-2 124M": (GPT2, 25),
     "5M transformer": (transformer(1024, 256, 256, 6), 200),
     "1,000 x 1,024": ([(1024,)] * 1000, 60),
     "one of 10k": ([(10_000,)], 3000),
@@ -26,11 +26,7 @@ def dtype():
 @pytest.fixture(params=CASES)
 def case(request, dtype):
     shapes, rounds = CASES[request.param]
-    torch.manual_seed(0)
-    params = [torch.nn.Parameter((torch.randn(shape) * 0.02).to(dtype)) for shape in shapes]
-    for param in params:
-        param.grad = torch.randn_like(param) * 1e-3
-    return request.param, params, rounds
+    return request.param, parameters_of(shapes, dtype), rounds
 
 
 def test_step(case, race, traffic):

@@ -79,4 +79,13 @@ const Kernels& kernels_for(DType dtype) {
   return selected.load()->table->by_dtype[static_cast<int>(dtype)];
 }
 
+// A step far larger than the caches gains nothing from them but the second read of a gradient,
+// which the other arrays would push out. Bypassing was measured to help on AMD, and not on Intel.
+Caching caching_for([[maybe_unused]] int64_t elements) {
+#if defined(__x86_64__)
+  if (elements >= int64_t{1} << 25 && __builtin_cpu_is("amd")) return Caching::kBypass;
+#endif
+  return Caching::kKeep;
+}
+
 }  // namespace gradkeel

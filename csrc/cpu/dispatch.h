@@ -17,4 +17,7 @@ void select_instruction_set(const std::string& name);
 
 const Kernels& kernels_for(DType dtype);
 
+// What suits a step over this many elements on this processor.
+Caching caching_for(int64_t elements);
+
 }  // namespace gradkeel

@@ -23,10 +23,11 @@ constexpr int64_t kBlockVectors = 64;
 // The hardware prefetcher stops at every page. Large tensors all start at the same offset in a
 // page, so each of a loop's streams looks ahead by its own distance, and they take turns
 // to wait for the next page.
-template <int stream>
+template <int stream, Caching caching = Caching::kKeep>
 GK_INLINE void prefetch_ahead(const void* address) {
   constexpr uintptr_t distance = 768 + 832 * stream;
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + distance));
+  const void* ahead = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + distance);
+  __builtin_prefetch(ahead, 0, caching == Caching::kKeep ? 3 : 0);
 }
 
 template <class Param, class Grad, Regime regime>
@@ -41,14 +42,11 @@ class Updater {
         grad_(static_cast<const Grad*>(span.grad)),
         exp_avg_(static_cast<T*>(span.exp_avg)),
         exp_avg_sq_(static_cast<T*>(span.exp_avg_sq)),
-        descent_(*span.plan) {}
+        descent_(*span.plan),
+        caching_(span.caching) {}
 
   GK_INLINE void line(int64_t at) const {
-    prefetch_ahead<0>(param_ + at);
-    prefetch_ahead<1>(exp_avg_ + at);
-    prefetch_ahead<2>(exp_avg_sq_ + at);
-    prefetch_ahead<3>(grad_ + at);
-    if constexpr (kHasResidual) prefetch_ahead<1>(residual_ + at);
+    caching_ == Caching::kKeep ? prefetch<Caching::kKeep>(at) : prefetch<Caching::kBypass>(at);
 #pragma GCC unroll 4
     for (int64_t lane = 0; lane < kLine<T>; lane += kLanes<T>) {
       const int64_t i = at + lane;
@@ -63,6 +61,15 @@ class Updater {
   }
 
  private:
+  template <Caching caching>
+  GK_INLINE void prefetch(int64_t at) const {
+    prefetch_ahead<0, caching>(param_ + at);
+    prefetch_ahead<1, caching>(exp_avg_ + at);
+    prefetch_ahead<2, caching>(exp_avg_sq_ + at);
+    prefetch_ahead<3, caching>(grad_ + at);
+    if constexpr (kHasResidual) prefetch_ahead<1, caching>(residual_ + at);
+  }
+
   GK_INLINE void vector(Param* param, int16_t* residual, const Grad* grad, T* exp_avg,
                         T* exp_avg_sq) const {
     const Vec<T> weights = load_weights(param, residual);
@@ -95,6 +102,7 @@ class Updater {
   T* exp_avg_;
   T* exp_avg_sq_;
   Descent<regime, Vec<T>> descent_;
+  Caching caching_;
 };
 
 struct NoUpdate {

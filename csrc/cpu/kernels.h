@@ -10,6 +10,9 @@
 // arithmetic of its type; their callers deal with threads and with sums that left its range.
 namespace gradkeel {
 
+// Whether what an update reads should stay out of the outer caches.
+enum class Caching { kKeep, kBypass };
+
 // Elements to update, or none. The gradient has the parameter's type or its arithmetic type.
 struct UpdateSpan {
   DType param_dtype = DType::kFloat32;
@@ -20,6 +23,7 @@ struct UpdateSpan {
   void* exp_avg_sq = nullptr;
   int64_t size = 0;
   const Plan* plan = nullptr;
+  Caching caching = Caching::kKeep;
 };
 
 struct Kernels {

@@ -27,7 +27,7 @@ std::optional<Plan> plan_update(const Slot& slot, const Rule& rule, double clip,
   return plan;
 }
 
-UpdateSpan span_of(const Slot& slot, const Plan& plan, Range range) {
+UpdateSpan span_of(const Slot& slot, const Plan& plan, Range range, Caching caching) {
   return {slot.param.dtype,
           slot.param.at(range.begin),
           slot.residual ? slot.residual + range.begin : nullptr,
@@ -35,11 +35,12 @@ UpdateSpan span_of(const Slot& slot, const Plan& plan, Range range) {
           slot.exp_avg.at(range.begin),
           slot.exp_avg_sq.at(range.begin),
           range.size,
-          &plan};
+          &plan,
+          caching};
 }
 
-void update_range(const Slot& slot, const Plan& plan, Range range) {
-  kernels_for(slot.grad.dtype).sum_and_update(nullptr, 0, span_of(slot, plan, range));
+void update_range(const Slot& slot, const Plan& plan, Range range, Caching caching) {
+  kernels_for(slot.grad.dtype).sum_and_update(nullptr, 0, span_of(slot, plan, range, caching));
 }
 
 // Steps whole tensors on one thread. Each is measured inside the update loop of the one before,
@@ -47,6 +48,8 @@ void update_range(const Slot& slot, const Plan& plan, Range range) {
 // first, every tensor's sums fit inside the loop before.
 class Pipeline {
  public:
+  explicit Pipeline(Caching caching) : caching_(caching) {}
+
   void push(const Slot& slot, const Rule& rule, double clip, Progress& progress) {
     __builtin_prefetch(slot.scalars.step);
     __builtin_prefetch(slot.scalars.entropy_state);
@@ -60,7 +63,7 @@ class Pipeline {
   }
 
   void drain() {
-    if (left_.size > 0) update_range(*current_, plan_, take(left_.size));
+    if (left_.size > 0) update_range(*current_, plan_, take(left_.size), caching_);
   }
 
  private:
@@ -70,7 +73,7 @@ class Pipeline {
       const Range chunk = chunks[index];
       UpdateSpan alongside;
       if (left_.size > 0 && current_->grad.dtype == slot.grad.dtype) {
-        alongside = span_of(*current_, plan_, take(chunk.size));
+        alongside = span_of(*current_, plan_, take(chunk.size), caching_);
       }
       progress.magnitudes.merge(measure_chunk(slot.grad, chunk, alongside));
     }
@@ -83,6 +86,7 @@ class Pipeline {
     return taken;
   }
 
+  Caching caching_;
   const Slot* current_ = nullptr;
   Plan plan_{};
   Range left_;
@@ -151,12 +155,13 @@ void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules, doub
     }
   }
 
+  const Caching caching = caching_for(total);
   WorkQueue whole_queue(whole_sizes, workers);
   WorkQueue chunk_queue = split_chunks.queue(workers);
   pool.run(workers, [&](int worker) {
     // The moments of an unused embedding row decay into denormals, which are slow.
     const ScopedDenormals mode(Denormals::kFlush);
-    Pipeline pipeline;
+    Pipeline pipeline(caching);
     while (const auto claimed = whole_queue.claim(worker)) {
       const size_t index = whole[*claimed];
       pipeline.push(slots[index], rules[slots[index].rule], clip, progress[index]);
@@ -165,7 +170,7 @@ void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules, doub
     // Chunks come last: they are small enough to even out the finish.
     while (const auto index = chunk_queue.claim(worker)) {
       const auto& [slot, plan] = split[split_chunks[*index].tensor];
-      update_range(*slot, plan, split_chunks[*index].range);
+      update_range(*slot, plan, split_chunks[*index].range, caching);
     }
   });
 }

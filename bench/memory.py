@@ -4,6 +4,7 @@ It is what Linux counts as resident, each in a new process, so the kernels' own 
 """
 
 import multiprocessing
+import os
 import re
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -39,6 +40,7 @@ def added_megabytes(name, dtype):
 
 
 def main():
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # Or freed tensors would stay, and be reused.
     print("| Peak MB | " + " | ".join(OPTIMIZERS) + " |\n" + "|---" * (len(OPTIMIZERS) + 1) + "|")
     for dtype in (torch.float32, torch.bfloat16):
         cells = []

@@ -12,9 +12,28 @@
 namespace gradkeel {
 namespace {
 
-// A worker takes whole tensors of up to this fraction of its share of the step. Larger ones
-// would leave the others idle, so they are split, at the price of a separate read for the sums.
+// A whole tensor of more than this fraction of a worker's share could leave the others idle.
 constexpr int64_t kWholeTensorsPerWorker = 8;
+
+// Which slots the workers share by chunks, at the price of a separate read for the sums: the
+// largest, until their chunks can keep all other workers busy while one takes the next whole.
+std::vector<bool> choose_split(const std::vector<Slot>& slots, int64_t total, int workers) {
+  std::vector<size_t> large;
+  for (size_t index = 0; workers > 1 && index < slots.size(); ++index) {
+    if (slots[index].numel > total / (workers * kWholeTensorsPerWorker)) large.push_back(index);
+  }
+  std::sort(large.begin(), large.end(), [&](size_t a, size_t b) {
+    return std::pair(slots[b].numel, a) < std::pair(slots[a].numel, b);
+  });
+  std::vector<bool> is_split(slots.size());
+  int64_t shared = 0;
+  for (const size_t index : large) {
+    if (shared >= (workers - 1) * slots[index].numel) break;
+    is_split[index] = true;
+    shared += slots[index].numel;
+  }
+  return is_split;
+}
 
 // Advances a measured slot's scalars. Returns no plan if it is skipped.
 std::optional<Plan> plan_update(const Slot& slot, const Rule& rule, double clip,
@@ -98,7 +117,7 @@ void measure_where(const std::vector<Slot>& slots, std::vector<Progress>& progre
   progress.resize(slots.size());
   ChunkList chunks;
   for (size_t index = 0; index < slots.size(); ++index) {
-    if (progress[index].measured || !wanted(slots[index])) continue;
+    if (progress[index].measured || !wanted(index)) continue;
     chunks.add(index, slots[index].numel);
     progress[index].measured = true;
   }
@@ -112,7 +131,7 @@ void measure_where(const std::vector<Slot>& slots, std::vector<Progress>& progre
 
 void measure(const std::vector<Slot>& slots, std::vector<Progress>& progress,
              const ThreadPool& pool) {
-  measure_where(slots, progress, pool, [](const Slot&) { return true; });
+  measure_where(slots, progress, pool, [](size_t) { return true; });
 }
 
 std::vector<Summary> summarize_gradients(const std::vector<Slot>& slots,
@@ -132,10 +151,8 @@ void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules, doub
   for (const Slot& slot : slots) total += slot.numel;
   int workers = pool.workers_for(total);
   if (workers > 1 && parameters_overlap(slots)) workers = 1;
-  const auto is_split = [&](const Slot& slot) {
-    return workers > 1 && slot.numel > total / (workers * kWholeTensorsPerWorker);
-  };
-  measure_where(slots, progress, pool, is_split);
+  const std::vector<bool> is_split = choose_split(slots, total, workers);
+  measure_where(slots, progress, pool, [&](size_t index) { return is_split[index]; });
 
   std::vector<size_t> whole;
   std::vector<int64_t> whole_sizes;
@@ -143,7 +160,7 @@ void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules, doub
   ChunkList split_chunks;
   for (size_t index = 0; index < slots.size(); ++index) {
     const Slot& slot = slots[index];
-    if (!is_split(slot)) {
+    if (!is_split[index]) {
       whole.push_back(index);
       whole_sizes.push_back(slot.numel);
       continue;

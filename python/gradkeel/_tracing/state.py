@@ -47,7 +47,7 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module, buffer_bytes: int = 0) -> None:
-        modules = list(model.modules())
+        modules = _all_modules(model)
         # An attribute may describe a buffer, as the length of a cache does, so both go back.
         tables: list[Any] = [x for module in modules for x in (vars(module), module._buffers)]
         self._tables = [(table, table.copy()) for table in tables if isinstance(table, dict)]
@@ -214,6 +214,17 @@ def leaving_unchanged(model: nn.Module, *further: Contents) -> Iterator[Journal]
         yield journal
     finally:
         journal.undo()
+
+
+def _all_modules(model: nn.Module) -> list[nn.Module]:
+    """As ``modules()``, in another order. That builds each one's name, which takes longer."""
+    found, seen = [model], {id(model)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen and child is not None:
+                seen.add(id(child))
+                found.append(child)
+    return found
 
 
 def _unique(tensors: Iterator[Tensor | None]) -> list[Tensor]:

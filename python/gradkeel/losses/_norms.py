@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradkeel._backends import native
 from gradkeel._backends.shards import local
 from gradkeel._backends.summary import FIGURES
 from gradkeel.stats._summarize import summarize_without_waiting
@@ -17,6 +18,11 @@ _NORM, _NONFINITE = FIGURES.index("norm"), FIGURES.index("nonfinite")
 
 def norms_of(grads: Sequence[Tensor]) -> NDArray[np.float64]:
     """Return each norm from one native read: NaN or inf just where an element is."""
+    table, declined = native.summarize(tuple(grads))
+    if not declined and math.isfinite(
+        sum(table[_NORM].tolist())
+    ):  # As at each healthy step on a CPU.
+        return table[_NORM]  # type: ignore[no-any-return]
     norms = np.zeros(len(grads))
     for indices, figures in summarize_without_waiting(tuple(map(local, grads))):
         rows = figures.cpu().numpy()

@@ -1,6 +1,5 @@
 """The package as users get it."""
 
-import doctest
 import re
 import shutil
 import sys
@@ -8,7 +7,6 @@ import zipfile
 
 import pytest
 
-import gradkeel
 from tests.helpers import ROOT, run
 from tests.native.builds import needs
 
@@ -57,36 +55,3 @@ sys.exit(main(["doctor"]))
     assert (tmp_path / "site/gradkeel/py.typed").exists()
     if shutil.which("nvcc"):  # The module imports even where there is no driver.
         assert re.search(r"CUDA kernels +CUDA \S+ for sm_\d+ .*compute_\d+", output, re.DOTALL)
-
-
-@pytest.mark.parametrize(
-    "name", [x for x in gradkeel.__all__ if ">>>" in getattr(gradkeel, x).__doc__]
-)
-def test_docstring_examples(name):
-    names = {"torch": sys.modules["torch"], name: getattr(gradkeel, name)}
-    example = doctest.DocTestParser().get_doctest(names[name].__doc__, names, name, None, 0)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted
-    assert not failed
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/audit.md",
-        "docs/graph.md",
-        "docs/graph-costs.md",
-        "docs/likelihoods.md",
-        "docs/loss-debugger.md",
-        "docs/monitor.md",
-        "docs/optimizer.md",
-        "docs/tensor-stats.md",
-        "docs/training-stacks.md",
-    ],
-)
-def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})

@@ -59,10 +59,11 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
 
     _heading(terminal, "4. The model's graph and audit")
     graph = analyze_graph(capture_graph(model, batch, backward=True))
-    model_audit = audit_model(model, partial(model, batch), race.optimizer)
+    model_audit = audit_model(model, partial(model.terms, batch), race.optimizer)
     auditor = GradientAuditor()
     operations = AuditReport({name: auditor.audit_operation(name) for name in _OPERATIONS})
-    rows = [*headline(graph), ("Model", str(model_audit)), ("Its ops", operations._headline())]
+    rows = [*headline(graph), *(("Model audit", x._headline()) for x in model_audit.findings)]
+    rows.append(("Ops' audit", operations._headline()))
     terminal.say("\n".join(x for title, text in rows for x in wrapped(text, f"{title:<15}")) + "\n")
 
     results = {

@@ -1,4 +1,4 @@
-"""FLOPs of everything but matrix products. docs/graph-costs.md lists the formulas."""
+"""FLOPs of everything but matrix products. docs/graph.md lists the formulas."""
 
 import math
 import re

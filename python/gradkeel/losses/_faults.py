@@ -35,9 +35,8 @@ def nonfinite_fault(
         held = f"in {cause.source}" if cause.source else f"written by {cause.site.op}"
         sentences.append(f"It was given the {cause.value} {held}{_at(cause.site)}.")
     if first.became_nan and origin.value.lstrip("-") == "inf":
-        sentences.append(
-            f"That became NaN in {_operation(first.became_nan)}{_at(first.became_nan)}."
-        )
+        where = _at(first.became_nan) * (first.became_nan.user_line != origin.site.user_line)
+        sentences.append(f"That became NaN in {_operation(first.became_nan)}{where}.")
     if (site := origin.site).line != site.user_line:
         sentences.append(f"The operation itself is at {site.line}.")
     if others:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gradkeel._results import Result, text_table
+from gradkeel._results import Result, printable, text_table
 from gradkeel.monitor._causes import CRITICAL_KINDS
 
 HEALTHS = ("healthy", "warning", "critical")
@@ -43,7 +43,7 @@ class Alert(Result):
 
     def __str__(self) -> str:
         where = f"{len(self.layers)} layers, such as " if len(self.layers) > 1 else ""
-        return f"step {self.step}: {self.kind} in {where}{self.layer}: {self.message}"
+        return printable(f"step {self.step}: {self.kind} in {where}{self.layer}: {self.message}")
 
 
 @dataclass(frozen=True)

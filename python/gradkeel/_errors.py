@@ -1,14 +1,12 @@
-"""The library's own exceptions and warnings, and the messages that its parts share."""
+"""The library's own exceptions and warnings, and how others' become them."""
 
 import contextlib
 import importlib
 import inspect
-import math
-import numbers
 import os
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -75,23 +73,6 @@ def reading_saved_data() -> Iterator[None]:
         yield
     except ValueError as error:
         raise FormatError(str(error)) from None
-
-
-def check_count(name: str, value: object, low: int, high: float = math.inf) -> None:
-    if not (isinstance(value, numbers.Integral) and low <= int(value) <= high):
-        bounds = f"{low} or more" if high == math.inf else f"from {low} to {high:,}"
-        raise ValueError(f"{name} must be a whole number, {bounds}; got {value!r}")
-
-
-def check_flag(name: str, value: object) -> None:
-    if value not in (True, False):
-        raise ValueError(f"{name} must be True or False; got {value!r}")
-
-
-def some_of(items: Sequence[object], limit: int = 5) -> str:
-    """Return the first few, and how many more there are."""
-    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
-    return ", ".join(map(str, items[:limit])) + rest
 
 
 def explained(error: BaseException) -> str:

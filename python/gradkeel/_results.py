@@ -3,17 +3,15 @@
 import dataclasses
 import html
 import json
-import linecache
 import math
 import reprlib
-import textwrap
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from gradkeel._files import PathLike
+from gradkeel._text import dtype_name, text_table
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,7 +73,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_plain, value))
     if isinstance(value, torch.dtype):
-        return str(value).removeprefix("torch.")
+        return dtype_name(value)
     if isinstance(value, np.ndarray):
         return value.tolist()
     return _fields_of(value) if dataclasses.is_dataclass(value) else value
@@ -89,41 +87,3 @@ def spell_nonfinite(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value
-
-
-def printable(text: str) -> str:
-    """Escape control characters: a name must not drive the terminal."""
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
-
-
-def text_table(rows: Sequence[Sequence[str]], left_aligned: int = 1) -> list[str]:
-    """Return lines with the cells in columns, the first few flush left and the rest right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    pads = [str.ljust if index < left_aligned else str.rjust for index in range(len(widths))]
-    return [
-        "  ".join(pad(x, width) for pad, x, width in zip(pads, row, widths, strict=True)).rstrip()
-        for row in cells
-    ]
-
-
-def wrapped(text: str, label: str = "") -> list[str]:
-    """Return lines of a paragraph that hangs from a label. A path stays in one piece."""
-    return textwrap.wrap(
-        printable(text),
-        100,
-        initial_indent=label,
-        subsequent_indent=" " * len(label),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-
-
-def detailed(headline: str, details: Mapping[str, str | None]) -> str:
-    """Return a headline over labelled paragraphs. Empty ones are left out."""
-    lines = [x for label, text in details.items() if text for x in wrapped(text, f"  {label:<8}")]
-    return "\n".join([*wrapped(headline), *lines])
-
-
-def source_line(file: str | None, line: int | None) -> str:
-    return linecache.getline(file, line).strip() if file and line else ""

@@ -8,14 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradkeel import BGEAdam
-from tests.helpers import (
-    assert_identical,
-    assert_matches,
-    make_params,
-    set_grads,
-    snapshot,
-    train,
-)
+from tests.helpers import assert_identical, assert_matches, make_params, set_grads, snapshot, train
 from tests.oracle import Oracle
 
 

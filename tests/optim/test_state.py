@@ -11,14 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as dcp_state
 
 from gradkeel import BGEAdam, GradkeelWarning
-from tests.helpers import (
-    assert_identical,
-    assert_matches,
-    make_params,
-    params_of,
-    snapshot,
-    train,
-)
+from tests.helpers import assert_identical, assert_matches, make_params, params_of, snapshot, train
 from tests.oracle import Oracle
 
 SHAPES = 3, (6, 7), 40_000

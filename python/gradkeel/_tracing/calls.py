@@ -5,19 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType, ModuleType
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._C import DispatchKey
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.jit._fuser import optimized_execution
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from gradkeel._tracing.containers import map_tensors, tensors_in
 from gradkeel._tracing.patches import plain_control_flow
 
 # These update running statistics without saying so in their schemas.
@@ -121,43 +120,6 @@ def operator_name(op: Any) -> str:
     raise ValueError(
         f"{op!r} is no operator that torch knows, such as 'aten::mm' or torch.ops.aten.mm"
     )
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """Return the tensors in nested lists, tuples, dicts and model outputs."""
-    if isinstance(value, Tensor):
-        return [value]
-    if type(value) in (tuple, list, dict):  # The usual cases, many times faster than a pytree.
-        items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items for tensor in tensors_in(item)]
-    if value is None or isinstance(value, int | float):
-        return []
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
-def reachable_tensors(value: Any) -> list[Tensor]:
-    """Return, in order, the tensors in any containers and objects, but not those in modules."""
-    found, pending, seen = [], [value], {}
-    while pending:
-        if id(item := pending.pop()) in seen:
-            continue
-        seen[id(item)] = item
-        if isinstance(item, Tensor):
-            found.append(item)
-        elif isinstance(item, Mapping):
-            pending += list(item.values())[::-1]
-        elif isinstance(item, list | tuple):
-            pending += item[::-1]
-        elif not isinstance(item, nn.Module | type | ModuleType | FunctionType):
-            slots = [
-                getattr(item, name, None) for name in getattr(item, "__dataclass_fields__", ())
-            ]
-            pending += [*slots, *getattr(item, "__dict__", {}).values()][::-1]
-    return found
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    return tree_map_only(Tensor, function, value)
 
 
 def _is_wrapper(kind: type[Tensor]) -> bool:

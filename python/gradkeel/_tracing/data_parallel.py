@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradkeel._backends.shards import is_distributed
 from gradkeel._backends.wrappers import Peers, is_flattened_by_fsdp1
-from gradkeel._tracing.calls import map_tensors
+from gradkeel._tracing.containers import map_tensors
 
 
 def find_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
@@ -68,3 +68,11 @@ def _call_directly(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: An
     if wrapper.device_ids:
         args, kwargs = map_tensors(lambda tensor: tensor.to(wrapper.device), (args, kwargs))
     return wrapper.module(*args, **kwargs)
+
+
+def refuse_shards(model: nn.Module, tool: str = "LossDebugger") -> None:
+    if any(map(is_sharded, model.parameters())):
+        raise NotImplementedError(
+            f"{tool} cannot diagnose sharded parameters: run it on an unsharded copy of the "
+            "model, with the same batch"
+        )

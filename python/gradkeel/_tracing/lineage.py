@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gradkeel._tracing.calls import Call, tensors_in
+from gradkeel._tracing.calls import Call
+from gradkeel._tracing.containers import tensors_in
 from gradkeel._tracing.sites import Site, is_differentiated
 from gradkeel._tracing.storages import StorageNotes, identity_of
 

@@ -35,3 +35,7 @@ def named_tensors(model: nn.Module, *, buffers: bool = False) -> dict[str, Tenso
 
 def _join(prefix: str, key: str) -> str:
     return f"{prefix}.{key}" if prefix else key
+
+
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: param for name, param in named_tensors(model).items() if param.requires_grad}

@@ -23,7 +23,8 @@ from torch._C._autograd import _get_sequence_nr
 from torch.autograd.graph import Node
 
 from gradkeel._backends.tensors import is_plain
-from gradkeel._tracing.calls import Call, tensors_in
+from gradkeel._tracing.calls import Call
+from gradkeel._tracing.containers import tensors_in
 from gradkeel._tracing.names import named_modules, named_tensors
 
 _LIBRARY_FOLDERS = (

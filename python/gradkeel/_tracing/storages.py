@@ -20,6 +20,12 @@ def stored_values(tensor: Tensor) -> Tensor | None:
     return tensor if tensor.layout == torch.strided else None
 
 
+def stored_count(tensor: Tensor) -> int:
+    """Return how many of its elements are computed with: in a sparse tensor, not all."""
+    values = stored_values(tensor)
+    return (tensor if values is None else values).numel()
+
+
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
     """Return the same object for every view of some memory, for as long as that lives."""
     values = stored_values(tensor)

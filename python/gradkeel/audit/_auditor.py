@@ -5,9 +5,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from gradkeel._errors import some_of
+from gradkeel._arguments import as_config
+from gradkeel._text import some_of
 from gradkeel.audit._built_ins import built_in_operations
-from gradkeel.audit._config import Config, checked_config
+from gradkeel.audit._config import AuditConfig, Config
 from gradkeel.audit._outcomes import describe
 from gradkeel.audit._registry import Operation, Samples, calls_in
 from gradkeel.audit._report import AuditReport
@@ -30,7 +31,7 @@ class GradientAuditor:
     """
 
     def __init__(self, config: Config = None, *, built_ins: bool = True) -> None:
-        self._config = checked_config(config)
+        self._config = as_config(AuditConfig, config)
         self._built_ins = {x.name: x for x in built_in_operations()} if built_ins else {}
         self._registered: dict[str, Operation] = {}
 
@@ -56,7 +57,7 @@ class GradientAuditor:
         if not callable(fn):
             raise TypeError(f"fn must be a function; got {type(fn).__name__}")
         samples = samples if callable(samples) else calls_in(samples)
-        own = None if config is None else checked_config(config)
+        own = None if config is None else as_config(AuditConfig, config)
         self._registered[name] = Operation(name, category, fn, samples, own)
 
     def register_non_differentiable(self, name: str, category: str | None = None) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from gradkeel._text import dtype_name
 from gradkeel.audit._config import BROADCAST
 from gradkeel.audit._layouts import (
     CHANNELS_LAST,
@@ -74,7 +75,7 @@ class Case:
 
     def __str__(self) -> str:
         shapes = " and ".join(str(tuple(self.tensors[index].shape)) for index in self.wanted[:3])
-        parts = str(self.dtype or "").removeprefix("torch."), shapes, self.remark
+        parts = dtype_name(self.dtype or ""), shapes, self.remark
         return ", ".join(filter(None, parts))
 
 

@@ -30,6 +30,7 @@ class Catalog(Protocol):
 
 @functools.cache
 def catalog_of(origin: str, seed: int | None = None) -> Catalog:
+    """The reproducers in saved reports call this, so it must keep its name and place."""
     return _OpDb(seed or 0) if origin == TORCH else _Registered(origin, seed)
 
 

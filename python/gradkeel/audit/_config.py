@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradkeel._errors import check_count, check_flag
+from gradkeel._arguments import check_count, check_flag
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 BROADCAST = "broadcast"
@@ -57,14 +57,6 @@ class AuditConfig:
 
 
 Config = AuditConfig | Mapping[str, Any] | None
-
-
-def checked_config(config: Config) -> AuditConfig:
-    if config is None or isinstance(config, Mapping):
-        return AuditConfig(**config or {})
-    if not isinstance(config, AuditConfig):
-        raise TypeError(f"config must be an AuditConfig or a dict; got {config!r}")
-    return config
 
 
 def _is_shape(shape: object) -> bool:

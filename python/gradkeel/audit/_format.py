@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from gradkeel._formats import JsonFormat
+from gradkeel._text import dtype_name
 from gradkeel.audit._config import BROADCAST, DTYPES
 from gradkeel.audit._results import STATUSES, Failure, FunctionAudit, ShapeName
 
 FORMAT = JsonFormat("audit report", "gradkeel-audit", 1, 64 << 20)
 
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
+_DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
 _Kind = TypeVar("_Kind")
 
 

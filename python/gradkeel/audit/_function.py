@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradkeel._tracing.state import RandomState
-from gradkeel.audit._config import AuditConfig, Config, checked_config
+from gradkeel._tracing.snapshots import RandomState
+from gradkeel.audit._config import AuditConfig, Config
 from gradkeel.audit._matrix import Matrix
 from gradkeel.audit._outcomes import describe
 from gradkeel.audit._results import FunctionAudit
@@ -44,7 +44,7 @@ def audit_function(
     subject = Subject(fn, example_inputs)
     if not example_inputs:
         raise ValueError("audit_function needs example inputs, as in (fn, torch.randn(4, 5))")
-    return audit_subjects(name_of(subject.fn), [subject], checked_config(config))
+    return audit_subjects(name_of(subject.fn), [subject], as_config(AuditConfig, config))
 
 
 def assert_gradients(

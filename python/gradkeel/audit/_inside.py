@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkeel._tracing.calls import Call, intercepting, tensors_in
+from gradkeel._tracing.calls import Call, intercepting
+from gradkeel._tracing.containers import tensors_in
 from gradkeel._tracing.patches import noticing_functions
 from gradkeel._tracing.storages import is_readable
 

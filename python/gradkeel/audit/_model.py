@@ -8,11 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradkeel._backends.step_hooks import run_eagerly
-from gradkeel._errors import some_of
-from gradkeel._tracing.data_parallel import bypassing, find_wrappers
+from gradkeel._text import some_of
+from gradkeel._tracing.data_parallel import bypassing, find_wrappers, refuse_shards
+from gradkeel._tracing.names import trainable
 from gradkeel.audit._model_results import Kind, ModelAudit, ModelFinding
-from gradkeel.audit._probe import Probe, Reason, probe
-from gradkeel.losses._diagnosis import diagnose, refuse_shards, trainable
+from gradkeel.audit._probe import Reason, SortedParams, probe
+from gradkeel.losses._diagnosis import diagnose
 from gradkeel.losses._terms import TermsFunction
 
 # Each round of small steps wakes what lies behind one more layer that starts at zero.
@@ -106,7 +107,9 @@ def _as_terms(loss: Callable[[], Any]) -> TermsFunction:
     return terms
 
 
-def _lasting_zeros(model: nn.Module, terms: TermsFunction, first: Probe) -> dict[str, Reason]:
+def _lasting_zeros(
+    model: nn.Module, terms: TermsFunction, first: SortedParams
+) -> dict[str, Reason]:
     """LoRA's first matrix has a zero gradient only until the second has taken a step."""
     zero, latest = first.zero, first
     shifts: dict[str, Tensor] = {}

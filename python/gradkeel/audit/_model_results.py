@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gradkeel._errors import some_of
-from gradkeel._results import ReportableResult, Result, detailed, source_line, wrapped
+from gradkeel._results import ReportableResult, Result
+from gradkeel._text import detailed, some_of, source_line, wrapped
 
 Kind = Literal["absent", "zero", "nonfinite", "not_optimized"]
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gradkeel._tracing.calls import intercepting
 from gradkeel._tracing.gradients import is_reentrant, leaves_among, nodes_behind
-from gradkeel._tracing.state import leaving_unchanged
+from gradkeel._tracing.journal import leaving_unchanged
 from gradkeel.audit._cases import Case, uniform
 from gradkeel.audit._layouts import fitted, lay_out
 from gradkeel.audit._subject import FlatFunction

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from gradkeel._tracing.calls import Call, intercepting, tensors_in
+from gradkeel._tracing.calls import Call, intercepting
+from gradkeel._tracing.containers import tensors_in
 from gradkeel._tracing.gradients import gradients, is_reentrant, leaves_among, nodes_behind
+from gradkeel._tracing.journal import Journal, leaving_unchanged
 from gradkeel._tracing.lineage import Cut, Lineage
+from gradkeel._tracing.names import trainable
 from gradkeel._tracing.patches import noticing_functions, noticing_inner_backwards
 from gradkeel._tracing.sites import Locator, Site
-from gradkeel._tracing.state import Contents, Journal, leaving_unchanged
+from gradkeel._tracing.snapshots import Contents
 from gradkeel.audit._flow import Flow, is_zero
 from gradkeel.audit._outcomes import describe
-from gradkeel.losses._diagnosis import trainable
 from gradkeel.losses._norms import norms_of
 from gradkeel.losses._terms import TermsFunction, evaluate
 
@@ -43,7 +45,7 @@ class Reason(NamedTuple):
     phrase: str = ""
 
 
-class Probe(NamedTuple):
+class SortedParams(NamedTuple):
     """The names of the parameters with each kind of gradient.
 
     Attributes:
@@ -56,7 +58,7 @@ class Probe(NamedTuple):
     wakers: dict[str, Tensor]
 
 
-def probe(model: nn.Module, loss: TermsFunction, shifts: Mapping[str, Tensor]) -> Probe:
+def probe(model: nn.Module, loss: TermsFunction, shifts: Mapping[str, Tensor]) -> SortedParams:
     """Run the model with some of its parameters shifted, and leave it as it was."""
     with (
         torch.inference_mode(False),
@@ -76,7 +78,7 @@ class _Run:
         # If the backward pass raises: why, for those behind that node, and None for the others.
         self._failures: dict[int, Reason | None] = {}
 
-    def probe(self, loss: TermsFunction, shifts: Mapping[str, Tensor]) -> Probe:
+    def probe(self, loss: TermsFunction, shifts: Mapping[str, Tensor]) -> SortedParams:
         with intercepting(self._journal.run):
             for name, shift in shifts.items():
                 self._params[name].data.add_(shift)
@@ -88,7 +90,7 @@ class _Run:
         for term in terms.present.values():
             cuts |= self._lineage.cuts_behind(term)
         uses = self._lineage.first_uses()
-        found = Probe({}, {}, [], {})
+        found = SortedParams({}, {}, [], {})
         norms = dict(zip(grads, norms_of(list(grads.values())).tolist(), strict=True))
         for name, param in self._params.items():
             if id(param) in self._failures:

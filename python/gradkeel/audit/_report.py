@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from gradkeel._errors import reading_saved_data, some_of
+from gradkeel._errors import reading_saved_data
 from gradkeel._files import PathLike
-from gradkeel._results import ReportableResult, text_table, wrapped
+from gradkeel._results import ReportableResult
+from gradkeel._text import some_of, text_table, wrapped
 from gradkeel.audit import _format
 from gradkeel.audit._results import STATUSES, FunctionAudit
 

@@ -5,7 +5,8 @@ from typing import Literal
 
 import torch
 
-from gradkeel._results import Result, wrapped
+from gradkeel._results import Result
+from gradkeel._text import wrapped
 
 Status = Literal["implemented", "partial", "wrong", "missing", "not_applicable", "inconclusive"]
 STATUSES: tuple[Status, ...] = (

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from gradkeel._backends.tensors import has_values
-from gradkeel._tracing.calls import map_tensors, reachable_tensors, tensors_in
-from gradkeel._tracing.state import RandomState
+from gradkeel._tracing.containers import map_tensors, reachable_tensors, tensors_in
+from gradkeel._tracing.snapshots import RandomState
 
 
 class FlatFunction(Protocol):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradkeel._text import dtype_name
 from gradkeel.audit._cases import Case, uniform
 from gradkeel.audit._config import AuditConfig
 from gradkeel.audit._differences import tolerance_for
@@ -58,7 +59,7 @@ def discrepancy(
         return None
     size = length(twin.values[counts])
     forward_error = length(run.values[counts] - twin.values[counts]) / size if size else 0.0
-    kind = str(wider).removeprefix("torch.")
+    kind = dtype_name(wider)
     for index, grad in grads.items():
         if grad is None or (truth := expected[index]) is None:
             continue

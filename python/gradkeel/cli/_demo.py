@@ -12,7 +12,8 @@ from rich.table import Column, Table
 from torch import Tensor
 
 from gradkeel._errors import GradkeelWarning
-from gradkeel._results import spell_nonfinite, wrapped
+from gradkeel._results import spell_nonfinite
+from gradkeel._text import wrapped
 from gradkeel.audit import AuditReport, GradientAuditor, audit_model
 from gradkeel.cli._arguments import (
     Terminal,

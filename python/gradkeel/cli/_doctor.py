@@ -18,6 +18,7 @@ from gradkeel._backends.choice import why_no_kernels_on
 from gradkeel._backends.residuals import exact_weights
 from gradkeel._backends.summary import summarize_plain
 from gradkeel._results import spell_nonfinite
+from gradkeel._text import dtype_name
 from gradkeel.cli._arguments import Terminal, add_json, check_outputs, text_writer
 from gradkeel.optim import BGEAdam
 
@@ -73,7 +74,7 @@ def _check_kernels(terminal: Terminal) -> list[dict[str, Any]]:
             with native.using_instruction_set(name):
                 errors = {title: check(dtype) for title, check in checks.items()}
             kind, is_ok = (
-                str(dtype).removeprefix("torch."),
+                dtype_name(dtype),
                 all(x <= tolerance for x in errors.values()),
             )
             rows.append({"instruction_set": name, "dtype": kind, "ok": is_ok, "errors": errors})

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradkeel._arguments import as_config
 from gradkeel._results import ReportableResult
 from gradkeel.graph._config import AnalysisConfig
 from gradkeel.graph._data_flow import DataFlow, analyze_data_flow
@@ -72,10 +73,7 @@ def analyze_graph(
     """
     if not isinstance(graph, Graph):
         raise TypeError(f"graph must be a Graph, as from capture_graph; got {type(graph).__name__}")
-    if config is None or isinstance(config, Mapping):
-        config = AnalysisConfig(**config or {})
-    if not isinstance(config, AnalysisConfig):
-        raise TypeError(f"config must be an AnalysisConfig or a dict; got {config!r}")
+    config = as_config(AnalysisConfig, config)
     return GraphAnalysis(
         known_sum(part.parameters for part in graph.modules or graph.nodes),
         known_sum(node.time for node in graph) if graph.nodes else None,

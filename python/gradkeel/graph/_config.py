@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 from dataclasses import dataclass
 
-from gradkeel._errors import check_flag
+from gradkeel._arguments import check_flag
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradkeel._tracing.calls import Call, operator_name, tensors_in
+from gradkeel._tracing.calls import Call, operator_name
+from gradkeel._tracing.containers import tensors_in
 from gradkeel._tracing.storages import stored_values
 from gradkeel.graph._nodes import PRODUCT_TYPES, TYPES
 from gradkeel.graph._op_types import type_of

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import graphviz
 
-from gradkeel._errors import check_count
-from gradkeel._results import printable
+from gradkeel._arguments import check_count
+from gradkeel._text import printable
 from gradkeel.graph._graph import Graph
 from gradkeel.graph._nodes import Node, enclosing
 from gradkeel.graph._paths import finishes, longest_path, weights_of

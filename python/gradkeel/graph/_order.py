@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Sequence
 
-from gradkeel._errors import some_of
+from gradkeel._text import some_of
 from gradkeel.graph._nodes import NodeId
 
 

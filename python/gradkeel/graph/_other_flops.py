@@ -6,7 +6,7 @@ import re
 from torch import Tensor
 
 from gradkeel._tracing.calls import Call
-from gradkeel._tracing.storages import stored_values
+from gradkeel._tracing.storages import stored_count
 from gradkeel.graph._op_types import family_of
 
 # For each element of the first argument. The backward operator takes twice as many.
@@ -38,8 +38,8 @@ def other_flops(call: Call, kind: str, result: Tensor | None) -> int | None:
     """Return the FLOPs of one of torch's operators, or None if there is no formula for it."""
     op, args = call.operator.name, call.arguments
     family, is_backward = family_of(op), "_backward" in op
-    first = _stored(call.inputs[0]) if call.inputs else 0
-    size = 0 if result is None else _stored(result)
+    first = stored_count(call.inputs[0]) if call.inputs else 0
+    size = 0 if result is None else stored_count(result)
 
     if family in FOR_EACH_INPUT:
         whole = args["self"].numel() if "self" in args else first
@@ -81,12 +81,6 @@ def other_flops(call: Call, kind: str, result: Tensor | None) -> int | None:
     return None
 
 
-def _stored(tensor: Tensor) -> int:
-    """Of a sparse tensor's elements, only these are computed with."""
-    values = stored_values(tensor)
-    return (tensor if values is None else values).numel()
-
-
 def _pooling(call: Call, size: int, is_backward: bool) -> int:
     first, op = call.inputs[0].numel(), call.operator.name
     if "unpool" in op or (is_backward and "max" in op):
@@ -110,4 +104,4 @@ def _reduction(call: Call, family: str, size: int, is_backward: bool) -> int:
             else first.numel()
         )
         return first.numel() * math.ceil(math.log2(max(length, 1)))
-    return _stored(first)
+    return stored_count(first)

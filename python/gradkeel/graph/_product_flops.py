@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradkeel._tracing.storages import stored_count
+
 Arguments = dict[str, Any]
 Formula = Callable[[Arguments, Any], tuple[int, int] | None]
 
@@ -25,16 +27,11 @@ def _tensors(args: Arguments) -> list[Tensor]:
     return [value for value in args.values() if isinstance(value, Tensor)]
 
 
-def _stored(tensor: Tensor) -> int:
-    is_sparse = tensor.layout not in (torch.strided, torch._mkldnn)  # type: ignore[attr-defined]
-    return tensor._nnz() if is_sparse else tensor.numel()
-
-
 def _multiply(left: Tensor, right: Tensor, result: Tensor) -> int:
     dense = 2 * result.numel() * left.size(-1)
     for operand in (left, right):
         if not operand.is_nested and operand.numel():
-            dense = dense * _stored(operand) // operand.numel()
+            dense = dense * stored_count(operand) // operand.numel()
     return dense
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradkeel._tracing.calls import reachable_tensors
+from gradkeel._text import dtype_name
+from gradkeel._tracing.containers import reachable_tensors
 from gradkeel._tracing.names import named_modules, named_tensors
 from gradkeel._tracing.storages import StorageNotes, storage_of
 from gradkeel.graph._costs import distinct_bytes
@@ -135,7 +136,7 @@ class Storages:
 
 
 def describe(tensor: Tensor) -> tuple[Shape, str]:
-    dtype = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtype_name(tensor.dtype)
     if tensor.is_nested:
         return (tensor.size(0), *[None] * (tensor.dim() - 1)), dtype
     return tuple(tensor.shape), dtype

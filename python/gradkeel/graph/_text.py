@@ -6,8 +6,8 @@ import itertools
 from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
-from gradkeel._errors import check_count, some_of
-from gradkeel._results import text_table, wrapped
+from gradkeel._arguments import check_count
+from gradkeel._text import some_of, text_table, wrapped
 from gradkeel.graph._graph import Graph
 from gradkeel.graph._nodes import Node, enclosing
 from gradkeel.graph._sums import by_module

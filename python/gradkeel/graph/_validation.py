@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from gradkeel._text import dtype_name
 from gradkeel.graph._nodes import KINDS, Module, Node, Value
 
 _Record = TypeVar("_Record", Node, Value, Module)
@@ -74,10 +75,10 @@ def _shape(value: Any) -> tuple[int | None, ...]:
 
 
 def _dtype(value: Any) -> str:
-    name = str(value).removeprefix("torch.")
+    name = dtype_name(value)
     if not isinstance(dtype := vars(torch).get(name), torch.dtype):
         raise ValueError("one of torch's, such as 'float32'")
-    return str(dtype).removeprefix("torch.")
+    return dtype_name(dtype)
 
 
 def _one_of(*choices: str) -> Callable[[Any], str]:

@@ -4,7 +4,8 @@ import math
 import textwrap
 from collections.abc import Mapping
 
-from gradkeel._errors import check_count, needing_extra
+from gradkeel._arguments import check_count
+from gradkeel._errors import needing_extra
 from gradkeel.monitor import Alert, GradientMonitor
 from gradkeel.stats._windows import Floats
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradkeel._tracing.calls import Call, tensors_in
+from gradkeel._tracing.calls import Call
+from gradkeel._tracing.containers import tensors_in
 from gradkeel._tracing.sites import Locator, Site
 from gradkeel._tracing.storages import StorageNotes
 

@@ -73,12 +73,14 @@ class _ClosedForm(Law):
         )
 
 
-class _Normal(_ClosedForm):
+class _LocationScale(_ClosedForm):
     _dist: Normal | LogNormal | Gumbel | Laplace
 
     def parameters(self) -> tuple[Tensor, ...]:
         return self._dist.loc, self._dist.scale
 
+
+class _Normal(_LocationScale):
     def density(self, x: Tensor, *params: Tensor) -> Tensor:
         loc, scale = params
         return -((x - loc) / scale).square() / 2 - scale.log() - math.log(2 * math.pi) / 2
@@ -141,7 +143,7 @@ class _Exponential(_ClosedForm):
         return _tails_of_hazard(rate.log() + x.log())
 
 
-class _Gumbel(_Normal):
+class _Gumbel(_LocationScale):
     def density(self, x: Tensor, *params: Tensor) -> Tensor:
         loc, scale = params
         log_hazard = (loc - x) / scale

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
+from gradkeel._arguments import check_count, check_flag
 from gradkeel._backends.step_hooks import run_eagerly
 from gradkeel._backends.wrappers import Peers
-from gradkeel._errors import NonFiniteGradientError, check_count, check_flag
+from gradkeel._errors import NonFiniteGradientError
 from gradkeel._tracing.data_parallel import bypassing, find_wrappers, peers_of
 from gradkeel._tracing.gradients import add
-from gradkeel.losses._diagnosis import Diagnosis, Gradients, diagnose, fault_of_no_term, trainable
+from gradkeel._tracing.names import trainable
+from gradkeel.losses._diagnosis import Diagnosis, Gradients, diagnose, fault_of_no_term
 from gradkeel.losses._failure import explain_failure, has_nonfinite, starting_point
 from gradkeel.losses._log import add_entry, last_outputs, with_copies
 from gradkeel.losses._norms import norms_of, total_norm

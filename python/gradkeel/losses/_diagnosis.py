@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradkeel._errors import some_of
+from gradkeel._text import some_of
 from gradkeel._tracing.calls import Call, intercepting
-from gradkeel._tracing.data_parallel import is_sharded
+from gradkeel._tracing.data_parallel import refuse_shards
 from gradkeel._tracing.gradients import gradients, is_reentrant, leaves_among, nodes_behind
+from gradkeel._tracing.journal import Journal, leaving_unchanged
 from gradkeel._tracing.lineage import Cut, Lineage
-from gradkeel._tracing.names import named_tensors
+from gradkeel._tracing.names import trainable
 from gradkeel._tracing.sites import Locator
-from gradkeel._tracing.state import Journal, leaving_unchanged
 from gradkeel.losses._faults import cut_fault, nonfinite_fault
 from gradkeel.losses._norms import cosine, norms_of, total_norm
 from gradkeel.losses._results import Fault, Kind, LossReport, TermHealth
@@ -53,10 +53,6 @@ def is_finite_at(scale: float, model: nn.Module, terms: TermsFunction) -> bool:
     return math.isfinite(norms_of([grad for grad in grads if grad is not None]).max(initial=0))
 
 
-def trainable(model: nn.Module) -> dict[str, Tensor]:
-    return {name: param for name, param in named_tensors(model).items() if param.requires_grad}
-
-
 def fault_of_no_term(grads: Gradients, why: str) -> list[Fault]:
     """Return a fault if any of these gradients is not finite."""
     norms = zip(grads, norms_of(list(grads.values())).tolist(), strict=True)
@@ -66,14 +62,6 @@ def fault_of_no_term(grads: Gradients, why: str) -> list[Fault]:
 
 def _kind_of(norms: list[float]) -> Kind:
     return "nan" if any(map(math.isnan, norms)) else "inf"
-
-
-def refuse_shards(model: nn.Module, tool: str = "LossDebugger") -> None:
-    if any(map(is_sharded, model.parameters())):
-        raise NotImplementedError(
-            f"{tool} cannot diagnose sharded parameters: run it on an unsharded copy of the "
-            "model, with the same batch"
-        )
 
 
 @contextlib.contextmanager

@@ -8,17 +8,12 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradkeel._errors import some_of, warn
+from gradkeel._errors import warn
+from gradkeel._text import some_of
 from gradkeel._tracing.data_parallel import bypassing, peers_of
-from gradkeel._tracing.names import named_tensors
-from gradkeel._tracing.state import Snapshot
-from gradkeel.losses._diagnosis import (
-    Diagnosis,
-    diagnose,
-    fault_of_no_term,
-    is_finite_at,
-    trainable,
-)
+from gradkeel._tracing.names import named_tensors, trainable
+from gradkeel._tracing.snapshots import Snapshot
+from gradkeel.losses._diagnosis import Diagnosis, diagnose, fault_of_no_term, is_finite_at
 from gradkeel.losses._ranks import on_any_rank, shared_report
 from gradkeel.losses._results import LossReport
 from gradkeel.losses._terms import TermsFunction

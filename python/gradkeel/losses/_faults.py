@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradkeel._errors import some_of
+from gradkeel._text import some_of
 from gradkeel._tracing.lineage import Cut
 from gradkeel._tracing.sites import Site
 from gradkeel.losses._blame import OTHER_RANK, Blame, Origin

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from gradkeel._errors import some_of
-from gradkeel._results import ReportableResult, Result, detailed, source_line, text_table, wrapped
+from gradkeel._results import ReportableResult, Result
+from gradkeel._text import detailed, some_of, source_line, text_table, wrapped
 
 Kind = Literal["nan", "inf", "no_grad"]
 

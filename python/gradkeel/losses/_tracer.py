@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradkeel._tracing.calls import Call, tensors_in
+from gradkeel._tracing.calls import Call
+from gradkeel._tracing.containers import tensors_in
 from gradkeel._tracing.names import named_tensors
 from gradkeel._tracing.sites import Locator, Site
 from gradkeel._tracing.storages import StorageNotes

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from gradkeel._arguments import check_count, check_flag
 from gradkeel._backends.choice import check_gpus_of
 from gradkeel._backends.gpu_report import is_capturing
 from gradkeel._backends.loss_scale import scale_in_gradients
 from gradkeel._backends.shards import is_distributed, is_elsewhere
 from gradkeel._backends.step_hooks import run_eagerly
-from gradkeel._errors import FormatError, UnusableError, check_count, check_flag
+from gradkeel._errors import FormatError, UnusableError
 from gradkeel._files import PathLike
 from gradkeel._results import save_as_page
 from gradkeel.monitor._causes import Cause

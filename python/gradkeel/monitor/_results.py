@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from gradkeel._results import Result, printable, text_table
+from gradkeel._results import Result
+from gradkeel._text import printable, text_table
 from gradkeel.monitor._causes import CRITICAL_KINDS
 
 HEALTHS = ("healthy", "warning", "critical")

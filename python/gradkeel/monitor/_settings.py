@@ -4,7 +4,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Literal
 
-from gradkeel._errors import check_count, check_flag
+from gradkeel._arguments import check_count, check_flag
 
 MIN_WINDOW, MAX_WINDOW = 10, 10_000
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
+from gradkeel._arguments import check_count
 from gradkeel._backends.choice import is_on_gpu
 from gradkeel._backends.rule import LIVE_SETTINGS, Rule
 from gradkeel._backends.tensors import KERNEL_DTYPES
-from gradkeel._errors import check_count
 
 Group = dict[str, Any]
 

@@ -7,7 +7,7 @@ import jinja2
 from markupsafe import Markup
 
 from gradkeel._files import PathLike, replacing
-from gradkeel._results import source_line
+from gradkeel._text import source_line
 from gradkeel.audit import AuditReport, ModelAudit
 from gradkeel.graph import GraphAnalysis
 from gradkeel.losses import LossReport

@@ -4,7 +4,7 @@ from collections import Counter
 
 from rich.console import Console
 
-from gradkeel._results import printable
+from gradkeel._text import printable
 from gradkeel.monitor._overview import Overview
 from gradkeel.report._verdict import events, judge
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gradkeel._errors import some_of
+from gradkeel._text import some_of
 from gradkeel.graph._graph import Graph
 from gradkeel.graph._memory import timeline_of
 from gradkeel.graph._nodes import Node, Value, enclosing

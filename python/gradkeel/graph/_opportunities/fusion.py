@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from gradkeel._errors import some_of
+from gradkeel._text import some_of
 from gradkeel.graph._nodes import Node, result_bytes, size_of
 from gradkeel.graph._opportunities.findings import Match, Saving, removing
 from gradkeel.graph._opportunities.forward import Forward

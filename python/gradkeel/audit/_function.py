@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradkeel._arguments import as_config
 from gradkeel._tracing.snapshots import RandomState
 from gradkeel.audit._config import AuditConfig, Config
 from gradkeel.audit._matrix import Matrix

@@ -73,9 +73,6 @@ class ModelAudit(ReportableResult):
         """Whether there is no finding."""
         return not self.findings
 
-    def to_dict(self) -> dict[str, object]:
-        return {"ok": self.ok} | super().to_dict()
-
     def __str__(self) -> str:
         healthy = f"No finding among {self.checked:,} trainable parameters."
         notes = ["\n".join(wrapped(note)) for note in self.notes]

@@ -107,9 +107,6 @@ class LossReport(ReportableResult):
         """Whether there is no fault."""
         return not self.faults
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok} | super().to_dict()
-
     def __str__(self) -> str:
         parts = list(map(str, self.faults)) or ["No fault: every term's gradient is finite."]
         if self.terms:

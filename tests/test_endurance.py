@@ -1,6 +1,7 @@
 """Long runs, threads, forks and interrupts."""
 
 import contextlib
+import copy
 import itertools
 import signal
 import sys
@@ -13,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from bench.soak import soak
-from gradkeel import BGEAdam, GradientMonitor, RunLog, tensor_stats
+from gradkeel import BGEAdam, GradientMonitor, RunLog, capture_graph, tensor_stats
 from tests.helpers import assert_identical, make_params, set_grads, snapshot, train
 
 # Large enough for torch's pool, and of both kinds: shared between threads, and whole.
@@ -70,13 +71,20 @@ def test_workers_that_fork_after_a_step_neither_hang_nor_touch_the_log(tmp_path)
     assert (log.steps.tolist(), log.notes) == (list(range(6)), [])
 
 
+@pytest.fixture(autouse=True)
+def _pythons_own_ctrl_c():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def interrupted(function, after):
     """Call it, with Ctrl-C at the start of one of gradkeel's lines. Return whether that came."""
     lines = itertools.count()
 
     def trace(frame, event, _):
         if event == "line" and next(lines) == after:
-            raise KeyboardInterrupt
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
         return trace if frame.f_globals["__name__"].startswith("gradkeel") else None
 
     sys.settrace(trace)
@@ -132,3 +140,14 @@ def test_a_real_signal_waits_for_the_kernels():
     for _ in range(steps - 1):
         twin.step()
     assert_identical(snapshot(optimizer), snapshot(twin))
+
+
+@pytest.mark.parametrize("line", range(1, 3000, 97))
+def test_ctrl_c_in_a_capture_leaves_no_mode_and_no_change(line):
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), torch.randn(3, 2)
+    before = copy.deepcopy(model.state_dict())
+    assert interrupted(lambda: capture_graph(model, x, backward=True), line)
+    assert_identical(model.state_dict(), before)
+    assert not torch._C._len_torch_dispatch_stack()
+    assert model[0].weight.grad is None
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

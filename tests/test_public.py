@@ -65,7 +65,7 @@ def results():
     ]
 
 
-def test_results_print_show_and_convert_alike(results):
+def test_results_print_show_and_convert_alike(results, tmp_path):
     for result in results:
         assert 0 < len(str(result).splitlines()) < 50
         assert "\x1b" not in str(result)
@@ -73,11 +73,13 @@ def test_results_print_show_and_convert_alike(results):
         assert result._repr_mimebundle_() == {"text/plain": str(result)}
         strict = json.loads(result.to_json(), parse_constant=pytest.fail)
         assert strict.keys() == result.to_dict().keys()
+        result.to_json(tmp_path / "result.json")
+        assert (tmp_path / "result.json").read_text() == result.to_json()
         assert pickle.loads(pickle.dumps(result)).to_json() == result.to_json()
 
 
 def test_pages_keep_text_as_text(results, tmp_path):
-    for result in results[:3]:
+    for result in (*results[:3], results[-2]):
         result.save_report(tmp_path / "page.html")
         page = (tmp_path / "page.html").read_text("utf-8")
         assert ("<script" in page, "&lt;script&gt;" in page) == (False, True)

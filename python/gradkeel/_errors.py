@@ -67,12 +67,19 @@ def needing_extra(extra: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def reading_saved_data() -> Iterator[None]:
-    """Whatever the block finds wrong with a value is wrong with the data."""
+def reading_saved_data(*, is_unchecked: bool = False) -> Iterator[None]:
+    """Whatever the block finds wrong with a value is wrong with the data.
+
+    A state dict ``is_unchecked``: any part of it may be of any type.
+    """
     try:
         yield
     except ValueError as error:
         raise FormatError(str(error)) from None
+    except (TypeError, LookupError, OverflowError) as error:
+        if not is_unchecked:
+            raise
+        raise FormatError(f"the state is damaged: {error}") from error
 
 
 def explained(error: BaseException) -> str:

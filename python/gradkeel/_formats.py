@@ -20,7 +20,7 @@ class JsonFormat:
     max_bytes: int
 
     def stamped(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return {"format": self.name, "version": self.version} | fields
+        return {"format": self.name, "format_version": self.version} | fields
 
     def save(self, path: PathLike, text: str) -> None:
         self._check_size(len(text))
@@ -45,7 +45,7 @@ class JsonFormat:
             raise ValueError(f"not a saved {self.noun}, or a damaged one: {error}") from None
         if not isinstance(data, dict) or data.get("format") != self.name:
             raise ValueError(f'not a saved {self.noun}: it lacks "format": "{self.name}"')
-        if (version := data.get("version")) != self.version:
+        if (version := data.get("format_version")) != self.version:
             is_newer = isinstance(version, int) and version > self.version
             raise ValueError(
                 f"the {self.noun} has format version {version!r}, not {self.version}"

@@ -5,17 +5,42 @@ import html
 import json
 import math
 import reprlib
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, overload
 
 import numpy as np
 import torch
 
-from gradkeel._files import PathLike
+from gradkeel._files import PathLike, replacing
 from gradkeel._text import dtype_name, text_table
 
 
+class Convertible:
+    """What has ``to_dict`` has ``to_json``."""
+
+    def to_dict(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @overload
+    def to_json(self, path: None = None) -> str: ...
+
+    @overload
+    def to_json(self, path: PathLike) -> None: ...
+
+    def to_json(self, path: PathLike | None = None) -> str | None:
+        """Return strict JSON, where NaN and the infinities are strings, or write it to a file."""
+        if path is None:
+            return "".join(self._json_pieces())
+        with replacing(path) as file:
+            file.writelines(self._json_pieces())
+        return None
+
+    def _json_pieces(self) -> Iterator[str]:
+        yield json.dumps(spell_nonfinite(self.to_dict()), allow_nan=False)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class Result:
+class Result(Convertible):
     """A frozen record that prints well, in a notebook too, and converts to plain data."""
 
     def __str__(self) -> str:
@@ -32,10 +57,6 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as plain Python values, with arrays as lists."""
         return _fields_of(self)
-
-    def to_json(self) -> str:
-        """Return the fields as strict JSON, where NaN and the infinities are strings."""
-        return json.dumps(spell_nonfinite(self.to_dict()), allow_nan=False)
 
 
 class ReportableResult(Result):

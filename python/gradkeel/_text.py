@@ -34,9 +34,12 @@ def wrapped(text: str, label: str = "") -> list[str]:
 
 
 def detailed(headline: str, details: Mapping[str, str | None]) -> str:
-    """Return a headline over labelled paragraphs. Empty ones are left out."""
-    lines = [x for label, text in details.items() if text for x in wrapped(text, f"  {label:<8}")]
-    return "\n".join([*wrapped(headline), *lines])
+    """Return a headline over labelled paragraphs. One without a label is code, and stays whole."""
+    lines = wrapped(headline)
+    for label, text in details.items():
+        if text:
+            lines += wrapped(text, f"  {label:<8}") if label else [" " * 10 + printable(text)]
+    return "\n".join(lines)
 
 
 def source_line(file: str | None, line: int | None) -> str:

@@ -43,7 +43,7 @@ def test_a_saved_graph_gives_the_same_analysis(graph, tmp_path):
 def test_a_graph_may_be_typed_in(tmp_path, encoding):
     nodes = [["é", "relu", ["x"], [2]], {"id": "x", "type": "input", "shape": [2]}]
     text = json.dumps(
-        {"format": "gradkeel-graph", "version": 1, "nodes": nodes}, ensure_ascii=False
+        {"format": "gradkeel-graph", "format_version": 1, "nodes": nodes}, ensure_ascii=False
     )
     (tmp_path / "graph.json").write_text(text, encoding)
     assert analyze_graph(Graph.load(tmp_path / "graph.json")).memory.peak == 16
@@ -55,7 +55,10 @@ def test_a_graph_may_be_typed_in(tmp_path, encoding):
         (lambda text: text[:-9], "damaged"),
         (lambda text: "[" * 100_000, "damaged"),
         (lambda text: "{}", "not a saved graph"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "upgrade gradkeel"),
+        (
+            lambda text: text.replace('"format_version": 1', '"format_version": 2'),
+            "upgrade gradkeel",
+        ),
         (lambda text: text.replace('"reads": [', '"reads": [99999, '), "value that the graph"),
         (lambda text: text.replace('"birth": ', '"birth": 9999'), "impossible birth"),
     ],

@@ -132,3 +132,14 @@ def test_the_command_names_what_is_wrong(tmp_path, monkeypatch, capsys, argument
     assert main(["report", *arguments]) == 2
     assert message in capsys.readouterr().err
     assert sorted(os.listdir()) == before
+
+
+def test_a_page_that_was_not_asked_for_does_not_fail_the_command(tmp_path, capsys, monkeypatch):
+    def refuse(*_):
+        raise PermissionError("read-only")
+
+    Run(tmp_path).steps(1)
+    monkeypatch.setattr("gradkeel.cli._report.write_report", refuse)
+    assert main(["report", str(tmp_path), "--json"]) == 0
+    output, errors = capsys.readouterr()
+    assert (len(json.loads(output)["steps"]), "--html" in errors) == (1, True)

@@ -1,6 +1,7 @@
 """Files that released versions saved must open whole."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -63,6 +64,7 @@ def test_the_audit_report_opens():
         ("graph.json", Graph.load),
         ("audit.json", AuditReport.load),
         ("run/run.json", lambda path: RunLog(path.parent)),
+        ("run/run.json", lambda path: GradientMonitor(make_model(), log_dir=path.parent)),
     ],
 )
 def test_a_damaged_newer_or_oversized_file_is_refused(tmp_path, name, load):
@@ -86,6 +88,7 @@ def test_a_damaged_or_newer_state_is_refused():
     damages = [
         ("optimizer", lambda x: x["param_groups"][0].update(format_version=2), "upgrade gradkeel"),
         ("optimizer", lambda x: x["state"][0].pop("exp_avg"), "exp_avg"),
+        ("optimizer", lambda x: x["param_groups"][0].update(params=None), "damaged"),
         ("monitor", lambda x: x.update(format_version=2), "upgrade gradkeel"),
         ("monitor", lambda x: x["arrays"].pop("windows"), "damaged"),
     ]
@@ -94,3 +97,11 @@ def test_a_damaged_or_newer_state_is_refused():
         with pytest.raises(FormatError, match=message):
             (optimizer if name == "optimizer" else monitor).load_state_dict(state)
     assert (len(optimizer.state), monitor.results().step) == (0, None)
+
+
+def test_a_monitor_leaves_an_oversized_log_alone(tmp_path):
+    path = shutil.copytree(V1 / "run", tmp_path / "run") / "alerts.jsonl"
+    os.truncate(path, 300 << 20)
+    with pytest.raises(FormatError, match="256 MiB"):
+        GradientMonitor(make_model(), log_dir=path.parent)
+    assert path.stat().st_size == 300 << 20

@@ -1,7 +1,7 @@
 """Putting back what a forward and a backward pass change."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gradkeel._backends.tensors import is_plain
 from gradkeel._tracing.calls import Call
 from gradkeel._tracing.containers import tensors_in
+from gradkeel._tracing.interrupts import deferring_interrupts
 from gradkeel._tracing.snapshots import Contents, Snapshot, overwrite
 from gradkeel._tracing.storages import StorageNotes, identity_of, is_readable, place_of, storage_of
 
@@ -21,8 +22,8 @@ class Journal:
         leaves: The tensors that collect a gradient. Their own ``.grad`` is set aside meanwhile.
     """
 
-    def __init__(self, snapshots: list[Snapshot | Contents]) -> None:
-        self._snapshots = snapshots
+    def __init__(self, snapshots: list[Snapshot | Contents], may_stop: Callable[[], None]) -> None:
+        self._snapshots, self._may_stop = snapshots, may_stop
         self.leaves: list[Tensor] = []
         self._grads: dict[int, Tensor | None] = {}
         self._made_here = StorageNotes[bool]()
@@ -37,6 +38,7 @@ class Journal:
         return result
 
     def prepare(self, call: Call) -> None:
+        self._may_stop()
         for tensor in call.inputs:
             if tensor.requires_grad and tensor.is_leaf and not self.is_made_here(tensor):
                 self.set_grad_aside(tensor)
@@ -109,16 +111,18 @@ class Journal:
 @contextlib.contextmanager
 def leaving_unchanged(model: nn.Module, *further: Contents) -> Iterator[Journal]:
     """Undo the block's effects. Its operators must run through the journal that this yields."""
-    journal = Journal([snapshot := Snapshot(model), *further])
-    if any(map(nn.parameter.is_lazy, snapshot.parameters + snapshot.buffers)):
+    snapshot = Snapshot(model)
+    if any(map(nn.parameter.is_lazy, tensors := snapshot.parameters + snapshot.buffers)):
         raise ValueError("the model has lazy modules that are not yet initialized: run it once")
     # Autocast would reuse casts of the weights from before the trace, or leave behind its own.
     torch.clear_autocast_cache()
-    try:
-        for tensor in snapshot.parameters + snapshot.buffers:
-            journal.keep_layout(tensor)
-            if tensor.requires_grad and tensor.is_leaf:
-                journal.set_grad_aside(tensor)
-        yield journal
-    finally:
-        journal.undo()
+    with deferring_interrupts() as may_stop:
+        journal = Journal([snapshot, *further], may_stop)
+        try:
+            for tensor in tensors:
+                journal.keep_layout(tensor)
+                if tensor.requires_grad and tensor.is_leaf:
+                    journal.set_grad_aside(tensor)
+            yield journal
+        finally:
+            journal.undo()

@@ -28,7 +28,7 @@ _REASONS: dict[str, tuple[str | None, str, str | None]] = {
     "detach": ("detach", _CUT, _REMOVE),
     "alias": ("detach", _CUT, _REMOVE),
     "data": ("data", _CUT, _REMOVE),
-    "no_grad": ("no_grad", _CUT, _REMOVE),
+    "no_grad": ("no_grad", _CUT, f"{_REMOVE} For a distribution's sample(), use rsample()."),
     "item": ("item", _CUT, _IN_THE_GRAPH),
     "tolist": ("tolist", _CUT, _IN_THE_GRAPH),
     "rewrap": ("rewrap", _CUT, _IN_THE_GRAPH),

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from gradkeel._results import Result
+from gradkeel._results import ReportableResult, Result
 from gradkeel._text import wrapped
 
 Status = Literal["implemented", "partial", "wrong", "missing", "not_applicable", "inconclusive"]
@@ -48,7 +48,7 @@ class Failure(Result):
 
 
 @dataclass(frozen=True)
-class FunctionAudit(Result):
+class FunctionAudit(ReportableResult):
     """The verdict on one function.
 
     Attributes:

@@ -22,7 +22,14 @@ def conclude(name: str, trials: Trials, config: AuditConfig) -> FunctionAudit:
     working = {x.case.dtype for x in counted if x.has_backward}
     lacking = {x.case.dtype for x in counted if x.is_lacking} - working
     failing = dict.fromkeys(x.case.shape for x in counted if x.defects)
-    passed = [x for x in counted if not (x.defects or x.doubt)]
+    # To agree with a reference whose values are wrong is no pass.
+    misled = {
+        x.case.shape
+        for x in counted
+        for y in x.defects
+        if y.check == "values" and not x.case.remark
+    }
+    passed = [x for x in counted if not (x.defects or x.doubt or x.case.shape in misled)]
     return FunctionAudit(
         name,
         _status(counted, config),

@@ -39,6 +39,15 @@ class Terminal(NamedTuple):
                 write(path)
                 self.say(f"Wrote {path}")
 
+    def write_page(self, asked: Path | None, default: Path, write: Writer) -> None:
+        """A page that nobody asked for must not fail the command."""
+        try:
+            self.write((asked or default, write))
+        except OSError as error:
+            if asked or isinstance(error, BrokenPipeError):
+                raise
+            self.say(f"The page could not be written ({error}): choose a place with --html")
+
 
 def add_json(parser: argparse.ArgumentParser, what: str) -> None:
     parser.add_argument(

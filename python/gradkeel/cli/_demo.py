@@ -81,12 +81,7 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
 
     terminal.write((args.json, text_writer(as_json)))
     parts = race.monitor._outputs.overview(), diagnosis, graph, model_audit, operations
-    try:
-        terminal.write(((args.html or _REPORT).absolute(), partial(write_report, parts, "demo")))
-    except OSError as error:
-        if args.html:
-            raise
-        terminal.say(f"The report could not be written ({error}): choose a place with --html")
+    terminal.write_page(args.html, _REPORT.absolute(), partial(write_report, parts, "demo"))
     return 0
 
 
@@ -111,7 +106,10 @@ def _train(terminal: Terminal, race: Race, corpus: Corpus, steps: int) -> dict[s
 
     figures = {each.name: each.figures(corpus.validation) for each in (race.ours, race.peer)}
     headers = ("first loss", "last loss", "validation loss", "step time")
-    table = Table("optimizer", *(Column(header, justify="right") for header in headers))
+    table = Table(
+        Column("optimizer", overflow="fold"),
+        *(Column(x, justify="right", overflow="fold") for x in headers),
+    )
     for name, own in figures.items():
         *losses, seconds = own.values()
         table.add_row(name, *(f"{loss:.3f}" for loss in losses), f"{1000 * seconds:.2f} ms")

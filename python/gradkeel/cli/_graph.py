@@ -76,7 +76,7 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
     terminal.say(describe(analysis, args.depth))
     depth: Any = "auto" if args.depth is None else args.depth
     terminal.write(
-        (args.json, text_writer(analysis.to_json)),
+        (args.json, analysis.to_json),
         (args.html, analysis.save_report),
         (args.dot, text_writer(lambda: graph.to_dot(depth))),
         (args.save, graph.save),

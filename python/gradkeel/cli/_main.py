@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import io
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -17,6 +19,11 @@ _COMMANDS = {"demo": _demo, "doctor": _doctor, "report": _report, "graph": _grap
 _EXIT_CODES = "Exit codes: 0 done, 1 a check failed, 2 the command could not run, 130 interrupted."
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # Rich would exit with the code of a failed check.
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code."""
     args = _parser().parse_args(argv)
@@ -25,10 +32,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     # With JSON on standard output, nothing else may go there, not even what a model prints.
     data, text = sys.stdout, sys.stderr if args.json == STANDARD_OUTPUT else sys.stdout
     # File names are shown as they are, not as rich's markup.
-    console = Console(file=text, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console = _Console(file=text, markup=False, emoji=False, highlight=False, soft_wrap=True)
     try:
         with contextlib.redirect_stdout(text):
             code: int = _COMMANDS[args.command].run(Terminal(console, data), args)
+    except BrokenPipeError:  # As under `head`. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except (CommandError, ValueError, OSError) as error:
         print(f"gradkeel {args.command}: {error}", file=sys.stderr)
         return 2

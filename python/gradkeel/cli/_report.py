@@ -33,7 +33,6 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
     overview = Overview.of(log)
     print_summary(terminal.console, overview)
     terminal.say("")
-    terminal.write(
-        (html, partial(write_report, [overview], None)), (csv, log.to_csv), (json, log.to_json)
-    )
+    terminal.write_page(args.html, html, partial(write_report, [overview], None))
+    terminal.write((csv, log.to_csv), (json, log.to_json))
     return 0

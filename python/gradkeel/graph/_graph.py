@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 from gradkeel._errors import reading_saved_data
 from gradkeel._files import PathLike
+from gradkeel._results import Convertible
 from gradkeel.graph import _by_hand, _format
 from gradkeel.graph._nodes import Module, Node, NodeId, Value
 from gradkeel.graph._order import topological_order
 from gradkeel.graph._validation import checked_count, checked_fields
 
 
-class Graph:
+class Graph(Convertible):
     """Operations and what each depends on, from :func:`~gradkeel.capture_graph` or made by hand.
 
     Args:
@@ -119,12 +120,11 @@ class Graph:
         """Return the graph as plain data, in the versioned format."""
         return _format.pack(self.nodes, self.values, self.modules, self.measured_peak)
 
-    def to_json(self) -> str:
-        """Return the same as JSON."""
-        return json.dumps(self.to_dict(), allow_nan=False)
+    def _json_pieces(self) -> Iterator[str]:
+        yield json.dumps(self.to_dict(), allow_nan=False)
 
     def save(self, path: PathLike) -> None:
-        """Write that JSON to a file, whole or not at all."""
+        """Write that as JSON to a file, whole or not at all."""
         _format.FORMAT.save(path, self.to_json())
 
     @classmethod

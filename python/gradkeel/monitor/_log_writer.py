@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from gradkeel._errors import warn
+from gradkeel._errors import reading_saved_data, warn
 from gradkeel._files import replacing
 from gradkeel._results import spell_nonfinite
 from gradkeel.monitor import _log_format as log_format
@@ -72,7 +72,8 @@ class LogWriter:
             with contextlib.suppress(OSError):
                 self._files.popitem()[1].close()
 
-    def _open(self) -> None:
+    @reading_saved_data()
+    def _check_folder(self) -> None:
         folder = self._folder
         folder.mkdir(parents=True, exist_ok=True)
         if not (folder / HEADER_FILE).exists():
@@ -86,6 +87,12 @@ class LogWriter:
             raise ValueError(
                 f"the log in {folder} is of other layers ({difference}): use another log_dir"
             )
+        for name in (STEPS_FILE, ALERTS_FILE):
+            log_format.check_size(folder / name)
+
+    def _open(self) -> None:
+        self._check_folder()
+        folder = self._folder
         if (earlier := _writers.get(folder.resolve(), self)) is not self:
             earlier._is_replaced = True
             earlier.close()

@@ -198,7 +198,7 @@ class GradientMonitor:
             for key in ("steps", "first_step"):
                 check_count(key, state[key], 0, 2**53)
             dead_share = read_array(state, "dead_share", self._dead_units.share)
-        except (ValueError, TypeError, KeyError, OverflowError) as error:
+        except (ValueError, TypeError, LookupError, OverflowError) as error:
             raise FormatError(f"this is not a GradientMonitor's whole state: {error}") from None
         self._tracker._restore(saved)
         self._count, self._first_step = int(state["steps"]), int(state["first_step"])

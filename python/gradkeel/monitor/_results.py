@@ -91,6 +91,11 @@ class MonitorResults(Result):
     health: str
     layers: dict[str, LayerHealth]
 
+    @property
+    def ok(self) -> bool:
+        """Whether every layer is healthy."""
+        return self.health == "healthy"
+
     def __getitem__(self, name: str) -> LayerHealth:
         return self.layers[name]
 

@@ -4,14 +4,14 @@ import csv
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradkeel._errors import reading_saved_data
 from gradkeel._files import PathLike, replacing
-from gradkeel._results import spell_nonfinite
+from gradkeel._results import Convertible, spell_nonfinite
 from gradkeel.monitor import _log_format as log_format
 from gradkeel.monitor._causes import KINDS
 from gradkeel.monitor._log_format import ALERTS_FILE, FIELDS, STEPS_FILE
@@ -21,7 +21,7 @@ _BYTES_AT_A_TIME = 16 << 20
 _AFTER_ALL_STEPS = np.iinfo(np.int64).max
 
 
-class RunLog:
+class RunLog(Convertible):
     """What a monitor had written to its ``log_dir`` by the time that this was made.
 
     ``log["norm"]``, like the other ``fields``, is a float32 array with a row for each step and a
@@ -86,20 +86,6 @@ class RunLog:
         """Return the whole log as plain data."""
         return self._head() | {"steps": list(self._records())}
 
-    @overload
-    def to_json(self, path: None = None) -> str: ...
-
-    @overload
-    def to_json(self, path: PathLike) -> None: ...
-
-    def to_json(self, path: PathLike | None = None) -> str | None:
-        """Return the same as strict JSON, or write it to a file, which needs little memory."""
-        if path is None:
-            return "".join(self._json_pieces())
-        with replacing(path) as file:
-            file.writelines(self._json_pieces())
-        return None
-
     def _head(self) -> dict[str, Any]:
         alerts = [alert.to_dict() for alert in self.alerts]
         return {"names": self.names, "notes": self.notes, "alerts": alerts}
@@ -109,6 +95,7 @@ class RunLog:
             yield {"step": step, "time": time} | dict(zip(FIELDS, values.tolist(), strict=True))
 
     def _json_pieces(self) -> Iterator[str]:
+        """The steps may not fit in memory."""
         yield f'{json.dumps(spell_nonfinite(self._head()))[:-1]}, "steps": ['
         for index, record in enumerate(self._records()):
             yield ("," if index else "") + "\n" + json.dumps(spell_nonfinite(record))

@@ -150,7 +150,7 @@ class NormTracker:
         """
         self._restore(self._check_state(state))
 
-    @reading_saved_data()
+    @reading_saved_data(is_unchecked=True)
     def _check_state(self, state: Mapping[str, Any]) -> dict[str, Floats]:
         return _saved_state.unpack(state, self.names, self._settings, self._arrays())
 

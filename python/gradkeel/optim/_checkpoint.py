@@ -32,7 +32,7 @@ def make_portable(saved: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
-@reading_saved_data()
+@reading_saved_data(is_unchecked=True)
 def convert(
     saved: Mapping[str, Any], groups: Sequence[Group]
 ) -> tuple[list[Group], dict[Tensor, State]]:

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from gradkeel._files import PathLike, replacing
 from gradkeel._text import source_line
-from gradkeel.audit import AuditReport, ModelAudit
+from gradkeel.audit import AuditReport, FunctionAudit, ModelAudit
 from gradkeel.graph import GraphAnalysis
 from gradkeel.losses import LossReport
 from gradkeel.monitor._overview import Overview
@@ -23,6 +23,7 @@ _SECTIONS: dict[type, tuple[str, str, Callable[[Any], dict[str, Any]]]] = {
     GraphAnalysis: ("graph.html", "Graph", graph_values),
     ModelAudit: ("model_audit.html", "Model audit", lambda audit: {"audit": audit}),
     AuditReport: ("audit.html", "Audit of operations", audit_values),
+    FunctionAudit: ("audit.html", "Audit", lambda x: audit_values(AuditReport({x.name: x}))),
 }
 
 _templates = jinja2.Environment(

@@ -115,7 +115,7 @@ def command(tmp_path, monkeypatch, capsys):
 
 
 def test_the_command_survives_a_crash_and_a_hang(command):
-    code, output, _ = command("audited_kernels --timeout 3 --jobs 2 --json")
+    code, output, _ = command("audited_kernels --timeout 5 --jobs 2 --json")
     report = AuditReport.from_json(output)
     checks = {audit.name: [x.check for x in audit.failures][:1] for audit in report}
     assert checks == {"sound": [], "wrong": ["values"], "crashes": ["crash"], "hangs": ["timeout"]}

@@ -48,7 +48,7 @@ def categories() -> dict[str, str]:
 
 def returns_garbage(name: str) -> bool:
     """Whether it gives uninitialized memory, as ``empty`` does."""
-    return bool(_entries()[name].has_nondeterministic_output)
+    return getattr(_entries()[name], "has_nondeterministic_output", "empty" in name)
 
 
 def samples(name: str, limit: int) -> Iterator[Sample]:

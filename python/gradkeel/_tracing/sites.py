@@ -25,6 +25,7 @@ from torch.autograd.graph import Node
 from gradkeel._backends.tensors import is_plain
 from gradkeel._tracing.calls import Call
 from gradkeel._tracing.containers import tensors_in
+from gradkeel._tracing.functions import Forwards
 from gradkeel._tracing.names import named_modules, named_tensors
 
 _LIBRARY_FOLDERS = (
@@ -118,6 +119,7 @@ class Locator:
         self._root = root
         self._names = {id(module): name for name, module in named_modules(model)}
         self._owners = {id(x): name.rpartition(".")[0] for name, x in named_tensors(model).items()}
+        self._forwards = Forwards()
         self._numbers: list[int] = []
         self._makers: list[Site] = []
         self._first_number = _get_sequence_nr()
@@ -154,7 +156,7 @@ class Locator:
             elif role is _Role.MODULE and found.module is None:
                 in_module = True
                 found.module = self._names.get(id(frame.f_locals["self"]))
-            elif role is _Role.FUNCTION and (function := frame.f_locals.get("cls")):
+            elif role is _Role.FUNCTION and (function := self._forwards.function_in(frame)):
                 found.in_function, found.function_line = True, None
                 if found.module is None and not function.__module__.startswith("torch."):
                     found.op = function.__name__
@@ -180,7 +182,7 @@ class Locator:
         """Return the tensors given to the user's autograd Function that is running, if one is."""
         for role, frame in self._frames():
             if role is _Role.FUNCTION:
-                return list(filter(is_plain, tensors_in(frame.f_locals["args"])))
+                return list(filter(is_plain, tensors_in(self._forwards.arguments_in(frame))))
             if role is _Role.MODULE or role is _Role.ENGINE or role is _Role.CHECKPOINT:
                 break
         return None
@@ -206,6 +208,8 @@ class Locator:
             code = frame.f_code
             if role := _role(frame.f_globals.get("__name__") or "", code.co_name, code.co_filename):
                 yield role, frame
+            if self._forwards.has(frame):
+                yield _Role.FUNCTION, frame
             frame = frame.f_back
 
     def _claim(self, maker: Site) -> bool:

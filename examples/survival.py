@@ -31,11 +31,12 @@ class WeibullRegression(nn.Module):
 
 def main() -> WeibullRegression:
     data = load_stanford_heart_transplants()
+    # In float32, rounding flattens the loss near its minimum, and L-BFGS stops short of it.
     features, start, stop = (
-        torch.tensor(data[columns].to_numpy("float32")) for columns in (FEATURES, "start", "stop")
+        torch.tensor(data[columns].to_numpy("float64")) for columns in (FEATURES, "start", "stop")
     )
     died = torch.tensor(data["event"].to_numpy(bool))
-    model = WeibullRegression()
+    model = WeibullRegression().double()
     debugger = gradkeel.LossDebugger(model)
 
     def by_hand() -> dict[str, Tensor]:

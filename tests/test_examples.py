@@ -53,4 +53,4 @@ def test_the_survival_example_agrees_with_lifelines(capsys):
     theirs = lifelines.WeibullAFTFitter().fit(data, "stop", "event", entry_col="start").params_
     expected = [*theirs["lambda_"][[*example["FEATURES"], "Intercept"]], *theirs["rho_"]]
     ours = [*model.log_scale.weight[0], model.log_scale.bias[0], model.log_shape]
-    np.testing.assert_allclose([x.item() for x in ours], expected, atol=2e-3)
+    np.testing.assert_allclose([x.item() for x in ours], expected, atol=2e-4)

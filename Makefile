@@ -18,8 +18,7 @@ demo: $(VENV)/.gradkeel
 
 environment: $(VENV)/.gradkeel $(VENV)/.dev
 
-# In file order the slow C++ builds start early. Idle OpenMP threads would spin on the other
-# worker's core.
+# tests/conftest.py sets the order. Idle OpenMP threads would spin on the other worker's core.
 test: environment
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 

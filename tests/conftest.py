@@ -16,6 +16,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 INSTRUCTION_SETS = native.available_instruction_sets()
+# Each builds for minutes. Started late, one would keep the other worker waiting at the end.
+SLOW_FILES = {"test_package.py", "test_native.py", "test_emulated.py"}
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOW_FILES)
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)

@@ -10,17 +10,25 @@ from tests.helpers import ROOT, run
 from tests.native.builds import needs
 
 WORKING = f'exec {shutil.which("nvcc")} "$@"'
+# The bindings are slow to compile, and no test here gets as far as linking them.
+EMPTY_OBJECT = 'until [ "$1" = -o ]; do shift; done; touch "$2"'
+
+
+def executable(path, script):
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return path
 
 
 def install_cuda_part(folder, nvcc_script, choice="AUTO"):
     """Return the output, and the folder that would hold the module. The CPU's is not built."""
-    nvcc = folder / "nvcc"
-    nvcc.write_text(f"#!/bin/sh\n{nvcc_script}\n")
-    nvcc.chmod(0o755)
+    nvcc = executable(folder / "nvcc", nvcc_script)
     script = """
-cmake -S "$1" -B build -G Ninja -DGRADKEEL_CUDA=$2 -Dpybind11_DIR="$3" -DPython_EXECUTABLE="$4" 2>&1
+cmake -S "$1" -B build -G Ninja -DGRADKEEL_CUDA=$2 -Dpybind11_DIR="$3" -DPython_EXECUTABLE="$4" \\
+  -DCMAKE_CXX_COMPILER_LAUNCHER="$5" 2>&1
 cmake --install build --component cuda --prefix site 2>&1"""
-    arguments = ROOT, choice, pybind11.get_cmake_dir(), sys.executable
+    launcher = executable(folder / "launcher", EMPTY_OBJECT)
+    arguments = ROOT, choice, pybind11.get_cmake_dir(), sys.executable, launcher
     output = run("sh", "-ec", script, "sh", *arguments, cwd=folder, CUDACXX=str(nvcc))
     return output, folder / "site/gradkeel/_backends"
 
@@ -43,6 +51,7 @@ cmake --install build --component cuda --prefix site 2>&1"""
 def test_it_leaves_a_note_in_place_of_the_module(tmp_path, script, choice, reason):
     output, installed = install_cuda_part(tmp_path, script, choice)
     assert "building for the CPU only" in output
+    assert all("launch.cu" in line for line in output.splitlines() if line.startswith("FAILED"))
     assert [path.name for path in installed.iterdir()] == ["no_cuda.txt"]
     assert reason in (installed / "no_cuda.txt").read_text()
 

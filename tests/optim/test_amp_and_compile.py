@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+import torch._inductor.config
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from gradkeel import BGEAdam
@@ -94,6 +95,7 @@ def compiler():
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor compiles with g++")
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False})  # Vector code is slow to compile.
 def test_a_model_compiled_by_inductor():
     model, optimizer = make_run()
     compiled = torch.compile(model)

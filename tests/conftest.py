@@ -1,3 +1,5 @@
+import gc
+
 import hypothesis
 import pytest
 import torch
@@ -22,6 +24,10 @@ SLOW_FILES = {"test_package.py", "test_native.py", "test_emulated.py"}
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all of torch and transformers, for half a second.
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)

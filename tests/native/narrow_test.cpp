@@ -6,8 +6,8 @@
 namespace gradkeel::test {
 namespace {
 
-constexpr Rule kRule{1e-3, 0.9,  0.999, 1e-8, 0.01, 0.1,   0.05, 0.05,
-                     1e-6, true, true,  true, true, false, 0};
+constexpr Rule kGentleRule{1e-3, 0.9,  0.999, 1e-8, 0.01, 0.1,   0.05, 0.05,
+                           1e-6, true, true,  true, true, false, 0};
 
 struct State {
   explicit State(int64_t size) : exp_avg(size), exp_avg_sq(size), residual(size) {}
@@ -22,7 +22,7 @@ struct State {
     slot.numel = slot.whole_numel = exp_avg.size();
     slot.scalars = {&step, entropy_state};
     std::vector<Progress> progress;
-    update({slot}, {kRule}, 1, progress, TestPool(2, true));
+    update({slot}, {kGentleRule}, 1, progress, TestPool(2, true));
   }
 
   std::vector<float> exp_avg, exp_avg_sq;

@@ -13,6 +13,8 @@ CROSS_COMPILER = "aarch64-linux-gnu-g++"
 
 
 def build(folder, flags, *options):
+    # Nearly half of the time would go into the same headers. The kernels stay files of their own.
+    options = "-DCMAKE_UNITY_BUILD=ON", *options
     return builds.build(folder, ["native_tests"], flags, *options) / "native/native_tests"
 
 

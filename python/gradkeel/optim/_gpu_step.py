@@ -34,7 +34,6 @@ class GpuBatch(Protocol):
         """Step on the gradients times ``clip``, or not at all if that is NaN."""
 
 
-@torch.no_grad()
 def step_on_gpus(
     wholes: Sequence[GpuBatch],
     shards: Sequence[GpuBatch],
@@ -43,10 +42,21 @@ def step_on_gpus(
     partition_peers: Peers | None,
 ) -> Report:
     """Step whole tensors and shards on GPUs, and ``others`` elsewhere, under one policy."""
-    first, *rest = batches = [*wholes, *shards]
+    first, *rest = *wholes, *shards
     if isinstance(first, CudaBatch) and not (rest or shards or partition_peers) and others is None:
         return Report(first.step(policy.max_norm), first.params(), first.name)
+    with torch.no_grad():
+        return _step_together(wholes, shards, others, policy, partition_peers)
 
+
+def _step_together(
+    wholes: Sequence[GpuBatch],
+    shards: Sequence[GpuBatch],
+    others: Batch | None,
+    policy: Policy,
+    partition_peers: Peers | None,
+) -> Report:
+    batches = [*wholes, *shards]
     device = batches[0].device
     params = [param for batch in batches for param in batch.params()]
     measured = [batch.measure() for batch in batches]

@@ -51,7 +51,8 @@ cmake --install build --component cuda --prefix site 2>&1"""
 def test_it_leaves_a_note_in_place_of_the_module(tmp_path, script, choice, reason):
     output, installed = install_cuda_part(tmp_path, script, choice)
     assert "building for the CPU only" in output
-    assert all("launch.cu" in line for line in output.splitlines() if line.startswith("FAILED"))
+    failures = [line for line in output.splitlines() if line.startswith("FAILED")]
+    assert ["launch.cu" in line for line in failures] == [True] * ("launch.cu" in script)
     assert [path.name for path in installed.iterdir()] == ["no_cuda.txt"]
     assert reason in (installed / "no_cuda.txt").read_text()
 

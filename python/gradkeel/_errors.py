@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+SEE_LOSS_DEBUGGER = "gradkeel.LossDebugger names the loss term, the operation and the line"
 _NOT_THE_USER = ("gradkeel", "torch", "contextlib")
 
 

@@ -42,6 +42,11 @@ def detailed(headline: str, details: Mapping[str, str | None]) -> str:
     return "\n".join(lines)
 
 
+def place_details(file: str | None, line: int | None, module: str | None) -> dict[str, str | None]:
+    """Return the details, for ``detailed``, that say where in the user's code something is."""
+    return {"at": file and f"{file}:{line}", "": source_line(file, line), "module": module}
+
+
 def source_line(file: str | None, line: int | None) -> str:
     return linecache.getline(file, line).strip() if file and line else ""
 

@@ -1,5 +1,6 @@
 """Copies of the state that a pass may change without calling an operator."""
 
+import contextlib
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -30,6 +31,15 @@ class RandomState:
         torch.set_rng_state(self._on_host[0])
         random.setstate(self._on_host[1])
         np.random.set_state(self._on_host[2])
+
+
+@contextlib.contextmanager
+def keeping_random_state(tensors: Iterable[Tensor] = ()) -> Iterator[None]:
+    state = RandomState(tensors)
+    try:
+        yield
+    finally:
+        state.restore()
 
 
 class Snapshot:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gradkeel._arguments import as_config
-from gradkeel._tracing.snapshots import RandomState
+from gradkeel._tracing.snapshots import keeping_random_state
 from gradkeel.audit._config import AuditConfig, Config
 from gradkeel.audit._matrix import Matrix
 from gradkeel.audit._outcomes import describe
@@ -85,16 +85,13 @@ def audit_subjects(
 @contextlib.contextmanager
 def _undisturbed(tensors: list[torch.Tensor]) -> Iterator[None]:
     """The cases are meant to overflow and to misfit, which is not the caller's to hear of."""
-    state = RandomState(tensors)
-    try:
-        with (
-            warnings.catch_warnings(),
-            np.errstate(all="ignore"),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autograd.set_detect_anomaly(False),
-        ):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        state.restore()
+    with (
+        keeping_random_state(tensors),
+        warnings.catch_warnings(),
+        np.errstate(all="ignore"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.set_detect_anomaly(False),
+    ):
+        warnings.simplefilter("ignore")
+        yield

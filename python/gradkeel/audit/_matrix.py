@@ -74,7 +74,7 @@ class Matrix:
         outcomes += [at_zero] * any(defect.check == "finite" for defect in at_zero.defects)
         subsets = _cases.subsets_of(reference.case, run.used, self._subject.names)
         outcomes += [self._check(case, None) for case in subsets]
-        if len(run.used) < run.count:
+        if run.has_unused_outputs:
             for index in silently_untracked(
                 lambda: Pass(self._subject, run.case, run.seed).every_output
             ):

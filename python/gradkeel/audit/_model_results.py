@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradkeel._results import ReportableResult, Result
-from gradkeel._text import detailed, some_of, source_line, wrapped
+from gradkeel._text import detailed, place_details, some_of, wrapped
 
 Kind = Literal["absent", "zero", "nonfinite", "not_optimized"]
 
@@ -46,9 +46,7 @@ class ModelFinding(Result):
     def __str__(self) -> str:
         details = {
             "cause": self.message,
-            "at": self.file and f"{self.file}:{self.line}",
-            "": source_line(self.file, self.line),
-            "module": self.module,
+            **place_details(self.file, self.line, self.module),
             "fix": self.fix,
         }
         return detailed(self._headline(), details)

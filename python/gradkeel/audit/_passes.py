@@ -62,15 +62,19 @@ class Pass:
         self.inputs = [lay_out(x, case.layout_of(index)) for index, x in enumerate(self.leaves)]
         outputs = function(self.inputs)
         self.has_sparse_gradient = False
-        self.every_output, self.count = outputs, len(outputs)
+        self.every_output = outputs
         tracked = [index for index, x in enumerate(outputs) if x.requires_grad]
-        self.used = tracked if tracked and not uses_all else list(range(self.count))
+        self.used = tracked if tracked and not uses_all else list(range(len(outputs)))
         self.used = self.used if case.only_output is None else [case.only_output]
         self.outputs = [outputs[index] for index in self.used]
         self.values = as_vector(self.outputs)
         self.is_finite = bool(np.isfinite(self.values).all())
         generator = torch.Generator().manual_seed(seed + 7919 * case.draw)
         self.incoming = [_incoming(x, case.grad_layout, generator) for x in self.outputs]
+
+    @property
+    def has_unused_outputs(self) -> bool:
+        return len(self.used) < len(self.every_output)
 
     def gradients(self, incoming: Sequence[Tensor]) -> Gradients:
         """Return each wanted input's, and keep the graph."""

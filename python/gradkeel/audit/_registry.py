@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkeel._tracing.snapshots import RandomState
+from gradkeel._tracing.snapshots import keeping_random_state
 from gradkeel.audit._config import AuditConfig
 from gradkeel.audit._function import RefusedExamples, audit_subjects
 from gradkeel.audit._results import FunctionAudit
@@ -50,12 +50,9 @@ class Operation:
 
     def subjects(self, seed: int) -> list[Subject]:
         assert self.fn is not None
-        state = RandomState([])
-        try:
+        with keeping_random_state():
             torch.manual_seed(seed)
             calls = calls_in(self.samples() if callable(self.samples) else self.samples)
-        finally:
-            state.restore()
         subjects = [Subject(self.fn, args) for args in calls]
         # [x, y] is two samples of one argument, unless the function needs them together.
         if (
@@ -84,11 +81,9 @@ def calls_in(samples: object) -> list[tuple[Any, ...]]:
 
 
 def _lacks_arguments(subject: Subject) -> bool:
-    state = RandomState(subject.tensors)
-    try:
-        subject([tensor.clone() for tensor in subject.tensors])
-    except Exception as error:
-        return isinstance(error, TypeError)
-    finally:
-        state.restore()
+    with keeping_random_state(subject.tensors):
+        try:
+            subject([tensor.clone() for tensor in subject.tensors])
+        except Exception as error:
+            return isinstance(error, TypeError)
     return False

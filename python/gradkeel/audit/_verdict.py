@@ -65,7 +65,7 @@ def _notes(outcomes: list[Outcome], counted: list[Outcome]) -> Iterator[str]:
         yield f"No verdict in {count} of the cases: {doubt}."
     yield from dict.fromkeys(x.note for x in outcomes if x.note)
     runs = (x.run for x in counted if x.run and x.served and x.case.only_output is None)
-    if any(len(run.used) < run.count for run in runs):
+    if any(run.has_unused_outputs for run in runs):
         yield "Some floating-point outputs do not require a gradient, and are left out."
     if not counted:
         yield "No floating-point output has a slope in a floating-point input."

@@ -73,10 +73,7 @@ def _check_kernels(terminal: Terminal) -> list[dict[str, Any]]:
         for dtype, tolerance in _TOLERANCES.items():
             with native.using_instruction_set(name):
                 errors = {title: check(dtype) for title, check in checks.items()}
-            kind, is_ok = (
-                dtype_name(dtype),
-                all(x <= tolerance for x in errors.values()),
-            )
+            kind, is_ok = dtype_name(dtype), all(x <= tolerance for x in errors.values())
             rows.append({"instruction_set": name, "dtype": kind, "ok": is_ok, "errors": errors})
             cells = (f"{'ok' if x <= tolerance else 'WRONG'} {x:.0e}" for x in errors.values())
             table.add_row(name, kind, *cells)

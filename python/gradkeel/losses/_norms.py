@@ -19,9 +19,8 @@ _NORM, _NONFINITE = FIGURES.index("norm"), FIGURES.index("nonfinite")
 def norms_of(grads: Sequence[Tensor]) -> NDArray[np.float64]:
     """Return each norm from one native read: NaN or inf just where an element is."""
     table, declined = native.summarize(tuple(grads))
-    if not declined and math.isfinite(
-        sum(table[_NORM].tolist())
-    ):  # As at each healthy step on a CPU.
+    # Each healthy step on a CPU ends here.
+    if not declined and math.isfinite(sum(table[_NORM].tolist())):
         return table[_NORM]  # type: ignore[no-any-return]
     norms = np.zeros(len(grads))
     for indices, figures in summarize_without_waiting(tuple(map(local, grads))):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from gradkeel._results import ReportableResult, Result
-from gradkeel._text import detailed, some_of, source_line, text_table, wrapped
+from gradkeel._text import detailed, place_details, some_of, text_table, wrapped
 
 Kind = Literal["nan", "inf", "no_grad"]
 
@@ -57,9 +57,7 @@ class Fault(Result):
     def __str__(self) -> str:
         details = {
             "cause": self.message,
-            "at": self.file and f"{self.file}:{self.line}",
-            "": source_line(self.file, self.line),
-            "module": self.module,
+            **place_details(self.file, self.line, self.module),
             "rows": some_of(self.rows or (), 12),
             "params": some_of(self.params),
             "fix": self.fix,

@@ -2,10 +2,12 @@
 
 from enum import Enum
 
+from gradkeel._errors import SEE_LOSS_DEBUGGER
+
 _BY_TERM = "gradkeel.LossDebugger(model).check() gives each loss term's share of the gradient."
 # The tool that explains each kind of alert.
 _TOOLS = {
-    "nonfinite": "gradkeel.LossDebugger names the loss term, the operation and the line.",
+    "nonfinite": f"{SEE_LOSS_DEBUGGER}.",
     "no_flow": "gradkeel.audit_model names the line where the gradient stops.",
     "not_optimized": "gradkeel.audit_model lists all that the optimizer lacks.",
     "dead_units": "gradkeel.audit_model names the operation, once a whole layer is dead.",

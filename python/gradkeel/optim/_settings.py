@@ -95,8 +95,6 @@ def _read_rule_without_waiting(group: Mapping[str, Any]) -> Rule:
     except (TypeError, ValueError):
         return read_rule(group)  # which says what is wrong
     if type(lr) is type(beta1) is type(beta2) is float:
-        if 0 <= lr < math.inf and 0 <= beta1 < 1 and 0 <= beta2 < 1:
-            return Rule._make((lr, beta1, beta2, *_read_steady(group), None))
         return read_rule(group)
     given = dict(zip(LIVE_SETTINGS, (lr, beta1, beta2), strict=True))
     live = {name: value for name, value in given.items() if _is_live(value)}

@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradkeel._errors import NonFiniteGradientError, warn
+from gradkeel._errors import SEE_LOSS_DEBUGGER, NonFiniteGradientError, warn
 from gradkeel.optim._parameters import describe
 from gradkeel.optim._settings import Group, Policy
 
-_POINTER = "gradkeel.LossDebugger names the loss term, the operation and the line"
 _MAX_NAMES_SHOWN = 3
 _MAX_NEW_CULPRIT_WARNINGS = 3
 
@@ -63,13 +62,14 @@ class SkipLog:
         if policy.nonfinite == "raise":
             return NonFiniteGradientError(
                 f"{found}; nothing was updated. Pass nonfinite='skip_step' to skip such steps. "
-                + _POINTER
+                + SEE_LOSS_DEBUGGER
             )
         limit = policy.max_consecutive_skips
         if limit is not None and self.consecutive >= limit:
             return NonFiniteGradientError(
                 f"{found}, which makes {self.consecutive} skips in a row. Check the loss and the "
-                f"inputs, lower the learning rate, or raise max_consecutive_skips. {_POINTER}"
+                "inputs, lower the learning rate, or raise max_consecutive_skips. "
+                + SEE_LOSS_DEBUGGER
             )
         is_news = names not in self.announced and len(self.announced) < _MAX_NEW_CULPRIT_WARNINGS
         if is_news:
@@ -78,6 +78,6 @@ class SkipLog:
             skipped = "the whole step" if policy.skips_whole_step else "each such tensor"
             warn(
                 f"BGEAdam found {found} and skipped {skipped} (skip {self.total}; not every skip "
-                f"warns, performance_stats() counts them). {_POINTER}"
+                f"warns, performance_stats() counts them). {SEE_LOSS_DEBUGGER}"
             )
         return None

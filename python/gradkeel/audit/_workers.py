@@ -19,6 +19,7 @@ import torch
 from gradkeel._errors import explained
 from gradkeel.audit._auditor import contained
 from gradkeel.audit._catalogs import TORCH, catalog_of
+from gradkeel.audit._function import audit_function
 from gradkeel.audit._report import AuditReport
 from gradkeel.audit._results import Failure, FunctionAudit
 
@@ -160,6 +161,8 @@ def serve(descriptor: int) -> None:
     torch.set_num_threads(1)
     connection = Connection(descriptor)
     job: Job = connection.recv()
+    # The first fault makes torch import for seconds, which must not count against a timeout.
+    audit_function(lambda x: x * x.detach(), torch.ones(1), config={"shapes": []})
     try:
         catalog = catalog_of(job.origin, job.seed)
     except Exception as error:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradkeel._backends.tensors import is_plain
+from gradkeel._looking import looking
 from gradkeel._tracing.calls import Call
 from gradkeel._tracing.containers import tensors_in
 from gradkeel._tracing.interrupts import deferring_interrupts
@@ -116,7 +117,7 @@ def leaving_unchanged(model: nn.Module, *further: Contents) -> Iterator[Journal]
         raise ValueError("the model has lazy modules that are not yet initialized: run it once")
     # Autocast would reuse casts of the weights from before the trace, or leave behind its own.
     torch.clear_autocast_cache()
-    with deferring_interrupts() as may_stop:
+    with deferring_interrupts() as may_stop, looking():
         journal = Journal([snapshot, *further], may_stop)
         try:
             for tensor in tensors:

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradkeel._tracing.calls import Call
+from gradkeel._tracing.swaps import swapping_tensors
 
 NEEDS_VALUES = (
     DataDependentOutputException,
@@ -63,23 +64,11 @@ def faking(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
             made[id(real)] = real, twin.requires_grad_(real.requires_grad)
         return made[id(real)][1]
 
-    tables: list[Any] = [
-        table for x in model.modules() for table in (x._parameters, x._buffers, vars(x))
-    ]
-    swaps = [
-        (table, key, x) for table in tables for key, x in table.items() if isinstance(x, Tensor)
-    ]
     is_on_meta = torch.get_default_device().type == "meta"
     with (
         torch.device("cpu") if is_on_meta else contextlib.nullcontext(),
         FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False),
         _Lenient(fake),
+        swapping_tensors(model, torch.inference_mode(False)(fake)),
     ):
-        try:
-            with torch.inference_mode(False):
-                for table, key, real in swaps:
-                    table[key] = fake(real)
-            yield fake
-        finally:
-            for table, key, real in swaps:
-                table[key] = real
+        yield fake

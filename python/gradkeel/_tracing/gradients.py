@@ -65,7 +65,13 @@ def gradients(
             scalar.backward(retain_graph=True)
         return [param.grad for param in params]
     found = torch.autograd.grad(scalar, params, retain_graph=True, allow_unused=True)
-    # Some Functions, such as reversible layers, write their parameters' gradients themselves.
+    return with_written_gradients(found, params)
+
+
+def with_written_gradients(
+    found: Sequence[Tensor | None], params: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """Add what Functions such as reversible layers have written to ``.grad`` themselves."""
     return [
         grad if param.grad is None else add(grad, param.grad)
         for grad, param in zip(found, params, strict=True)

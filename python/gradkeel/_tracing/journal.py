@@ -1,37 +1,65 @@
-"""Putting back what a forward and a backward pass change."""
+"""Putting back whatever a function changes while one of the tools runs it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._python_dispatch import _disable_current_modes
 
-from gradkeel._backends.tensors import is_plain
+from gradkeel._errors import warn
 from gradkeel._looking import looking
+from gradkeel._text import some_of
 from gradkeel._tracing.calls import Call
 from gradkeel._tracing.containers import tensors_in
 from gradkeel._tracing.interrupts import deferring_interrupts
-from gradkeel._tracing.snapshots import Contents, Snapshot, overwrite
-from gradkeel._tracing.storages import StorageNotes, identity_of, is_readable, place_of, storage_of
+from gradkeel._tracing.saved_state import SavedState
+from gradkeel._tracing.saved_tensors import SavedTensors
+from gradkeel._tracing.snapshots import RandomState
+from gradkeel._tracing.storages import StorageNotes, identity_of, storage_of
 
 
 class Journal:
-    """Saves each tensor and generator from outside a trace, just before the trace changes it.
+    """Saves the objects that a function can reach, and other tensors just before they change.
 
     Attributes:
-        leaves: The tensors that collect a gradient. Their own ``.grad`` is set aside meanwhile.
+        leaves: The tensors that collect a gradient. Their own ``.grad`` is set aside meanwhile,
+            unless the function is to see it.
+        tensors: What has been saved of tensors.
+        optimizers: Those that have taken a step.
     """
 
-    def __init__(self, snapshots: list[Snapshot | Contents], may_stop: Callable[[], None]) -> None:
-        self._snapshots, self._may_stop = snapshots, may_stop
+    def __init__(self, may_stop: Callable[[], None], keeps_grads: bool) -> None:
         self.leaves: list[Tensor] = []
-        self._grads: dict[int, Tensor | None] = {}
+        self.tensors = SavedTensors()
+        self.optimizers: list[Optimizer] = []
+        self._may_stop, self._keeps_grads = may_stop, keeps_grads
+        self._objects = SavedState()
+        self._leaf_ids: set[int] = set()
         self._made_here = StorageNotes[bool]()
         self._just_set: set[int] = set()
-        self._writes: dict[Any, tuple[Tensor, Tensor]] = {}
-        self._layouts: dict[int, tuple[Tensor, Tensor]] = {}
         self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
+        self._random: list[RandomState] = []
+        self._thread = threading.get_ident()
+
+    def save(self, roots: Mapping[str, Any]) -> None:
+        """Save all that these objects lead to, unless it has been saved already."""
+        with _unobserved():
+            found = self._objects.add(roots)
+            for name, tensor in found:
+                if not self.is_made_here(tensor):
+                    self.tensors.keep(name, tensor)
+            self._random.append(RandomState(tensor for _, tensor in found))
+
+    def save_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        """A hook for each step, which finds the optimizers that no root leads to."""
+        if threading.get_ident() == self._thread and optimizer not in self.optimizers:
+            self.optimizers.append(optimizer)
+            self.save({type(optimizer).__name__: optimizer})
 
     def run(self, call: Call) -> Any:
         self.prepare(call)
@@ -47,8 +75,8 @@ class Journal:
             self._made_here[call.inputs[0]] = True  # This is how deepcopy fills new memory.
         for tensor in call.written:
             if not self.is_made_here(tensor):
-                self.keep_layout(tensor)
-                self._keep_values(tensor)
+                self.tensors.keep_layout(tensor)
+                self.tensors.keep_values(tensor)
         if call.operator.is_random and (generator := call.arguments.get("generator")):
             self._generators.setdefault(generator._cdata, (generator, generator.get_state()))
 
@@ -71,59 +99,90 @@ class Journal:
         return bool(self._made_here.get(tensor))
 
     def set_grad_aside(self, leaf: Tensor) -> None:
-        if id(leaf) not in self._grads:
+        if id(leaf) not in self._leaf_ids:
+            self._leaf_ids.add(id(leaf))
             self.leaves.append(leaf)
-            self._grads[id(leaf)], leaf.grad = leaf.grad, None
-
-    def keep_layout(self, tensor: Tensor) -> None:
-        """Remember which memory a tensor is, against ``resize_`` and assignments to ``.data``."""
-        if id(tensor) in self._layouts or not is_plain(tensor) or tensor.layout != torch.strided:
-            return
-        if is_plain(alias := tensor.detach()):  # Under a fake mode, nothing real is written.
-            self._layouts[id(tensor)] = tensor, alias
+            self.tensors.keep_autograd_state(leaf)
+            if not self._keeps_grads:
+                leaf.grad = None
 
     def rewind(self) -> None:
         """Go back to the start for another pass, with the gradients still set aside."""
-        for leaf in self.leaves:
+        self._restore(is_thorough=True)
+        self._restore_randomness()
+        for leaf in () if self._keeps_grads else self.leaves:
             leaf.grad = None
-        for tensor, alias in self._layouts.values():
-            if storage_of(tensor) is not storage_of(alias) or place_of(tensor) != place_of(alias):
-                tensor.data = alias
-        for alias, values in reversed(self._writes.values()):
-            overwrite(alias, values)
-        for generator, state in self._generators.values():
-            generator.set_state(state)
-        for snapshot in self._snapshots:
-            snapshot.restore()
+
+    def rewind_for_call(self, *, is_thorough: bool) -> None:
+        """Go back for one of many calls, and leave the random generators to the caller.
+
+        Unless it ``is_thorough``, only what an earlier call has changed is checked.
+        """
+        self._may_stop()
+        self._restore(is_thorough=is_thorough)
+
+    def undo(self) -> list[str]:
+        """Go back for good, and return the names of what could not be put back."""
+        self._restore(is_thorough=True)
+        self._restore_randomness()
+        return list(dict.fromkeys(self._objects.unrestored() + self.tensors.finish()))
+
+    def _restore(self, *, is_thorough: bool) -> None:
+        self._objects.restore(is_thorough=is_thorough)
+        with _unobserved():
+            self.tensors.restore(is_thorough=is_thorough)
         torch.clear_autocast_cache()
 
-    def undo(self) -> None:
-        self.rewind()
-        for leaf in self.leaves:
-            leaf.grad = self._grads[id(leaf)]
-
-    def _keep_values(self, tensor: Tensor) -> None:
-        if tensor.layout == torch.strided and is_readable(tensor):
-            key = storage_of(tensor), place_of(tensor)
-            if key not in self._writes and is_plain(alias := tensor.detach()):
-                self._writes[key] = alias, alias.clone()
+    def _restore_randomness(self) -> None:
+        # Where a generator was saved twice, the earlier state must win.
+        for generator, state in self._generators.values():
+            generator.set_state(state)
+        self._objects.restore_generators()
+        for earlier in reversed(self._random):
+            earlier.restore()
 
 
 @contextlib.contextmanager
-def leaving_unchanged(model: nn.Module, *further: Contents) -> Iterator[Journal]:
-    """Undo the block's effects. Its operators must run through the journal that this yields."""
-    snapshot = Snapshot(model)
-    if any(map(nn.parameter.is_lazy, tensors := snapshot.parameters + snapshot.buffers)):
+def _unobserved() -> Iterator[None]:
+    """Keep the journal's own copies out of the trace, and real under a fake mode."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+@contextlib.contextmanager
+def leaving_unchanged(
+    model: nn.Module, *, keeps_grads: bool = False, **roots: Any
+) -> Iterator[Journal]:
+    """Undo the block's effects, and warn of those that cannot be undone.
+
+    Args:
+        model: It is put back with all that it leads to.
+        keeps_grads: Let the block see the gradients that are there, as an optimizer must.
+        **roots: The function that will run, and its arguments. They are put back likewise.
+
+    Yields:
+        The journal. Only writes that run through it are undone in large tensors.
+    """
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    if any(map(nn.parameter.is_lazy, tensors.values())):
         raise ValueError("the model has lazy modules that are not yet initialized: run it once")
     # Autocast would reuse casts of the weights from before the trace, or leave behind its own.
     torch.clear_autocast_cache()
     with deferring_interrupts() as may_stop, looking():
-        journal = Journal([snapshot, *further], may_stop)
+        journal = Journal(may_stop, keeps_grads)
+        # A scripted module keeps its children and its tensors where no walk finds them.
+        modules = {f"model.{name}".rstrip("."): x for name, x in model.named_modules()}
+        journal.save(modules | {f"model.{name}": x for name, x in tensors.items()} | roots)
         try:
-            for tensor in tensors:
-                journal.keep_layout(tensor)
+            for tensor in tensors.values():
                 if tensor.requires_grad and tensor.is_leaf:
                     journal.set_grad_aside(tensor)
-            yield journal
+            with register_optimizer_step_pre_hook(journal.save_optimizer):
+                yield journal
         finally:
-            journal.undo()
+            unrestored = journal.undo()
+    if unrestored:
+        warn(
+            f"running the function changed {some_of(unrestored)}, which gradkeel cannot put back. "
+            "If that matters, give the function a copy, or take its batch before the call"
+        )

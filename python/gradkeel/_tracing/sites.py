@@ -28,7 +28,7 @@ from gradkeel._tracing.containers import tensors_in
 from gradkeel._tracing.functions import Forwards
 from gradkeel._tracing.names import named_modules, named_tensors
 
-_LIBRARY_FOLDERS = (
+LIBRARY_FOLDERS = (
     *site.getsitepackages(),
     site.getusersitepackages(),
     sysconfig.get_path("stdlib"),
@@ -109,7 +109,7 @@ def _role(module: str, function: str, file: str) -> _Role | None:
     package = module.partition(".")[0]
     if package == "torch" or (package == "gradkeel" and not module.startswith("gradkeel.cli")):
         return _TORCH_ROLES.get((module, function))
-    return _Role.LIBRARY if file.startswith(_LIBRARY_FOLDERS) else _Role.USER
+    return _Role.LIBRARY if file.startswith(LIBRARY_FOLDERS) else _Role.USER
 
 
 class Locator:

@@ -2,16 +2,12 @@
 
 import contextlib
 import random
-from collections import deque
 from collections.abc import Iterable, Iterator
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-_OPAQUE = (Tensor, nn.Module, type, ModuleType, FunctionType, str, int, float)
 
 
 class RandomState:
@@ -79,36 +75,6 @@ class Snapshot:
             if buffer.shape == values.shape:
                 overwrite(buffer, values)
         self._random.restore()
-
-
-class Contents:
-    """What is in the lists and dicts that modules hold, and in the objects among some arguments."""
-
-    def __init__(self, model: nn.Module, arguments: object) -> None:
-        pending = [(arguments, True), *((vars(module), False) for module in model.modules())]
-        self._saved: dict[int, tuple[Any, Any]] = {}
-        seen = set()
-        while pending:
-            item, is_argument = pending.pop()
-            if isinstance(item, _OPAQUE) or id(item) in seen:
-                continue
-            seen.add(id(item))
-            if isinstance(item, dict | list | deque):
-                self._saved[id(item)] = item, dict(item) if isinstance(item, dict) else list(item)
-            if isinstance(item, dict | list | deque | tuple):
-                inside = item.values() if isinstance(item, dict) else item
-                pending += ((each, is_argument) for each in inside)
-            elif is_argument and isinstance(getattr(item, "__dict__", None), dict):
-                pending.append((vars(item), True))
-
-    def restore(self) -> None:
-        for container, saved in self._saved.values():
-            now, then = (
-                [*x, *x.values()] if isinstance(x, dict) else x for x in (container, saved)
-            )
-            if list(map(id, now)) != list(map(id, then)):
-                container.clear()
-                (container.update if isinstance(saved, dict) else container.extend)(saved)
 
 
 def _all_modules(model: nn.Module) -> list[nn.Module]:

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from gradkeel._arguments import as_config
-from gradkeel._tracing.snapshots import keeping_random_state
 from gradkeel.audit._config import AuditConfig, Config
 from gradkeel.audit._matrix import Matrix
 from gradkeel.audit._outcomes import describe
@@ -26,6 +25,8 @@ def audit_function(
     fn: Callable[..., Any], *example_inputs: Any, config: Config = None
 ) -> FunctionAudit:
     """Run a function's backward pass in many ways, and say whether it is there and right.
+
+    Each call starts from the same state, and whatever the function changes is put back.
 
     Args:
         fn: A function, an ``autograd.Function`` or a module, with one output or several.
@@ -71,22 +72,22 @@ def audit_subjects(
 ) -> FunctionAudit:
     """Audit several examples of one function: the first ``in_depth`` through the whole matrix."""
     trials: Trials = []
-    with _undisturbed([tensor for subject in subjects for tensor in subject.tensors]):
-        for index, subject in enumerate(subjects):
+    for index, subject in enumerate(subjects):
+        with subject.borrowed(), _undisturbed():
             subject.start_from(config.seed)
             outcomes = Matrix(subject, config).run(in_depth is None or index < in_depth)
-            trials += [(subject, outcome) for outcome in outcomes]
-        accepted = [trial for trial in trials if not trial[1].rejection]
-        if not accepted and (error := trials[-1][1].rejection):
-            raise RefusedExamples(f"{name} refuses its examples, with {describe(error)}") from error
+        trials += [(subject, outcome) for outcome in outcomes]
+    accepted = [trial for trial in trials if not trial[1].rejection]
+    if not accepted and (error := trials[-1][1].rejection):
+        raise RefusedExamples(f"{name} refuses its examples, with {describe(error)}") from error
+    with _undisturbed():
         return conclude(name, accepted, config)
 
 
 @contextlib.contextmanager
-def _undisturbed(tensors: list[torch.Tensor]) -> Iterator[None]:
+def _undisturbed() -> Iterator[None]:
     """The cases are meant to overflow and to misfit, which is not the caller's to hear of."""
     with (
-        keeping_random_state(tensors),
         warnings.catch_warnings(),
         np.errstate(all="ignore"),
         torch.inference_mode(False),

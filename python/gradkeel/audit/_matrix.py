@@ -73,7 +73,9 @@ class Matrix:
         at_zero = self._check(_cases.with_zeros(reference.case), None)
         outcomes += [at_zero] * any(defect.check == "finite" for defect in at_zero.defects)
         subsets = _cases.subsets_of(reference.case, run.used, self._subject.names)
-        outcomes += [self._check(case, None) for case in subsets]
+        checked = (self._check(case, None) for case in subsets)
+        # By torch's design, a reentrant checkpoint gives no gradient unless an input requires one.
+        outcomes += [x for x in checked if not (x.is_lacking and run.is_reentrant)]
         if run.has_unused_outputs:
             for index in silently_untracked(
                 lambda: Pass(self._subject, run.case, run.seed).every_output

@@ -9,7 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gradkeel._tracing.calls import intercepting
-from gradkeel._tracing.gradients import is_reentrant, leaves_among, nodes_behind
+from gradkeel._tracing.gradients import (
+    is_reentrant,
+    leaves_among,
+    nodes_behind,
+    with_written_gradients,
+)
 from gradkeel._tracing.journal import leaving_unchanged
 from gradkeel.audit._cases import Case, uniform
 from gradkeel.audit._layouts import fitted, lay_out
@@ -76,6 +81,11 @@ class Pass:
     def has_unused_outputs(self) -> bool:
         return len(self.used) < len(self.every_output)
 
+    @property
+    def is_reentrant(self) -> bool:
+        nodes = (node for output in self.outputs for node in nodes_behind(output.grad_fn))
+        return any(map(is_reentrant, nodes))
+
     def gradients(self, incoming: Sequence[Tensor]) -> Gradients:
         """Return each wanted input's, and keep the graph."""
         pairs = [pair for pair in zip(self.outputs, incoming, strict=True) if pair[0].requires_grad]
@@ -83,10 +93,7 @@ class Pass:
             return dict.fromkeys(self.case.wanted)
         outputs, grads = zip(*pairs, strict=True)
         leaves = [self.leaves[index] for index in self.case.wanted]
-        nodes = (node for output in outputs for node in nodes_behind(output.grad_fn))
-        found = (_by_backward if any(map(is_reentrant, nodes)) else _by_grad)(
-            outputs, leaves, grads
-        )
+        found = (_by_backward if self.is_reentrant else _by_grad)(outputs, leaves, grads)
         self.has_sparse_gradient = any(x is not None and x.layout != torch.strided for x in found)
         return {
             index: None if grad is None else grad.to_dense().clone()
@@ -117,13 +124,18 @@ class Pass:
 def _by_grad(
     outputs: Sequence[Tensor], leaves: Sequence[Tensor], incoming: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
-    return torch.autograd.grad(outputs, leaves, incoming, retain_graph=True, allow_unused=True)
+    for leaf in leaves:
+        leaf.grad = None
+    found = torch.autograd.grad(outputs, leaves, incoming, retain_graph=True, allow_unused=True)
+    return with_written_gradients(found, leaves)
 
 
 def _by_backward(
     outputs: Sequence[Tensor], leaves: Sequence[Tensor], incoming: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
     """A reentrant checkpoint refuses ``grad``, and writes to ``.grad`` of whatever it uses."""
+    for leaf in leaves:
+        leaf.grad = None
     with leaving_unchanged(nn.Module()) as journal, intercepting(journal.run):
         for leaf in (x for output in outputs for x in leaves_among(nodes_behind(output.grad_fn))):
             journal.set_grad_aside(leaf)

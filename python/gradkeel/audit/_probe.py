@@ -19,7 +19,6 @@ from gradkeel._tracing.lineage import Cut, Lineage
 from gradkeel._tracing.names import trainable
 from gradkeel._tracing.patches import noticing_functions, noticing_inner_backwards
 from gradkeel._tracing.sites import Locator, Site
-from gradkeel._tracing.snapshots import Contents
 from gradkeel.audit._flow import Flow, is_zero
 from gradkeel.audit._outcomes import describe
 from gradkeel.losses._norms import norms_of
@@ -63,7 +62,7 @@ def probe(model: nn.Module, loss: TermsFunction, shifts: Mapping[str, Tensor]) -
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
-        leaving_unchanged(model, Contents(model, ())) as journal,
+        leaving_unchanged(model, loss=loss) as journal,
     ):
         return _Run(model, journal, Locator(model, sys._getframe())).probe(loss, shifts)
 

@@ -81,9 +81,8 @@ def calls_in(samples: object) -> list[tuple[Any, ...]]:
 
 
 def _lacks_arguments(subject: Subject) -> bool:
-    with keeping_random_state(subject.tensors):
-        try:
-            subject([tensor.clone() for tensor in subject.tensors])
-        except Exception as error:
-            return isinstance(error, TypeError)
+    try:
+        subject([tensor.clone() for tensor in subject.tensors])
+    except Exception as error:
+        return isinstance(error, TypeError)
     return False

@@ -1,6 +1,7 @@
 """A defect as a script in plain torch."""
 
 import inspect
+import textwrap
 from collections.abc import Iterable
 
 from gradkeel.audit._checks import LOSS_SCALE
@@ -8,7 +9,7 @@ from gradkeel.audit._differences import Slopes
 from gradkeel.audit._layouts import CONTIGUOUS, lay_out
 from gradkeel.audit._outcomes import Defect, Expected
 from gradkeel.audit._second_order import Backward
-from gradkeel.audit._spelling import spell_call, spell_tensor
+from gradkeel.audit._spelling import FLAT_CALL, spell_call, spell_tensor
 from gradkeel.audit._subject import Subject
 
 _IMPORTS = """\
@@ -46,10 +47,14 @@ def gradient(incoming):
     assert pairs, "no output has a gradient"
     tracked, incoming = zip(*pairs)
     wanted = [leaves[index] for index in {wanted}]
-    grad = torch.autograd.grad(tracked, wanted, incoming, True, allow_unused=True)[{place}]
+    {grad}
     return grad if grad is None else grad.to_dense().clone()
 
 """
+_BY_GRAD = "grad = torch.autograd.grad(tracked, wanted, incoming, True, allow_unused=True)[{place}]"
+_REENTRANT = """wanted[{place}].grad = None  # A reentrant checkpoint refuses autograd.grad().
+    torch.autograd.backward(tracked, incoming, True)
+    grad = wanted[{place}].grad"""
 _SLOPES = """\
 direction = {direction}
 step = {step!r}
@@ -62,8 +67,8 @@ def weighted(shift):
     return sum(x.real.nan_to_num(0, 0, 0).double().sum().item() for x in terms)
 
 
-measured = (weighted(step * direction) - weighted(-step * direction)) / (2 * step)
 grad = gradient(incoming)
+measured = (weighted(step * direction) - weighted(-step * direction)) / (2 * step)
 claimed = 0 if grad is None else (grad.conj() * direction).real.nan_to_num(0, 0, 0).sum().item()
 assert abs(claimed - measured) <= {allowed:.6g}, f"autograd: {{claimed}}, differences: {{measured}}"
 """
@@ -105,20 +110,26 @@ def reproducer_of(subject: Subject, defect: Defect) -> str:
         layouts = [case.layout_of(own) for own in range(len(case.tensors))]
         copies = f"list(map(lay_out, leaves, {layouts}))"
     place = case.wanted.index(index)
-    parts.append(_GRADIENT.format(copies=copies, wanted=list(case.wanted), place=place))
+    template = _REENTRANT if run and run.is_reentrant else _BY_GRAD
+    differentiate = template.format(place=place)
+    parts.append(_GRADIENT.format(copies=copies, wanted=list(case.wanted), grad=differentiate))
 
     leaves = (
         spell_tensor(tensor) + ".requires_grad_()" * (own in case.wanted)
         for own, tensor in enumerate(case.tensors)
     )
-    parts += [_listing("leaves", leaves), "inputs = copies(leaves)\noutputs = run(inputs)"]
+    parts.append(_listing("leaves", leaves))
+    steps = ["inputs = copies(leaves)\noutputs = run(inputs)"]
     if run:
-        parts.append(_listing("incoming", map(spell_tensor, run.incoming)))
+        steps.append(_listing("incoming", map(spell_tensor, run.incoming)))
     else:
-        parts.append("incoming = [torch.ones_like(x) for x in outputs]")
+        steps.append("incoming = [torch.ones_like(x) for x in outputs]")
     if case.grad_layout != CONTIGUOUS:
-        parts.append(f"incoming = [lay_out(x, {case.grad_layout!r}) for x in incoming]")
-    body = "\n".join([*parts, _ending(defect, index)])
+        steps.append(f"incoming = [lay_out(x, {case.grad_layout!r}) for x in incoming]")
+    running = "\n".join([*steps, _ending(defect, index)])
+    if call == FLAT_CALL:  # A module must hold the script's tensors through the backward pass.
+        running = "with fn.borrowed():\n" + textwrap.indent(running, "    ")
+    body = "\n".join([*parts, running])
     return "import base64\nimport io\n" * ("base64." in body) + f"{_IMPORTS}\n{body}"
 
 

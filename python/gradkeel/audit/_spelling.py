@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from gradkeel.audit._subject import Subject
 
+# The call of a Subject, which stands in for a module or for arguments that have no spelling.
+FLAT_CALL = "fn(inputs)"
 _MAX_SPELLED_ELEMENTS = 500
 _MAX_REMEMBERED = 256
 
@@ -37,7 +39,7 @@ def spell_call(subject: Subject) -> tuple[str, str]:
     args, kwargs = subject.arguments([_Code(f"inputs[{x}]") for x in range(subject.given)])
     spelled = [_spelled(x) for x in args] + [_spelled(x, f"{key}=") for key, x in kwargs.items()]
     if None in spelled or isinstance(subject.fn, nn.Module):
-        return _fetching(subject, ""), "fn(inputs)"
+        return _fetching(subject, ""), FLAT_CALL
     definition = subject.source or _importing(subject.fn) or _fetching(subject, ".fn")
     return definition, f"fn({', '.join(map(str, spelled))})"
 

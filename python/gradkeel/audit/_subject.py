@@ -1,7 +1,9 @@
 """A function under audit, as one from a flat list of tensors to a flat list of tensors."""
 
+import contextlib
 import random
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,8 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from gradkeel._backends.tensors import has_values
+from gradkeel._tracing.calls import intercepting
 from gradkeel._tracing.containers import map_tensors, reachable_tensors, tensors_in
+from gradkeel._tracing.journal import Journal, leaving_unchanged
 from gradkeel._tracing.snapshots import RandomState
+from gradkeel._tracing.swaps import swapping_tensors
 
 
 class FlatFunction(Protocol):
@@ -73,6 +78,44 @@ class Subject:
         self.seed = 0
         self.address: tuple[str, str, int] | None = None
         self._start: RandomState | None = None
+        self._module = fn if isinstance(fn, nn.Module) else nn.Module()
+        self._own = list(found.values())[self.given :]
+        self._journal: Journal | None = None
+        self._swap = contextlib.ExitStack()
+        self._signatures: set[object] = set()
+        self._was_new = False
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Have each call in the block start from the present state, and put that back after it.
+
+        A module keeps the tensors of a call until the next one, because a checkpoint reads them
+        again in the backward pass. So differentiate a call before you make another.
+        """
+        roots = {"fn": self.fn, "args": self.args, "kwargs": self.kwargs}
+        with (
+            torch.inference_mode(False),
+            leaving_unchanged(self._module, keeps_grads=True, **roots) as journal,
+        ):
+            self._journal, self._signatures, self._was_new = journal, set(), False
+            try:
+                if journal.tensors.has_uncopied:
+                    self._find_writes(journal)
+                yield
+            finally:
+                self._journal = None
+                self._swap.close()
+
+    def _find_writes(self, journal: Journal) -> None:
+        """Trace one call, to save the large tensors that it writes to.
+
+        The other calls run untraced, since a trace is slow and would bypass compiled code.
+        """
+        with contextlib.suppress(Exception), warnings.catch_warnings(), intercepting(journal.run):
+            warnings.simplefilter("ignore")
+            self._run([tensor.clone() for tensor in self.tensors])
+        self._swap.close()
+        journal.rewind()
 
     def start_from(self, seed: int) -> None:
         """Have every call draw the same random numbers. This changes the global generators."""
@@ -82,14 +125,25 @@ class Subject:
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return the outputs that are real or complex."""
+        if self._journal is None:
+            with self.borrowed():
+                return self(tensors)
+        self._swap.close()
+        # There are thousands of calls. Only a new kind of input is likely to change new objects.
+        self._journal.rewind_for_call(is_thorough=self._was_new)
+        signature = tuple((x.dtype, x.shape, x.requires_grad) for x in tensors)
+        self._was_new = signature not in self._signatures
+        self._signatures.add(signature)
         if self._start:
             self._start.restore()
+        return self._run(tensors)
+
+    def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         args, kwargs = self.arguments(tensors)
-        if isinstance(self.fn, nn.Module):
-            state = dict(zip(self.names[self.given :], tensors[self.given :], strict=True))
-            outputs = torch.func.functional_call(self.fn, state, args, kwargs)
-        else:
-            outputs = self.fn(*args, **kwargs)
+        if self._own:
+            given = dict(zip(map(id, self._own), tensors[self.given :], strict=True))
+            self._swap.enter_context(swapping_tensors(self._module, lambda x: given.get(id(x), x)))
+        outputs = self.fn(*args, **kwargs)
         found = tensors_in(outputs) or reachable_tensors(outputs)
         found = [x.bfloat16() if x.is_floating_point() and x.itemsize == 1 else x for x in found]
         return [x if _is_dense(x) else _densely(x) for x in found if is_continuous(x)]

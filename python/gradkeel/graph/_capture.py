@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from gradkeel._arguments import check_flag
 from gradkeel._backends.step_hooks import run_eagerly
 from gradkeel._backends.tensors import has_values
+from gradkeel._errors import warn
 from gradkeel._tracing.allocations import measure_peak
 from gradkeel._tracing.calls import eagerly, intercepting
 from gradkeel._tracing.containers import map_tensors, reachable_tensors
@@ -24,7 +25,6 @@ from gradkeel._tracing.journal import Journal, leaving_unchanged
 from gradkeel._tracing.names import named_modules, named_tensors
 from gradkeel._tracing.patches import noticing_host_reads
 from gradkeel._tracing.sites import Locator
-from gradkeel._tracing.snapshots import Contents
 from gradkeel.graph._graph import Graph
 from gradkeel.graph._nodes import Module
 from gradkeel.graph._recorder import Recorder
@@ -43,8 +43,8 @@ def capture_graph(
 ) -> Graph:
     """Run a model, and return every operator that it called as a graph.
 
-    The model runs in its present mode, and under the caller's ``no_grad`` or ``autocast``. It is
-    left as it was, with its gradients, its buffers and the random state.
+    The model runs in its present mode, and under the caller's ``no_grad`` or ``autocast``. Whatever
+    it changes is put back, an optimizer's step included. A warning names what cannot be.
 
     Args:
         model: A module, one of its methods, or any function of tensors.
@@ -73,8 +73,10 @@ def capture_graph(
             contexts.enter_context(torch.inference_mode(False))
             contexts.enter_context(torch.enable_grad())
         contexts.enter_context(bypassing(find_wrappers(job.module)))
-        contents = Contents(job.module, (job.args, job.kwargs))
-        journal = contexts.enter_context(leaving_unchanged(job.module, contents))
+        roots = {"function": model, "args": job.args, "kwargs": job.kwargs, "loss": loss}
+        journal = contexts.enter_context(
+            leaving_unchanged(job.module, keeps_grads=not backward, **roots)
+        )
         job = job.on(contexts.enter_context(_faking(job.module)) if fake else _cut_loose())
         recorder = _record(job, journal, profile)
         if profile:
@@ -83,6 +85,11 @@ def capture_graph(
                 peak = measure_peak(lambda: job.run(journal))
             journal.rewind()
             recorder = _faster_of(recorder, _record(job, journal, profile))
+    if fake and journal.optimizers:
+        warn(
+            f"the graph may lack the step of {type(journal.optimizers[0]).__name__}, whose real "
+            "parameters get no gradient from fake tensors: capture with fake=False"
+        )
     nodes, values = recorder.finish()
     return Graph()._build(nodes, values, _modules(job, recorder.storages.stray_parameters), peak)
 

@@ -96,7 +96,8 @@ class Recorder:
         """Call once the outputs, and with them autograd's graph, have been dropped."""
         self.storages.close()
         for leaf in leaves:
-            if leaf.grad is not None and (life := self.storages.get(leaf.grad)):
+            life = None if leaf.grad is None else self.storages.get(leaf.grad)
+            if life and life.birth is not None:
                 owner = self.storages.resident(leaf)
                 life.name, life.kind, life.module = f"{owner.name}.grad", "gradient", owner.module
         forward_nodes = self._forward_nodes or 0

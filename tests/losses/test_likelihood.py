@@ -39,6 +39,9 @@ ROWS = np.array(
         (NAN, 0.5, 2.5, 0.3, 6),
         (NAN, 2, NAN, 1, INF),
         (NAN, -INF, INF, NAN, NAN),
+        (NAN, NAN, 1.4, 0.6, NAN),
+        (NAN, 0.9, NAN, NAN, 2.2),
+        (NAN, 0.4, 5, 0.7, 2.8),
     ]
 )
 
@@ -57,6 +60,7 @@ def scipy_terms(dist, rows):
 
     with np.errstate(all="ignore"):
         censored = np.isnan(x)
+        xmin, xmax = np.fmax(xmin, tmin), np.fmin(xmax, tmax)
         sums = dist.logpdf(x)[~censored], log_mass(xmin, xmax)[censored], -log_mass(tmin, tmax)
     return np.array([-each.sum() / len(x) for each in sums])
 
@@ -76,6 +80,20 @@ def test_values_and_gradients_match_scipy(name, shape):
         (grad,) = torch.autograd.grad(term, params, retain_graph=True)
         assert term.item() == pytest.approx(value, rel=1e-7)
         assert (grad.numpy() * direction).sum() == pytest.approx(slope, rel=1e-5, abs=1e-8)
+
+
+@pytest.mark.parametrize("tmax", [INF, 2.0])
+@pytest.mark.parametrize("tmin", [-INF, 0.5])
+@pytest.mark.parametrize(
+    ("xmin", "xmax"), [(-INF, 1.0), (1.0, INF), (0.2, 1.0), (1.0, 3.0), (0.2, 3.0), (0.8, 1.2)]
+)
+def test_a_censored_row_has_its_probability_under_the_truncated_distribution(
+    xmin, xmax, tmin, tmax
+):
+    truncated = stats.truncnorm((tmin - 1) / 2, (tmax - 1) / 2, loc=1, scale=2)
+    terms = terms_of(D.Normal(1.0, 2.0), [(NAN, xmin, xmax, tmin, tmax)])
+    total = sum(term for term in terms.values() if term is not None)
+    assert (-total).exp().item() == pytest.approx(truncated.cdf(xmax) - truncated.cdf(xmin))
 
 
 def exact_tails(name, x, a, b):

@@ -34,6 +34,9 @@ def likelihood_terms(
         cens  = -log P(xmin < X <= xmax)     where x is NaN
         trunc = +log P(tmin < X <= tmax)     where tmin or tmax is finite
 
+    A censored row is in the data, so it lies within its truncation: (xmin, xmax] is clipped to
+    (tmin, tmax].
+
     Args:
         dist: Univariate, with a batch shape that broadcasts to the shape of ``x``.
         x: The observations, with NaN for a censored row.
@@ -59,6 +62,7 @@ def likelihood_terms(
     truncated = truncation[0].isfinite() | truncation[1].isfinite()
     law = law_of(dist, x)
     _check_rows(law, type(dist).__name__, x, censoring, truncation)
+    censoring = censoring[0].maximum(truncation[0]), censoring[1].minimum(truncation[1])
 
     def share(logs: Tensor) -> Tensor:
         return (logs / x.numel()).sum().to(x.dtype)

@@ -84,11 +84,31 @@ def probes_together():
     assert told(raised) == [(1, "suspect", "sqrt", (2,))]
 
 
+def empty_on_rank_1(z):
+    return z[: 1 - dist.get_rank()].mean()
+
+
+def reports_a_nan_value_and_goes_on():
+    model = wrapped()
+    debugger = LossDebugger(model, verbose=False)
+    debugger.backward(with_suspect(empty_on_rank_1, model)[1])
+    (fault,) = debugger.last_report.faults
+    assert (fault.rank, fault.kind, fault.op) == (1, "nan_value", "mean")
+    assert_trains_on(model)
+
+    _, terms = with_suspect(lambda z: z[:0].mean() if dist.get_rank() == 0 else rooted(z), model)
+    with pytest.raises(NonFiniteGradientError) as raised:
+        debugger.backward(terms)
+    assert told(raised) == [(1, "suspect", "sqrt", (2,)), (0, "suspect", "mean", None)]
+
+
 def stops_shards_without_a_diagnosis():
     model = Heads()
     fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
     debugger = LossDebugger(model)
     debugger.backward(with_suspect(torch.sum, model)[1])
+    debugger.backward(with_suspect(empty_on_rank_1, model)[1])
+    assert [(fault.rank, fault.kind) for fault in debugger.last_report.faults] == [(1, "nan_value")]
     with pytest.raises(NonFiniteGradientError, match="sharded"):
         debugger.backward(with_suspect(bad_on_rank_1, model)[1])
     with pytest.raises(NotImplementedError, match="unsharded copy"):
@@ -96,7 +116,14 @@ def stops_shards_without_a_diagnosis():
 
 
 @pytest.mark.parametrize(
-    "job", [blames_the_sender, checks_alone, probes_together, stops_shards_without_a_diagnosis]
+    "job",
+    [
+        blames_the_sender,
+        checks_alone,
+        reports_a_nan_value_and_goes_on,
+        probes_together,
+        stops_shards_without_a_diagnosis,
+    ],
 )
 def test_on_two_ranks(ranks, job):
     ranks.run(2, job)

@@ -216,6 +216,7 @@ def test_a_fault_is_traced_to_its_birth(name):
     (fault,) = check(model, terms).faults
     assert (fault.term, fault.op, fault.phase, fault.rows) == ("suspect", *expected)
     assert fault.file == __file__
+    assert fault.fix
 
     terms()["suspect"].backward()
     grads = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}

@@ -314,14 +314,6 @@ def test_check_works_in_any_grad_mode(context):
         assert check(model, terms).faults[0].op == "sqrt"
 
 
-def test_a_term_that_is_infinite_with_a_finite_gradient_is_a_note():
-    report = check(*with_suspect(lambda z: z.sum() + torch.inf))
-    assert (report.ok, report.notes) == (
-        True,
-        ("Term 'suspect' is inf, though its gradient is finite.",),
-    )
-
-
 @pytest.mark.parametrize("method", ["check", "backward"])
 @pytest.mark.parametrize(
     ("terms", "error", "message"),

@@ -25,6 +25,9 @@ class Origin:
         order: Lower for those that came first.
         source: What held the given ones.
         cause: The excused infinity that this operation turned to NaN.
+        dtype: That of the result in which the values were born.
+        has_empty_input: Whether the operation was given a tensor with no elements.
+        has_literal: Whether it was given NaN or inf as a Python number.
     """
 
     site: Site
@@ -33,6 +36,9 @@ class Origin:
     value: str = "NaN or inf"
     source: str | None = None
     cause: Origin | None = None
+    dtype: torch.dtype | None = None
+    has_empty_input: bool = False
+    has_literal: bool = False
 
     @property
     def place(self) -> tuple[object, ...]:

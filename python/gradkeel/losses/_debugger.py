@@ -16,7 +16,8 @@ from gradkeel._tracing.data_parallel import bypassing, find_wrappers, peers_of
 from gradkeel._tracing.gradients import add
 from gradkeel._tracing.names import trainable
 from gradkeel.losses._diagnosis import Diagnosis, Gradients, diagnose, fault_of_no_term
-from gradkeel.losses._failure import explain_failure, has_nonfinite, starting_point
+from gradkeel.losses._failure import explain_failure, has_bad_gradient, starting_point
+from gradkeel.losses._fixes import SUM_OVERFLOWS
 from gradkeel.losses._log import add_entry, last_outputs, with_copies
 from gradkeel.losses._norms import norms_of, total_norm
 from gradkeel.losses._ranks import is_first_rank, on_any_rank, shared_report
@@ -95,11 +96,12 @@ class LossDebugger:
     ) -> Tensor:
         """Add the gradient of the terms' sum to ``.grad``, and return that sum, detached.
 
-        Only if a gradient is then not finite is ``terms`` called again, from the same random
-        state, for a diagnosis. Under DDP, all ranks must call this together.
+        Only if a gradient or a term is then not finite is ``terms`` called again, from the same
+        random state, for a diagnosis. Under DDP, all ranks must call this together.
 
         Raises:
-            NonFiniteGradientError: With the diagnosis as its ``report``, on every rank.
+            NonFiniteGradientError: With the diagnosis as its ``report``, on every rank. A term
+                that is NaN or inf with a finite gradient is reported, and raises nothing.
         """
         _check_arguments(terms, step, epoch)
         start = starting_point(self._model)
@@ -114,18 +116,27 @@ class LossDebugger:
 
         grads = [param.grad for param in start.parameters if param.grad is not None]
         norm = total_norm(norms_of(grads).tolist())
+        values = evaluated.values()
+        bad_values = {name: value for name, value in values.items() if not math.isfinite(value)}
         # The search is slow. A model that was wrapped since then fails on all ranks at once.
         if self._wrappers is None or not (self._wrappers or math.isfinite(norm)):
             self._wrappers = find_wrappers(self._model)
         peers, diagnosis = peers_of(self._model, self._wrappers), None
-        if on_any_rank(not math.isfinite(norm), peers):
-            is_scaled = bool(self._scaler and self._scaler.is_enabled())
-            diagnosis = explain_failure(self._model, terms, start, is_scaled, self._wrappers)
+        if on_any_rank(bool(bad_values) or not math.isfinite(norm), peers):
+            diagnosis = explain_failure(
+                self._model,
+                terms,
+                start,
+                self._wrappers,
+                grad_norm=norm,
+                bad_values=bad_values,
+                is_scaled=bool(self._scaler and self._scaler.is_enabled()),
+            )
 
         scale = self._scaler.get_scale() if self._scaler else 1.0
         named = trainable(self._model) if self._keep_grads else {}
         kept = {name: x.grad / scale for name, x in named.items() if x.grad is not None}
-        entry = LogEntry(self._number(step), epoch, evaluated.values(), norm / scale)
+        entry = LogEntry(self._number(step), epoch, values, norm / scale)
         self._record(entry, diagnosis, kept, outputs, peers)
         if diagnosis:
             self._stop_at(diagnosis.report)
@@ -151,8 +162,9 @@ class LossDebugger:
         values = {name: term.value for name, term in diagnosis.report.terms.items()}
         norm = total_norm(norms_of(list(total.values())).tolist())
         report = diagnosis.report
-        if not has_nonfinite(report):
-            overflow = fault_of_no_term(total, "Each term's is finite, but their sum overflows.")
+        if not has_bad_gradient(report):
+            why = "Each term's is finite, but their sum overflows."
+            overflow = fault_of_no_term(total, why, SUM_OVERFLOWS)
             report = dataclasses.replace(report, faults=overflow + report.faults)
         diagnosis = diagnosis._replace(report=shared_report(report, peers))
         entry = LogEntry(self._number(step), epoch, values, norm)
@@ -185,8 +197,8 @@ class LossDebugger:
             print(f"LossDebugger, step {entry.step}:\n{entry.report}")
 
     def _stop_at(self, report: LossReport) -> None:
-        if self._stops and has_nonfinite(report):
-            faults = "\n".join(str(fault) for fault in report.faults if fault.kind != "no_grad")
+        if self._stops and has_bad_gradient(report):
+            faults = "\n".join(str(fault) for fault in report.faults if fault._spoils_gradient)
             error = NonFiniteGradientError(f"stopped at step {self.logs[-1].step}.\n{faults}")
             error.report = report
             raise error

@@ -20,7 +20,7 @@ from gradkeel._tracing.journal import Journal, leaving_unchanged
 from gradkeel._tracing.lineage import Cut, Lineage
 from gradkeel._tracing.names import trainable
 from gradkeel._tracing.sites import Locator
-from gradkeel.losses._faults import cut_fault, nonfinite_fault
+from gradkeel.losses._faults import cut_fault, kind_of_value, nonfinite_fault
 from gradkeel.losses._norms import cosine, norms_of, total_norm
 from gradkeel.losses._results import Fault, Kind, LossReport, TermHealth
 from gradkeel.losses._stacks import Stacks
@@ -53,11 +53,12 @@ def is_finite_at(scale: float, model: nn.Module, terms: TermsFunction) -> bool:
     return math.isfinite(norms_of([grad for grad in grads if grad is not None]).max(initial=0))
 
 
-def fault_of_no_term(grads: Gradients, why: str) -> list[Fault]:
+def fault_of_no_term(grads: Gradients, why: str, fix: str) -> list[Fault]:
     """Return a fault if any of these gradients is not finite."""
     norms = zip(grads, norms_of(list(grads.values())).tolist(), strict=True)
     bad = {name: norm for name, norm in norms if not math.isfinite(norm)}
-    return [Fault(None, _kind_of(list(bad.values())), tuple(bad), message=why)] if bad else []
+    kind = _kind_of(list(bad.values()))
+    return [Fault(None, kind, tuple(bad), message=why, fix=fix)] if bad else []
 
 
 def _kind_of(norms: list[float]) -> Kind:
@@ -97,18 +98,12 @@ class _Replay:
         health = _health(values := terms.values(), grads)
         faults = []
         for name, term in terms.present.items():
-            if grads[name]:
-                faults.append(self._nonfinite_fault(name, health[name], grads[name]))
-            elif name not in tracked or not _trains_another_model(tracked[name]):
+            if fault := self._nonfinite_fault(name, term, health[name], grads[name]):
+                faults.append(fault)
+            elif not (grads[name] or (name in tracked and _trains_another_model(tracked[name]))):
                 faults.append(cut_fault(name, self._cuts_behind(term, values[name])))
         unreached = tuple(x for x in self._params if all(x not in own for own in grads.values()))
-        report = LossReport(
-            list(filter(None, faults)),
-            health,
-            terms.absent,
-            unreached,
-            self._notes(terms, health, unreached),
-        )
+        report = LossReport(faults, health, terms.absent, unreached, self._notes(terms, unreached))
         return Diagnosis(report, grads, self._is_scaled)
 
     def _handle(self, call: Call) -> Any:
@@ -138,21 +133,26 @@ class _Replay:
         )
         return {name: cuts[name] for name in self._params if name in cuts}
 
-    def _nonfinite_fault(self, name: str, health: TermHealth, grads: Gradients) -> Fault | None:
+    def _nonfinite_fault(
+        self, name: str, term: Tensor | float, health: TermHealth, grads: Gradients
+    ) -> Fault | None:
+        """Trace the term's gradient if that is not finite, or else its value if that is not."""
         bad = {key: norm for key, norm in health.param_norms.items() if not math.isfinite(norm)}
-        if not bad:
+        if bad:
+            kind, tensors = _kind_of(list(bad.values())), [grads[key] for key in bad]
+        elif isinstance(term, Tensor) and not math.isfinite(health.value):
+            kind, tensors = kind_of_value(health.value), [term]
+        else:
             return None
-        blames = [blame for key in bad for blame in self._tracer.blames_in(grads[key])]
-        kind, batch_size = _kind_of(list(bad.values())), self._tracer.batch.told_size
+        blames = [blame for tensor in tensors for blame in self._tracer.blames_in(tensor)]
+        batch_size = self._tracer.batch.told_size
         return nonfinite_fault(name, health.value, kind, list(bad), blames, batch_size)
 
-    def _notes(
-        self, terms: Terms, health: dict[str, TermHealth], unreached: tuple[str, ...]
-    ) -> tuple[str, ...]:
+    def _notes(self, terms: Terms, unreached: tuple[str, ...]) -> tuple[str, ...]:
         notes = [
-            f"Term {name!r} is {term.value}, though its gradient is finite."
-            for name, term in health.items()
-            if not math.isfinite(term.value) and math.isfinite(term.grad_norm)
+            f"Term {name!r} is the Python number {term}. Return a tensor to have it traced."
+            for name, term in terms.present.items()
+            if isinstance(term, float) and not math.isfinite(term)
         ]
         cuts: dict[str, Cut] = {}
         for term in terms.present.values() if unreached else ():

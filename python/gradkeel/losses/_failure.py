@@ -14,8 +14,10 @@ from gradkeel._tracing.data_parallel import bypassing, peers_of
 from gradkeel._tracing.names import named_tensors, trainable
 from gradkeel._tracing.snapshots import Snapshot
 from gradkeel.losses._diagnosis import Diagnosis, diagnose, fault_of_no_term, is_finite_at
+from gradkeel.losses._faults import kind_of_value
+from gradkeel.losses._fixes import UNTRACED
 from gradkeel.losses._ranks import on_any_rank, shared_report
-from gradkeel.losses._results import LossReport
+from gradkeel.losses._results import Fault, LossReport
 from gradkeel.losses._terms import TermsFunction
 
 # Copied before each forward pass, which may spoil running statistics that its replay reads.
@@ -28,6 +30,10 @@ _NOT_REPEATED = (
     "only the sum overflows, or compiled code differs from eager, or terms() does not repeat "
     "itself: it must not draw a new batch, or use a random generator of its own."
 )
+_VALUE_NOT_REPEATED = (
+    "The replay gave another result. Either compiled code differs from eager, or terms() does not "
+    "repeat itself."
+)
 
 
 def starting_point(model: nn.Module) -> Snapshot:
@@ -38,36 +44,59 @@ def explain_failure(
     model: nn.Module,
     terms: TermsFunction,
     start: Snapshot,
-    is_scaled: bool,
     wrappers: list[DistributedDataParallel],
+    *,
+    grad_norm: float,
+    bad_values: dict[str, float],
+    is_scaled: bool,
 ) -> Diagnosis | None:
-    """Return the diagnosis that all ranks share, or None for a scaler's ordinary overflow."""
+    """Return the diagnosis that all ranks share, or None for a scaler's ordinary overflow.
+
+    ``grad_norm`` and ``bad_values``, the terms that were not finite, are from the real pass.
+    """
     now, peers = starting_point(model), peers_of(model, wrappers)
+    is_gradient_bad = on_any_rank(not math.isfinite(grad_norm), peers)
+    is_value_bad = on_any_rank(bool(bad_values), peers)
     start.restore()
     uncopied, notes = set(map(id, start.uncopied)), tuple[str, ...]()
     large = {name: x for name, x in named_tensors(model, buffers=True).items() if id(x) in uncopied}
     try:
         with bypassing(wrappers), _without_nans(large) as notes:
-            if is_scaled and not on_any_rank(_is_bad_at_any_scale(model, terms), peers):
+            if is_gradient_bad and is_scaled:
+                is_gradient_bad = on_any_rank(_is_bad_at_any_scale(model, terms), peers)
+            if not (is_gradient_bad or is_value_bad):
                 return None
-            diagnosis, why_untold = diagnose(model, terms), _NOT_REPEATED
+            diagnosis, failure = diagnose(model, terms), None
     except Exception as error:  # Whatever it is, the step must stop, and no rank be left waiting.
-        diagnosis, why_untold = Diagnosis(LossReport([], {}), {}, False), _failed(error)
+        diagnosis, failure = Diagnosis(LossReport([], {}), {}, False), _failed(error)
     finally:
         now.restore()
 
-    report = dataclasses.replace(diagnosis.report, notes=diagnosis.report.notes + notes)
-    if not on_any_rank(has_nonfinite(report), peers):
-        if on_any_rank(diagnosis.is_scaled, peers):
+    faults = diagnosis.report.faults
+    if not is_gradient_bad:  # Whatever the replay found, the real gradient is no reason to stop.
+        faults = [fault for fault in faults if not fault._spoils_gradient]
+    elif not on_any_rank(has_bad_gradient(diagnosis.report), peers):
+        if not on_any_rank(diagnosis.is_scaled, peers):
+            grads = {name: x.grad for name, x in trainable(model).items() if x.grad is not None}
+            why = " ".join((failure or _NOT_REPEATED, *notes))
+            faults = fault_of_no_term(grads, why, UNTRACED) + faults
+        elif not is_value_bad:
             return None
-        grads = {name: x.grad for name, x in trainable(model).items() if x.grad is not None}
-        faults = fault_of_no_term(grads, " ".join((why_untold, *notes))) + report.faults
-        report = dataclasses.replace(report, faults=faults)
+    if not any(fault.term is None for fault in faults):
+        explained, why = {fault.term for fault in faults}, failure or _VALUE_NOT_REPEATED
+        faults = faults + [
+            Fault(name, kind_of_value(value), (), message=why, fix=UNTRACED)
+            for name, value in bad_values.items()
+            if name not in explained
+        ]
+    report = dataclasses.replace(
+        diagnosis.report, faults=faults, notes=diagnosis.report.notes + notes
+    )
     return diagnosis._replace(report=shared_report(report, peers))
 
 
-def has_nonfinite(report: LossReport) -> bool:
-    return any(fault.kind != "no_grad" for fault in report.faults)
+def has_bad_gradient(report: LossReport) -> bool:
+    return any(fault._spoils_gradient for fault in report.faults)
 
 
 def _is_bad_at_any_scale(model: nn.Module, terms: TermsFunction) -> bool:

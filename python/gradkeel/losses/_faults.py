@@ -8,7 +8,7 @@ from gradkeel._text import some_of
 from gradkeel._tracing.lineage import Cut
 from gradkeel._tracing.sites import Site
 from gradkeel.losses._blame import OTHER_RANK, Blame, Origin
-from gradkeel.losses._fixes import CUT, fix_for
+from gradkeel.losses._fixes import CUT, UNTRACED, fix_for
 from gradkeel.losses._results import Fault, Kind
 
 
@@ -25,7 +25,8 @@ def nonfinite_fault(
     for blame in blames:
         by_place[blame.origin.place] = blame.merge(by_place.get(blame.origin.place, blame))
     if not by_place:
-        return Fault(term, kind, tuple(params), message="Its values could not be traced.")
+        message = "Its values could not be traced."
+        return Fault(term, kind, tuple(params), message=message, fix=UNTRACED)
     first, *others = sorted(
         by_place.values(), key=lambda x: (x.origin.source == OTHER_RANK, x.origin.order)
     )
@@ -53,9 +54,13 @@ def nonfinite_fault(
         phase=origin.phase,
         rows=tuple(sorted(rows)) or None,
         message=" ".join(sentences),
-        fix=fix_for(origin, math.isfinite(value)),
+        fix=fix_for(first, math.isfinite(value)),
         **_place(site),
     )
+
+
+def kind_of_value(value: float) -> Kind:
+    return "nan_value" if math.isnan(value) else "inf_value"
 
 
 def cut_fault(term: str, cuts: Mapping[str, Cut]) -> Fault:

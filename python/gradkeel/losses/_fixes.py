@@ -1,10 +1,15 @@
 """What to do about a fault. Names of operations choose the advice, and never the blame."""
 
-from gradkeel.losses._blame import DATA, OTHER_RANK, Origin
+import torch
+
+from gradkeel.losses._blame import DATA, OTHER_RANK, Blame, Origin
 
 _ROOT = "Keep the argument above zero: x.clamp_min(1e-12).sqrt()."
 _ARC = "Keep the argument inside (-1, 1): x.clamp(-1 + 1e-6, 1 - 1e-6)."
-_DIVISION = "Keep the divisor away from zero: d.clamp_min(1e-12), or F.normalize for a norm."
+_DIVISION = (
+    "Keep the divisor away from zero: d.clamp_min(1e-12), count.clamp_min(1) for the number of "
+    "selected elements, or F.normalize for a norm."
+)
 _SPREAD = "It needs two or more values that differ. Use (x.var(correction=0) + 1e-12).sqrt()."
 _SOFTMAX = (
     "A row has no finite score, as when every position is masked. Leave one position of such "
@@ -24,25 +29,80 @@ _LOG = (
     "logsigmoid, log1p, torch.special.log_ndtr, or gradkeel.likelihood_terms for a censored "
     "row), or use x.clamp_min(1e-12).log()."
 )
+_IGNORED_LABELS = (
+    "If every label is ignore_index or has a class weight of zero, the mean is 0 / 0. Return None "
+    "for such a batch, or use reduction='sum' and divide by "
+    "(labels != ignore_index).sum().clamp_min(1). Check that truncation leaves some labels."
+)
+_CTC = (
+    "A target cannot be aligned with its input, which needs one frame for each label and one "
+    "more for each repeated label. Check input_lengths and target_lengths after downsampling, "
+    "and drop such samples or pass zero_infinity=True."
+)
+_OVERFLOW = (
+    "The result is too large for its dtype. Normalize the inputs, or lower the learning rate if "
+    "the weights have grown."
+)
+_PRODUCT = "The product overflows. Add logarithms in place of multiplying."
+_NORMALIZATION = (
+    "The variance is zero or overflows. Use an eps above zero, and scale very large inputs down."
+)
+_GAMMA = "It has poles at 0, -1, -2 and so on. Keep the argument positive: F.softplus(x) + 1e-6."
+_AT_ORIGIN = "It has no slope at (0, 0). Replace such points before the call, with torch.where."
+_NORM = (
+    "A norm overflows if its elements are very large, and one of an order below 1 has no slope "
+    "at zero. Scale the input down, or use an order of 1 or more."
+)
 
+_ARITHMETIC = "add", "sub", "rsub", "mul", "sum", "mean", "cumsum", "addcmul", "mse_loss"
+_LAYERS = "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution"
+_SOLVERS = "slogdet", "det", "cholesky_ex", "inv_ex", "solve_ex", "solve_triangular", "qr", "pinv"
 _BY_OPERATION = {
     **dict.fromkeys(("sqrt", "rsqrt"), _ROOT),
     **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), _ARC),
-    **dict.fromkeys(("div", "reciprocal"), _DIVISION),
+    **dict.fromkeys(("div", "reciprocal", "addcdiv", "fmod", "remainder"), _DIVISION),
     **dict.fromkeys(("std", "var", "std_mean", "var_mean"), _SPREAD),
-    **dict.fromkeys(("softmax", "log_softmax", "logsumexp"), _SOFTMAX),
+    **dict.fromkeys(("softmax", "log_softmax", "logsumexp", "logcumsumexp", "logaddexp"), _SOFTMAX),
     **dict.fromkeys(("linalg_eigh", "linalg_eig", "linalg_svd"), _SPECTRUM),
-    **dict.fromkeys(("linalg_slogdet", "linalg_cholesky_ex", "linalg_inv_ex"), _SINGULAR),
-    **dict.fromkeys(("exp", "exp2", "expm1", "sinh", "cosh"), _EXP),
-    **dict.fromkeys(("log", "log2", "log10", "log1p", "xlogy"), _LOG),
+    **dict.fromkeys((*(f"linalg_{name}" for name in _SOLVERS), "cholesky_solve"), _SINGULAR),
+    **dict.fromkeys(("exp", "exp2", "expm1", "sinh", "cosh", "linalg_matrix_exp"), _EXP),
+    **dict.fromkeys(("log", "log2", "log10", "log1p", "xlogy", "special_xlog1py"), _LOG),
+    **dict.fromkeys(("nll_loss", "nll_loss2d"), _IGNORED_LABELS),
+    **dict.fromkeys(("ctc_loss", "cudnn_ctc_loss"), _CTC),
+    **dict.fromkeys((*_ARITHMETIC, *_LAYERS), _OVERFLOW),
+    **dict.fromkeys(("prod", "cumprod"), _PRODUCT),
+    **dict.fromkeys(
+        (f"native_{name}_norm" for name in ("layer", "batch", "group")), _NORMALIZATION
+    ),
+    **dict.fromkeys(("lgamma", "digamma", "polygamma"), _GAMMA),
+    **dict.fromkeys(("atan2", "hypot"), _AT_ORIGIN),
+    **dict.fromkeys(("linalg_vector_norm", "cdist", "pdist"), _NORM),
+    "weight_norm_interface": "A row of the weight is all zeros. Initialize it with other values.",
     "pow": "A power below 1 has no slope at zero, and a fractional one no value below it; a large "
     "one may overflow. Clamp the base: x.clamp_min(1e-12) ** p.",
     "acosh": "Keep the argument above 1: x.clamp_min(1 + 1e-6).",
-    "atan2": "It has no slope at (0, 0). Replace such points before the call, with torch.where.",
     "logit": "Keep the argument inside (0, 1): torch.logit(p, eps=1e-6).",
+    "special_ndtri": "Keep the argument inside (0, 1): p.clamp(1e-6, 1 - 1e-6).",
     "to_copy": "The values do not fit the narrower type. Use bfloat16 or float32 for this part.",
-    "mean": "The mean of no elements is NaN. Return None for a term that has no rows.",
+    "empty": "torch.empty leaves its memory uninitialized. Fill all of it, or use torch.zeros.",
 }
+_ANY_VALUE = (
+    "The operation has no finite result for some of its inputs. Clamp them to the range in which "
+    "it is defined, or replace them with torch.where before the call."
+)
+_ANY_SLOPE = (
+    "The derivative is not finite for some of the inputs. Move them away from such points with "
+    "clamp or torch.where before the call. In a backward() of your own, guard each division."
+)
+_EMPTY = (
+    "It was given an empty tensor, and the mean of no elements is NaN. Return None for a term "
+    "that has no rows, or use x.sum() / max(x.numel(), 1)."
+)
+_FLOAT16 = (
+    "This ran in float16, which overflows above 65504 and rounds values below 3e-8 to zero. Use "
+    "bfloat16, or run this part in float32: call .float() on its inputs inside "
+    "torch.autocast(device_type, enabled=False)."
+)
 _AT_ZERO = _ROOT + " For a distance use torch.linalg.vector_norm or cdist, whose slope at 0 is 0."
 _DISCARDED = (
     "Discarding the result afterwards does not help, since 0 x NaN is NaN: mask the argument, "
@@ -53,6 +113,11 @@ _BOUND = (
     "place with torch.where before this line, and the limit after it. gradkeel.likelihood_terms "
     "does so for censoring and truncation. If the infinity is not meant to be there, remove it."
 )
+_MASK = (
+    "If this infinity is a mask, leave the masked positions out of the loss: no label may point "
+    "to one, and label smoothing counts them all. Otherwise remove it, or use a finite value."
+)
+_WRITTEN_NAN = "This line writes the NaN itself. Use a finite value, or None for an absent term."
 _BAD_DATA = (
     "Drop or fill the bad values before anything is computed from them, as in "
     "loss(pred[known], target[known]). A mask on the result comes too late: 0 x NaN is NaN."
@@ -61,18 +126,42 @@ _BAD_STATE = (
     "An earlier step did the damage, so go back to a checkpoint. LossDebugger.backward stops "
     "before such a step, and BGEAdam skips it."
 )
+_FROM_OTHER_RANK = "Run LossDebugger on every rank, and fix the fault of the one that sent it."
 CUT = (
     "Compute the term from tensors that are still in the graph, and detach only what is logged. "
     "Return None for a term that is absent."
 )
+UNTRACED = (
+    "Run LossDebugger.check on this batch with an unsharded, uncompiled model, and have terms() "
+    "return the same tensors on every call. Call zero_grad() before each step."
+)
+SUM_OVERFLOWS = "Scale the terms down, or keep the parameters in float32 or bfloat16."
 
 
-def fix_for(origin: Origin, is_term_finite: bool) -> str | None:
+def fix_for(blame: Blame, is_term_finite: bool) -> str:
+    """Return the advice for a fault. An operation without advice of its own gets general advice."""
+    origin = blame.origin
+    if blame.is_excused:
+        return f"{_BAD_DATA} {_MASK}" if origin.source == DATA else _MASK
     if origin.phase == "input":
-        return {DATA: _BAD_DATA, OTHER_RANK: None}.get(origin.source or "", _BAD_STATE)
-    fix = _BY_OPERATION.get(origin.site.op)
-    if origin.cause and fix is not _SOFTMAX:
-        return _BOUND
+        return {DATA: _BAD_DATA, OTHER_RANK: _FROM_OTHER_RANK}.get(origin.source or "", _BAD_STATE)
+    fix = _fix_for_operation(origin)
+    if origin.cause:
+        return fix if fix is _SOFTMAX else _BOUND
+    sentences = [fix]
+    if origin.dtype == torch.float16 and not origin.has_empty_input:
+        sentences.insert(0 if fix is _OVERFLOW else 1, _FLOAT16)
+    if origin.phase == "forward" and is_term_finite:
+        sentences.append(_DISCARDED)
+    return " ".join(sentences)
+
+
+def _fix_for_operation(origin: Origin) -> str:
+    operation = origin.site.op.removesuffix("_forward")
     if origin.phase == "backward":
-        return _AT_ZERO if origin.site.op == "sqrt" else fix
-    return " ".join(filter(None, (fix, _DISCARDED if is_term_finite else None))) or None
+        return _AT_ZERO if operation == "sqrt" else _BY_OPERATION.get(operation, _ANY_SLOPE)
+    if origin.has_empty_input:
+        return _EMPTY
+    if origin.has_literal and origin.value == "NaN":
+        return _WRITTEN_NAN
+    return _BY_OPERATION.get(operation, _ANY_VALUE)

@@ -32,7 +32,7 @@ def shared_report(report: LossReport, peers: Peers | None) -> LossReport:
     ]
     # A rank that only received the bad values is not the one to look at.
     faults = [x for x in faults if f"came in with {OTHER_RANK}" not in x.message] or faults
-    first = next((x for x in faults if x.kind != "no_grad"), faults[0])
+    first = min(faults, key=lambda fault: (not fault._spoils_gradient, fault.kind == "no_grad"))
     shown = reports[ranks.index(first.rank or 0)]
     notes = (*shown.notes, f"The figures are those of rank {first.rank}.")
     return dataclasses.replace(shown, faults=faults, notes=notes)

@@ -10,18 +10,26 @@ from torch import Tensor
 from gradkeel._results import ReportableResult, Result
 from gradkeel._text import detailed, place_details, some_of, text_table, wrapped
 
-Kind = Literal["nan", "inf", "no_grad"]
+Kind = Literal["nan", "inf", "nan_value", "inf_value", "no_grad"]
 
+_HARMS: dict[Kind, str] = {
+    "nan": "gives a NaN gradient",
+    "inf": "gives an infinite gradient",
+    "nan_value": "has a NaN value but a finite gradient",
+    "inf_value": "has an infinite value but a finite gradient",
+    "no_grad": "gives no gradient",
+}
 _MAX_PRINTED_ROWS = 30
 
 
 @dataclass(frozen=True)
 class Fault(Result):
-    """What is wrong with one term's gradient. A field that cannot be told is None.
+    """What is wrong with one term. A field that cannot be told is None.
 
     Attributes:
         term: None if the gradient was bad and no single term could be shown to be.
-        kind: ``"nan"`` if any NaN lands in a parameter's gradient, else ``"inf"``; or
+        kind: ``"nan"`` if any NaN lands in a parameter's gradient, else ``"inf"``;
+            ``"nan_value"`` or ``"inf_value"`` if only the term's own value is not finite; or
             ``"no_grad"`` for a term that is cut from the graph.
         params: Those with a bad gradient. For ``"no_grad"``, those the term was computed from.
         op: Where the value that did the harm was born. None if it came in with the data.
@@ -31,7 +39,7 @@ class Fault(Result):
         module: The innermost module around that line: "" for the model itself.
         rows: Indices into the batch.
         message: What happened, in words.
-        fix: Advice, for well-known patterns.
+        fix: What to do about it.
         rank: Whose batch it was, in a report that several ranks share.
     """
 
@@ -48,11 +56,14 @@ class Fault(Result):
     fix: str | None = None
     rank: int | None = None
 
+    @property
+    def _spoils_gradient(self) -> bool:
+        return self.kind in ("nan", "inf")
+
     def _headline(self) -> str:
         subject = "The loss" if self.term is None else f"Term {self.term!r}"
-        harm = {"nan": "a NaN gradient", "inf": "an infinite gradient", "no_grad": "no gradient"}
         rank = "" if self.rank is None else f" on rank {self.rank}"
-        return f"{subject} gives {harm[self.kind]}{rank}"
+        return f"{subject} {_HARMS[self.kind]}{rank}"
 
     def __str__(self) -> str:
         details = {
@@ -87,7 +98,7 @@ class LossReport(ReportableResult):
     """The diagnosis of one batch.
 
     Attributes:
-        faults: One for each guilty term.
+        faults: One for each guilty term. Those with only a bad value come last.
         terms: By name, without the absent ones.
         absent: The terms that were None.
         unreached: The trainable parameters that no term gives a gradient.
@@ -104,6 +115,10 @@ class LossReport(ReportableResult):
     def ok(self) -> bool:
         """Whether there is no fault."""
         return not self.faults
+
+    def __post_init__(self) -> None:
+        # Callers take the first fault for the one that stopped the training.
+        self.faults.sort(key=lambda fault: fault.kind in ("nan_value", "inf_value"))
 
     def __str__(self) -> str:
         parts = list(map(str, self.faults)) or ["No fault: every term's gradient is finite."]

@@ -97,8 +97,8 @@ class Tracer:
                     self._ledger.write(floats, parts)
         return result
 
-    def blames_in(self, gradient: Tensor) -> list[Blame]:
-        return [blame for blame, _ in self._parts(gradient, Site("", node=-1))]
+    def blames_in(self, tensor: Tensor) -> list[Blame]:
+        return [blame for blame, _ in self._parts(tensor, Site("", node=-1))]
 
     def _label_rows(self, inputs: list[Tensor], site: Site) -> None:
         """Note the bad rows of a model's inputs, before its first layer can mix them."""
@@ -186,6 +186,8 @@ class Tracer:
         phase: Phase = "backward" if site.is_backward else "forward"
         origin = self._origin(site, phase, spell(step.floats, mask))
         origin.cause = excused.origin if excused else None
+        origin.dtype, origin.has_literal = step.tensor.dtype, step.has_literal
+        origin.has_empty_input = any(tensor.numel() == 0 for tensor in step.call.inputs)
         part = Blame(origin, rows), mask
         if site.maker and not site.is_backward:
             self._born_forward.setdefault(site.maker, part)

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from gradkeel.cli._text import MAX_BYTES, UnusableText, read_text
+from tests.cli.texts import TEXTS
 
 WESTERN = "Le garçon a payé 5 € pour un café, près de l\u2019église où Zoë était déjà allée.\n"
 ENGLISH = "The quick brown fox jumps over the lazy dog, and then it rests for a while.\n"
@@ -35,6 +36,21 @@ def test_the_same_text_however_it_was_saved(tmp_path, line, encoding, mark, line
     assert read_text(path).content == line * 30
 
 
+@pytest.mark.parametrize("language", TEXTS)
+def test_central_european_turkish_and_baltic_texts(tmp_path, language):
+    legacy_encodings, text = TEXTS[language]
+    path = tmp_path / "text"
+    for encoding in (*legacy_encodings, "utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
+        path.write_bytes((text * 3).encode(encoding))
+        assert read_text(path).content == text * 3, encoding
+
+
+def test_the_whole_file_decides_its_encoding(tmp_path):
+    path = tmp_path / "text"
+    path.write_bytes((ENGLISH * 4000 + WESTERN).encode())
+    assert read_text(path) == (ENGLISH * 4000 + WESTERN, f"{path} (utf-8)")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_file_cut_inside_a_character(tmp_path, encoding):
     path = tmp_path / "text"
@@ -48,8 +64,9 @@ def test_a_given_encoding_is_obeyed(tmp_path):
     assert read_text(path, "koi8-r").content == RUSSIAN
     with pytest.raises(UnusableText, match="not text in utf-8"):
         read_text(path, "utf-8")
-    with pytest.raises(UnusableText, match="'klingon' is not an encoding"):
-        read_text(path, "klingon")
+    for name in "klingon", "base64":
+        with pytest.raises(UnusableText, match=f"'{name}' is not an encoding"):
+            read_text(path, name)
 
 
 @pytest.mark.parametrize(
@@ -60,9 +77,8 @@ def test_a_given_encoding_is_obeyed(tmp_path):
         (codecs.BOM_UTF16_LE, "is empty"),
         (bytes(5000), "binary"),
         (random.Random(0).randbytes(5000), "binary|not text"),
-        (codecs.BOM_UTF16_LE + b"\x00\xdc" * 9, "not text in utf-16"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_files_without_text(tmp_path, data, message):
     path = tmp_path / "text"

@@ -2,8 +2,10 @@
 """Build gradkeel, then test, sanitize and time it on this machine's GPU. Prints one table.
 
 It needs no network, and installs nothing into the environment. That must have torch with CUDA,
-numpy, rich, charset-normalizer, scikit-build-core, pybind11, pytest, pytest-benchmark and
+numpy, rich, chardet, scikit-build-core, pybind11, pytest, pytest-benchmark and
 hypothesis, with nvcc, compute-sanitizer, cmake and ninja on the PATH.
+
+Each stage writes one log, eight in all: to --logs, or else to $OUT, or else to build/gpu.
 """
 
 import argparse
@@ -95,11 +97,13 @@ sys.exit(gradkeel.cli.main(["doctor"]))"""
         )
 
     def benchmark(self) -> list[Row]:
-        results = self.logs / "benchmark.json"
-        results.unlink(missing_ok=True)
+        results = self.site / "benchmark.json"
         options = "--benchmark-quiet", f"--benchmark-json={results}", "bench/test_gpu_speed.py"
         row = self.run("benchmark", SECONDS["benchmark"], *PYTEST, *options)
         timings = json.loads((results.read_text() if results.exists() else "") or "{}")
+        # The timings end this stage's log, since a ninth file may be more than $OUT takes.
+        with (self.logs / "benchmark.log").open("a") as log:
+            print(f"\n{json.dumps(timings)}", file=log)
         return [row, *map(speed_row, timings.get("benchmarks", []))]
 
 
@@ -116,7 +120,8 @@ def speed_row(timing: dict) -> Row:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--logs", type=Path, default=ROOT / "build/gpu", help="a folder for logs")
+    default_logs = os.environ.get("OUT") or ROOT / "build/gpu"
+    parser.add_argument("--logs", type=Path, default=default_logs, help="a folder for logs")
     logs = parser.parse_args().logs.resolve()
 
     import torch

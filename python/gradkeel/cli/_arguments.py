@@ -4,6 +4,7 @@ import argparse
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -60,6 +61,34 @@ def add_json(parser: argparse.ArgumentParser, what: str) -> None:
     )
 
 
+def add_target(
+    parser: argparse.ArgumentParser,
+    metavar: str,
+    text: str,
+    is_target: Callable[[str], bool] | None = None,
+) -> None:
+    """Add the one positional argument. With ``is_target``, which recognizes it, it is optional."""
+    action = parser.add_argument(
+        "target", nargs="?" if is_target else None, metavar=metavar, help=text
+    )
+    action.required = False  # It may turn up after --json, which only settle_target can tell.
+    parser.set_defaults(settle_target=partial(_settle_target, parser, metavar, is_target))
+
+
+def _settle_target(
+    parser: argparse.ArgumentParser,
+    metavar: str,
+    is_target: Callable[[str], bool] | None,
+    args: argparse.Namespace,
+) -> None:
+    """In ``report --json RUN``, argparse takes the target for the optional value of --json."""
+    has_only_a_file = args.target is None and args.json not in (None, STANDARD_OUTPUT)
+    if has_only_a_file and (is_target is None or is_target(str(args.json))):
+        args.target, args.json = str(args.json), STANDARD_OUTPUT
+    if args.target is None and is_target is None:
+        parser.error(f"the following arguments are required: {metavar}")
+
+
 def add_html(parser: argparse.ArgumentParser, what: str, default: str | None = None) -> None:
     text = f"write {what} as one HTML page" + f" (default: {default})" * bool(default)
     parser.add_argument("--html", type=Path, metavar="FILE", help=text)
@@ -80,6 +109,9 @@ def check_outputs(outputs: Iterable[Path | None], *inputs: str | Path | None) ->
     paths = [path.resolve() for path in outputs if path]
     if len(set(paths) - {Path(x).resolve() for x in inputs if x}) < len(paths):
         raise CommandError("each output needs a file of its own, other than the input")
+    # Which files the user's code imports is not known yet, so all Python files are kept safe.
+    if sources := [path for path in paths if path.suffix == ".py" and path.exists()]:
+        raise CommandError(f"{sources[0]} is Python code: each output needs a file of its own")
     if folders := [path for path in paths if path.is_dir()]:
         raise CommandError(f"{folders[0]} is a folder: name a file")
 

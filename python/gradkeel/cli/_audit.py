@@ -12,8 +12,15 @@ from rich.progress import MofNCompleteColumn, Progress
 from gradkeel.audit import AuditReport
 from gradkeel.audit._catalogs import BUILT_IN, TORCH
 from gradkeel.audit._workers import Job, LoadingError, audit_in_workers
-from gradkeel.cli._arguments import Terminal, add_html, add_json, check_outputs, whole_number
-from gradkeel.cli._loading import CommandError, importable
+from gradkeel.cli._arguments import (
+    Terminal,
+    add_html,
+    add_json,
+    add_target,
+    check_outputs,
+    whole_number,
+)
+from gradkeel.cli._loading import CommandError, importable, names_python_code
 
 SUMMARY = "run the gradients of torch's operations or of yours, and say which are wrong"
 
@@ -22,15 +29,10 @@ _MAX_DETAILS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    what = parser.add_mutually_exclusive_group().add_argument
-    what(
-        "module",
-        nargs="?",
-        metavar="MODULE",
-        help="package.module or file.py, which registers functions (default: the built-in ones)",
-    )
-    what("--torch", action="store_true", help="audit every entry of torch's op_db")
+    text = "package.module or file.py, which registers functions (default: the built-in ones)"
+    add_target(parser, "MODULE", text, names_python_code)
     add = parser.add_argument
+    add("--torch", action="store_true", help="audit every entry of torch's op_db instead")
     add("--only", action="append", metavar="PATTERN", help="such as 'special.*'; may be repeated")
     add("--baseline", type=Path, metavar="FILE", help="fail only for what is worse than in FILE")
     add("--seed", type=whole_number(0, 2**32 - 1), help="for the values that are drawn")
@@ -47,8 +49,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(terminal: Terminal, args: argparse.Namespace) -> int:
+    if args.torch and args.target:
+        raise CommandError(f"audit either {args.target} or --torch, not both")
     # The baseline may be the JSON's own file, since it is read first.
-    check_outputs([args.html, args.json], args.module)
+    check_outputs([args.html, args.json], args.target)
     check_outputs([args.html], args.baseline)
     baseline = args.baseline and AuditReport.load(args.baseline)
     report = _audit(args)
@@ -65,7 +69,7 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
 
 
 def _audit(args: argparse.Namespace) -> AuditReport:
-    origin = TORCH if args.torch else importable(args.module) if args.module else BUILT_IN
+    origin = TORCH if args.torch else importable(args.target) if args.target else BUILT_IN
     jobs = args.jobs or (min(os.cpu_count() or 1, _MAX_DEFAULT_JOBS) if args.torch else 1)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True)) as progress:
@@ -74,7 +78,7 @@ def _audit(args: argparse.Namespace) -> AuditReport:
         def choose(names: Sequence[str]) -> Sequence[str]:
             if not names:
                 raise CommandError(
-                    f"{args.module} registers nothing: call gradkeel.get_auditor().register() in it"
+                    f"{args.target} registers nothing: call gradkeel.get_auditor().register() in it"
                 )
             for pattern in args.only or ():
                 if not fnmatch.filter(names, pattern):
@@ -87,4 +91,4 @@ def _audit(args: argparse.Namespace) -> AuditReport:
             job = Job(origin, args.seed, args.timeout)
             return audit_in_workers(job, jobs, choose, lambda _: progress.advance(task))
         except LoadingError as error:
-            raise CommandError(f"importing {args.module or 'the operations'} {error}") from None
+            raise CommandError(f"importing {args.target or 'the operations'} {error}") from None

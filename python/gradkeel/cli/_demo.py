@@ -48,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(terminal: Terminal, args: argparse.Namespace) -> int:
+    if args.encoding is not None and args.text is None:
+        raise UnusableText("--encoding names the encoding of a file, so it needs --text FILE")
     check_outputs([args.html or _REPORT, args.json], args.text)
     corpus = _read_corpus(terminal, args.text, args.encoding)
     race = Race(corpus)

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from gradkeel._errors import explained
+from gradkeel._importing import running_as_script
 from gradkeel.cli._arguments import (
     Terminal,
     add_html,
     add_json,
+    add_target,
     check_outputs,
     text_writer,
     whole_number,
@@ -43,8 +45,8 @@ class _Input(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target(parser, "MODEL", "package.module:factory, file.py:factory, or a saved graph")
     add = parser.add_argument
-    add("model", metavar="MODEL", help="package.module:factory, file.py:factory, or a saved graph")
     add(
         "--input",
         type=_read_input,
@@ -66,12 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(terminal: Terminal, args: argparse.Namespace) -> int:
-    is_saved = args.model.endswith(".json") or (":" not in args.model and Path(args.model).exists())
-    outputs = args.json, args.html, args.dot, args.save
-    check_outputs(outputs, args.model.rpartition(":")[0] or args.model)
+    path = Path(args.target)
+    is_saved = path.suffix == ".json" or (path.exists() and path.suffix != ".py")
+    check_outputs([args.json, args.html, args.dot, args.save], path)
     if is_saved and (args.input or args.backward or args.train or args.fake or args.profile):
         raise CommandError("a saved graph is not run again, so it takes no options for running")
-    graph = Graph.load(args.model) if is_saved else _capture(args)
+    graph = Graph.load(args.target) if is_saved else _capture(args)
     analysis = analyze_graph(graph)
     terminal.say(describe(analysis, args.depth))
     depth: Any = "auto" if args.depth is None else args.depth
@@ -85,22 +87,23 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
 
 
 def _capture(args: argparse.Namespace) -> Graph:
-    factory: Any = load_attribute(args.model)
+    factory: Any = load_attribute(args.target)
     torch.manual_seed(0)
     try:
-        model = factory if isinstance(factory, nn.Module) else _build(factory, args.fake)
+        with running_as_script(args.target):
+            model = factory if isinstance(factory, nn.Module) else _build(factory, args.fake)
         with torch.device("meta") if args.fake else contextlib.nullcontext():
             tensors = [(given.name, given.make()) for given in args.input]
     except Exception as error:
         raise CommandError(f"making the model and its inputs {explained(error)}") from None
     if not isinstance(model, nn.Module):
-        raise CommandError(f"{args.model} gave a {type(model).__name__}, not a torch.nn.Module")
+        raise CommandError(f"{args.target} gave a {type(model).__name__}, not a torch.nn.Module")
 
     positional = [tensor for name, tensor in tensors if name is None]
     named = {name: tensor for name, tensor in tensors if name}
     options = {"backward": args.backward, "fake": args.fake, "profile": args.profile}
     try:
-        with torch.set_grad_enabled(args.backward):
+        with running_as_script(args.target), torch.set_grad_enabled(args.backward):
             return capture_graph(model.train(args.train), positional, named, **options)
     except Exception as error:
         shown = ", ".join(f"{tuple(tensor.shape)} of {tensor.dtype}" for _, tensor in tensors)

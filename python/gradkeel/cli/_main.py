@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from gradkeel import __version__
+from gradkeel._backends import native
 from gradkeel.cli import _audit, _demo, _doctor, _graph, _report
 from gradkeel.cli._arguments import STANDARD_OUTPUT, Terminal
 from gradkeel.cli._loading import CommandError
@@ -27,13 +28,17 @@ class _Console(Console):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code."""
     args = _parser().parse_args(argv)
+    if "settle_target" in args:
+        args.settle_target(args)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for file names in any script
-    # With JSON on standard output, nothing else may go there, not even what a model prints.
-    data, text = sys.stdout, sys.stderr if args.json == STANDARD_OUTPUT else sys.stdout
+    # With data on standard output, nothing else may go there, not even what a model prints.
+    data, text = sys.stdout, sys.stderr if STANDARD_OUTPUT in vars(args).values() else sys.stdout
     # File names are shown as they are, not as rich's markup.
     console = _Console(file=text, markup=False, emoji=False, highlight=False, soft_wrap=True)
     try:
+        if problem := native.why_isa_is_unusable():
+            raise CommandError(problem)
         with contextlib.redirect_stdout(text):
             code: int = _COMMANDS[args.command].run(Terminal(console, data), args)
     except BrokenPipeError:  # As under `head`. Python would complain again when it flushes.

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from gradkeel.cli._arguments import Terminal, add_html, add_json, check_outputs
+from gradkeel.cli._arguments import Terminal, add_html, add_json, add_target, check_outputs
 from gradkeel.cli._loading import CommandError
 from gradkeel.monitor import RunLog
 from gradkeel.monitor._log_format import MAX_BYTES
@@ -16,14 +16,15 @@ SUMMARY = "summarize a monitor's run log, and write it as one HTML page"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="the monitor's log_dir")
+    add_target(parser, "RUN", "the monitor's log_dir")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write every step as CSV")
     add_json(parser, "every step")
     add_html(parser, "the run", "RUN/report.html")
 
 
 def run(terminal: Terminal, args: argparse.Namespace) -> int:
-    folder = args.run.parent if args.run.name in MAX_BYTES and args.run.is_file() else args.run
+    given = Path(args.target)
+    folder = given.parent if given.name in MAX_BYTES and given.is_file() else given
     outputs = html, csv, json = args.html or folder / "report.html", args.csv, args.json
     own_files = {(folder / name).resolve() for name in MAX_BYTES}
     if clashes := [path for path in outputs if path and path.resolve() in own_files]:

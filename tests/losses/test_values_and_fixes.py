@@ -44,6 +44,7 @@ BAD_VALUES = {
     "constant": (lambda z: z.sum() + torch.zeros(()).log(), "inf_value", "log", "logarithm"),
     "detached": (lambda z: z.detach()[:0].mean(), "nan_value", "mean", "empty"),
     "written NaN": (lambda z: z.sum() + NAN, "nan_value", "add", "writes the NaN"),
+    "made from a number": (lambda z: torch.tensor(NAN), "nan_value", None, "Drop or fill"),
     "written infinity": (lambda z: z.sum() + INF, "inf_value", "add", "remove it"),
     "masked label": (
         lambda z: F.cross_entropy(z.masked_fill(MASK, -INF), FIRST_CLASS),

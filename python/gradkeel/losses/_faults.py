@@ -79,7 +79,8 @@ def _birth(origin: Origin) -> str:
 
 
 def _operation(site: Site) -> str:
-    return f"the {'backward' if site.is_backward else 'forward'} pass of {site.op}"
+    phase = "backward" if site.is_backward else "forward"
+    return f"the {phase} pass of {site.op.removesuffix('_forward')}"
 
 
 def _at(site: Site) -> str:

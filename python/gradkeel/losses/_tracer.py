@@ -209,7 +209,10 @@ class Tracer:
         """Say who is to blame if this memory turns out bad, since a raw kernel may fill it."""
         given = self._locator.function_inputs()
         if given is None and call.operator.name == "lift_fresh":
-            return  # Data from numpy or Python.
+            # Data from numpy or Python. A single number may be a term that nothing else uses.
+            if call.inputs[0].dim() == 0:
+                self._parts(call.inputs[0], replace(site, op=""))
+            return
         blame = self._first_guilty(given or [], site)
         forward = self._opaque_forward.setdefault(site.maker, []) if site.maker else []
         if site.is_backward:

@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import os
 import re
-import site
 import sys
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
@@ -53,8 +52,9 @@ def _import_file(path: Path) -> ModuleType:
     # standard module, which torch imports only when it first needs it.
     standard_library = os.path.dirname(os.__file__)
     libraries = [standard_library, os.path.join(standard_library, "lib-dynload")]
-    if PathFinder.find_spec(name, site.getsitepackages()):  # A timm.py may well import timm.
-        libraries += site.getsitepackages()
+    installed = [place for place in sys.path if place.endswith(("site-packages", "dist-packages"))]
+    if PathFinder.find_spec(name, installed):  # A timm.py may well import timm.
+        libraries += installed
         name += "_"
     sys.path[:0] = [*libraries, str(path.parent)]
 

@@ -173,6 +173,12 @@ def test_any_output_has_standard_output_to_itself(command):
     assert output.startswith("digraph")
 
 
+def test_a_terminal_of_no_width_still_gets_the_text(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "0")
+    write("model.py", MODEL)
+    assert "Peak memory" in command("graph", "model.py:make", "--input", "2x3")[1]
+
+
 def test_an_encoding_needs_a_text(command):
     code, _, errors = command("demo", "--encoding", "cp1250")
     assert (code, "needs --text" in errors) == (2, True)

@@ -36,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     data, text = sys.stdout, sys.stderr if STANDARD_OUTPUT in vars(args).values() else sys.stdout
     # File names are shown as they are, not as rich's markup.
     console = _Console(file=text, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if console.width == 0:  # Some CI runners set COLUMNS=0, and rich would print nothing.
+        console.width = 80
     try:
         if problem := native.why_isa_is_unusable():
             raise CommandError(problem)

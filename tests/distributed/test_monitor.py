@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from gradkeel import GradientMonitor, RunLog
@@ -18,7 +19,8 @@ def sees_whole_tensors(kind, is_adamw, folder):
     with GradientMonitor(model, optimizer, log_dir=own_folder) as monitor:
         for seed in range(2):
             setups.backward(run, seed)
-            grads = {name: setups.whole(param.grad) for name, param in model.named_parameters()}
+            named = getattr(model, "module", model).named_parameters()  # without DDP's prefix
+            grads = {name: setups.whole(param.grad) for name, param in named}
             optimizer.step()
             assert_sees(monitor, grads)
         if kind == "fsdp2":
@@ -26,6 +28,9 @@ def sees_whole_tensors(kind, is_adamw, folder):
             assert isinstance(victim, DTensor)
             if dist.get_rank() == 1:
                 victim.to_local()[0, 0] = torch.nan
+            for module in model.modules():
+                if isinstance(module, FSDPModule):
+                    module.unshard()  # The model now shows gathered copies of its parameters.
             monitor.update()
             assert told(monitor) == [("nonfinite", 2, "0.up.weight")]
         monitor.save_report(own_folder / "page.html")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from gradkeel import BGEAdam, NonFiniteGradientError, RunLog
+from gradkeel import BGEAdam, GradkeelWarning, NonFiniteGradientError, RunLog
 from gradkeel.integrations.lightning import LossDebuggerCallback, MonitorCallback
 from tests.helpers import assert_identical, snapshot
 
@@ -89,11 +89,11 @@ class Alternating(Regression):
         return [torch.optim.AdamW(layer.parameters()) for layer in self.layers]
 
 
-def fit_watched(module, folder, epochs, checkpoint=None, **options):
+def fit_watched(module, folder, epochs, checkpoint=None, others=(), **options):
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=epochs,
-        callbacks=[MonitorCallback(log_dir=folder)],
+        callbacks=[*others, MonitorCallback(log_dir=folder)],
         barebones=True,
         **options,
     )
@@ -123,8 +123,43 @@ def test_each_optimizer_has_a_monitor_of_its_own(tmp_path):
     for index in range(2):
         log = RunLog(tmp_path / str(index))
         assert log.names == (f"layers.{index}.weight", f"layers.{index}.bias")
-        assert (len(log.steps), log.alerts) == (12, [])
+        assert (log.steps.tolist(), log.alerts) == (list(range(index, 24, 2)), [])
         assert log["norm"].max(axis=1).min() > 0.01
+
+
+@pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step"])
+@pytest.mark.parametrize("is_in_callback", [False, True])
+def test_the_monitor_looks_before_any_hook_that_clips(tmp_path, hook, is_in_callback):
+    module, norms = Regression(BGEAdam), []
+
+    def clip(*_):
+        norms.append(torch.nn.utils.clip_grad_norm_(module.parameters(), 1e-3).item())
+
+    setattr(other := lightning.Callback() if is_in_callback else module, hook, clip)
+    fit_watched(module, tmp_path, 1, others=[other] if is_in_callback else [])
+    np.testing.assert_allclose(np.linalg.norm(RunLog(tmp_path)["norm"], axis=1), norms, rtol=1e-5)
+
+
+def test_a_fresh_run_has_the_trainers_steps_and_keeps_the_earlier_log(tmp_path):
+    def lbfgs(params, **_):
+        return torch.optim.LBFGS([param for _, param in params], max_iter=3)
+
+    fit_watched(Regression(BGEAdam), tmp_path, 1)
+    with pytest.warns(GradkeelWarning, match="now in .*earlier-1"):
+        trainer = fit_watched(Recording(lbfgs), tmp_path, 1, accumulate_grad_batches=2)
+    assert RunLog(tmp_path).steps.tolist() == list(range(trainer.global_step)) == [0, 1]
+    assert RunLog(tmp_path / "earlier-1").steps.tolist() == [0, 1, 2, 3]
+
+
+def test_a_layer_added_to_one_of_several_optimizers_is_watched(tmp_path):
+    class Growing(Alternating):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.layers.append(torch.nn.PReLU())
+                self.trainer.optimizers[1].add_param_group({"params": [self.layers[2].weight]})
+
+    fit_watched(Growing(), tmp_path, 2)
+    assert ["layers.2.weight" in RunLog(tmp_path / x).names for x in "01"] == [False, True]
 
 
 def fit_probed(callback, **options):

@@ -1,13 +1,16 @@
 """The real Trainer, on a tiny GPT-2."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
-from gradkeel import BGEAdam, NonFiniteGradientError, RunLog
+from gradkeel import BGEAdam, GradkeelWarning, NonFiniteGradientError, RunLog
 from gradkeel.integrations.transformers import LossDebuggerCallback, MonitorCallback, bge_adam
 from tests.helpers import assert_identical, snapshot
+from tests.monitor.helpers import told
 
 TOKENS = torch.randint(50, (32, 12), generator=torch.Generator().manual_seed(0))
 
@@ -102,6 +105,43 @@ def test_the_monitor_resumes_with_the_trainer(tmp_path):
         monitors.append(callback.monitor)
     assert RunLog(tmp_path / "log").steps.tolist() == list(range(6))
     assert_identical(*(monitor.state_dict()["arrays"]["rules.samples"] for monitor in monitors))
+
+
+@pytest.mark.parametrize("max_grad_norm", [0, 1])
+def test_a_nan_is_pinned_to_its_layer_and_the_trainers_step(tmp_path, max_grad_norm):
+    make = partial(make_trainer, tmp_path, None, max_grad_norm=max_grad_norm, save_strategy="no")
+    (earlier := make(max_steps=2)).add_callback(MonitorCallback(log_dir=tmp_path / "log"))
+    earlier.train()
+
+    trainer = make(max_steps=3)
+    trainer.add_callback(callback := MonitorCallback(log_dir=tmp_path / "log"))
+    trainer.model.transformer.ln_f.bias.register_hook(
+        lambda grad: grad * torch.nan if trainer.state.global_step == 2 else grad
+    )
+    # As accelerate 1.15 does, whatever the limit.
+    trainer.accelerator.clip_grad_norm_ = torch.nn.utils.clip_grad_norm_
+    with pytest.warns(GradkeelWarning, match="now in .*earlier-1"):
+        trainer.train()
+    assert trainer.model.transformer.wte.weight.isnan().all()
+    assert told(callback.monitor) == [("nonfinite", 2, "transformer.ln_f.bias")]
+    assert RunLog(tmp_path / "log").steps.tolist() == [0, 1, 2]
+    assert RunLog(tmp_path / "log/earlier-1").steps.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("max_grad_norm", [0, 1])
+def test_steps_that_the_optimizer_skips_keep_the_numbers_in_line(tmp_path, max_grad_norm):
+    class SkipsStepOne(TrainerCallback):
+        def on_step_begin(self, args, state, control, optimizer, **_):
+            vars(optimizer).pop("step", None)
+            if state.global_step == 1:
+                optimizer.step = lambda: None
+
+    trainer = make_trainer(tmp_path, {}, max_grad_norm=max_grad_norm, max_steps=3, save_steps=9)
+    trainer.add_callback(MonitorCallback(log_dir=tmp_path / "log"))
+    trainer.add_callback(SkipsStepOne())
+    trainer.train()
+    assert trainer.optimizer.optimizer.performance_stats().steps == 2
+    assert RunLog(tmp_path / "log").steps.tolist() == [0, 1, 2]
 
 
 PROBE = {"input_ids": TOKENS[:2], "labels": TOKENS[:2]}

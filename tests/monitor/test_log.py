@@ -1,5 +1,6 @@
 """The run log: writing, reading, resuming and damage."""
 
+import contextlib
 import csv
 import json
 import resource
@@ -35,6 +36,23 @@ class Run:
         return self.monitor
 
 
+def continues():
+    return pytest.warns(GradkeelWarning, match="continues it")
+
+
+@contextlib.contextmanager
+def full_disk(room):
+    """No file can grow past ``room`` bytes, and that gives one warning."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.warns(GradkeelWarning, match="cannot write the run log") as caught:
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [warning.category for warning in caught].count(GradkeelWarning) == 1
+
+
 def norms_in(folder):
     log = RunLog(folder)
     return dict(zip(log.steps.tolist(), log["norm"][:, 0].tolist(), strict=True))
@@ -59,8 +77,11 @@ def test_a_new_monitor_continues_it_and_a_loaded_one_replaces_later_steps(tmp_pa
     first = Run(tmp_path)
     state = first.steps(1, 2).state_dict()
     first.steps(torch.nan, 4).close()
-    Run(tmp_path).steps(5).close()
-    assert list(norms_in(tmp_path)) == [0, 1, 2, 3, 4]
+    with pytest.warns(GradkeelWarning, match="its step 0 is numbered 4") as caught:
+        Run(tmp_path).steps(5, 6).close()
+    assert [warning.category for warning in caught].count(GradkeelWarning) == 1
+    assert RunLog(tmp_path).notes[0].startswith("A new run began at step 4")
+    assert list(norms_in(tmp_path)) == [0, 1, 2, 3, 4, 5]
     assert RunLog(tmp_path).alerts
 
     written = (tmp_path / "steps.bin").read_bytes()
@@ -68,7 +89,7 @@ def test_a_new_monitor_continues_it_and_a_loaded_one_replaces_later_steps(tmp_pa
     resumed.monitor.load_state_dict(state)
     resumed.steps(30)
     assert norms_in(tmp_path) == {0: 1, 1: 2, 2: 30}
-    assert RunLog(tmp_path).alerts == []
+    assert RunLog(tmp_path).alerts == RunLog(tmp_path).notes == []
     assert (tmp_path / "steps.bin").read_bytes().startswith(written)
 
 
@@ -94,7 +115,8 @@ input()"""
                 Run(tmp_path)
         finally:
             child.kill()
-    Run(tmp_path).steps(4)
+    with continues():
+        Run(tmp_path).steps(4)
     assert (list(norms_in(tmp_path)), len(RunLog(tmp_path).alerts)) == ([0, 1, 2, 3], 2)
 
 
@@ -106,9 +128,14 @@ def test_torn_tails_are_skipped_with_a_note_and_cut_off_by_the_next_writer(tmp_p
     assert (log.steps.tolist(), len(log.alerts)) == ([0, 1], 1)
     assert ["torn" in note for note in log.notes] == [True, True]
 
-    Run(tmp_path).steps(torch.inf)
+    with continues():
+        Run(tmp_path).steps(torch.inf)
     log = RunLog(tmp_path)
-    assert (log.steps.tolist(), len(log.alerts), log.notes) == ([0, 1, 2], 3, [])
+    assert (log.steps.tolist(), len(log.alerts)) == ([0, 1, 2], 3)
+    assert log.notes[:2] == [
+        "steps.bin is missing 1 of 4 steps.",
+        "alerts.jsonl is missing 1 of 4 alerts.",
+    ]
 
 
 def test_damage_in_the_middle_costs_only_what_it_touches(tmp_path):
@@ -122,21 +149,6 @@ def test_damage_in_the_middle_costs_only_what_it_touches(tmp_path):
     log = RunLog(tmp_path)
     assert len(log.alerts) == 2
     assert [note.split(" damaged")[0] for note in log.notes] == ["Skipped 1", "Skipped 3"]
-
-
-@pytest.mark.parametrize("room", [0, 400])
-def test_a_full_disk_warns_once_and_the_log_recovers(tmp_path, room):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
-    try:
-        with pytest.warns(GradkeelWarning, match="cannot write the run log") as caught:
-            (run := Run(tmp_path)).steps(*range(1, 7))
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert len(caught) == 1
-    assert run.steps(7).results().step == 6
-    assert norms_in(tmp_path) == ({0: 1, 1: 2, 2: 3, 6: 7} if room else {6: 7})
-    assert RunLog(tmp_path).notes == []
 
 
 @pytest.mark.parametrize(
@@ -185,7 +197,8 @@ def test_a_newer_monitor_in_this_process_takes_the_folder_over(tmp_path):
     new = Run(tmp_path)
     with pytest.warns(GradkeelWarning, match="taken the folder over"):
         old.steps(7)
-    new.steps(torch.inf)
+    with continues():
+        new.steps(torch.inf)
     assert (norms_in(tmp_path), len(RunLog(tmp_path).alerts)) == ({0: 1, 1: np.inf}, 2)
 
 

@@ -16,6 +16,7 @@ from torch import nn, optim
 from bench.training_runs import SICK, start
 from gradkeel import BGEAdam, GradientMonitor, NonFiniteGradientError, RunLog
 from gradkeel._backends import native
+from gradkeel._looking import looking
 from tests.helpers import assert_identical, snapshot
 from tests.monitor.helpers import (
     assert_figures,
@@ -211,6 +212,34 @@ def test_dead_units_alert_once_and_unused_embedding_rows_never():
         monitor.update()
     ((kind, _, layer),) = told(monitor)
     assert (kind, layer, monitor.alerts[0].value) == ("dead_units", "0.weight", pytest.approx(0.7))
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Hardtanh])
+def test_dead_units_are_blamed_on_a_relu_only_if_one_follows(activation):
+    model = make_model()
+    model[0].bias.data[:28], model[1], model[3] = -100, activation(), nn.ReLU()
+    monitor = GradientMonitor(model, optimizer := optim.SGD(model.parameters(), lr=0))
+    train(model, optimizer, 40)
+    (alert,) = [x for x in monitor.alerts if (x.kind, x.layer) == ("dead_units", "0.weight")]
+    assert ("ReLU" in alert.advice) == (activation is nn.ReLU)
+    assert alert.advice == monitor.results()["0.weight"].advice
+
+
+@pytest.mark.parametrize("kind", [BGEAdam, optim.AdamW])
+def test_what_a_tool_runs_and_undoes_is_not_seen(kind, tmp_path):
+    model, optimizer, monitor = watched(kind, log_dir=tmp_path)
+    train(model, optimizer, 2)
+    before = monitor.results().to_json()
+    with looking():
+        train(model, optimizer, 1)
+        optimizer.step(lambda: None)
+        for _ in range(25):  # as many as would pass for a stalled GradScaler
+            model.zero_grad()
+            (loss_of(model) * torch.nan).backward()
+        assert monitor.update() == []
+    assert monitor.results().to_json() == before
+    train(model, optimizer, 1)
+    assert (RunLog(tmp_path).steps.tolist(), monitor.alerts) == ([0, 1, 2], [])
 
 
 @pytest.mark.parametrize(

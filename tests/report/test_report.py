@@ -1,8 +1,10 @@
 """The HTML page and `gradkeel report`."""
 
 import base64
+import itertools
 import json
 import os
+import re
 import shutil
 from html.parser import HTMLParser
 
@@ -12,7 +14,7 @@ import torch
 
 from gradkeel.cli import main
 from tests.helpers import run
-from tests.monitor.test_log import Run
+from tests.monitor.test_log import Run, full_disk
 from tests.native.builds import needs
 
 HOSTILE = (
@@ -103,8 +105,52 @@ def test_a_browser_draws_it_with_names_as_text(tmp_path):
     tags = [tag for tag, _ in page.tags]
     assert "image" in tags  # the heat map
     assert "img" not in tags
+    buttons = {x["data-title"] for _, x in page.tags if "modebar-btn" in x.get("class", "")}
+    expected = {"Zoom", "Pan", "Zoom in", "Zoom out", "Reset axes"}
+    assert {title for title in buttons if not title.startswith("Download")} == expected
     assert {"exploding threshold", "entropy, in nats"} <= set(page.texts)
     assert page.texts.count(HOSTILE[1]) >= 3  # in the heat map, the menu and the table
+
+
+def test_the_chart_buttons_are_listed_and_plotly_knows_them(tmp_path):
+    Run(None).steps(1).save_report(tmp_path / "page.html")
+    html = (tmp_path / "page.html").read_text("utf-8")
+    groups = json.loads(re.search(r"const BUTTONS = (.*);", html)[1])
+    assert "modeBarButtons: BUTTONS" in html
+    for name in itertools.chain(*groups):
+        assert f'name:"{name}"' in html
+        assert "cloud" not in name.lower()
+
+
+def test_a_gap_shows_in_the_summary_the_page_and_the_json(tmp_path, capsys):
+    run = Run(tmp_path / "log")
+    run.steps(1, 1)
+    with full_disk(250):
+        run.steps(1, torch.nan, 1)
+    note = "3 steps from 2 to 4 are missing: they could not be written to the log."
+    texts = page_of(run.monitor, tmp_path).texts
+    assert texts[0] == "Incomplete log, with 1 alert in what remains"
+    assert texts.count(f"Note: {note}") == 1
+
+    # Without the monitor, which still holds the alerts.
+    assert main(["report", str(tmp_path / "log"), f"--json={tmp_path / 'a.json'}"]) == 0
+    output = capsys.readouterr().out
+    assert output.startswith("Incomplete log, with 0 alerts")
+    assert note in output
+    assert note in json.loads((tmp_path / "a.json").read_text())["notes"]
+
+
+@pytest.mark.parametrize(
+    ("norms", "verdict"),
+    [
+        ((torch.nan,), "Critical in 2 layers at the last step"),
+        ((torch.nan, 1), "Earlier gradients held NaN or inf"),
+    ],
+)
+def test_a_nan_whose_alert_is_in_an_earlier_log_is_not_healthy(tmp_path, norms, verdict):
+    run = Run(tmp_path)
+    run.monitor.load_state_dict(Run(None).steps(torch.nan).state_dict())
+    assert page_of(run.steps(*norms), tmp_path).texts[0] == verdict
 
 
 def test_the_command_summarizes_and_exports(tmp_path, capsys):

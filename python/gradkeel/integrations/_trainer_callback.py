@@ -46,22 +46,27 @@ class MonitorCallback(TrainerCallback):
         )
         if checkpoint and (saved := Path(checkpoint, _STATE_FILE)).exists():
             monitor.load_state_dict(torch.load(saved, weights_only=True))
-        elif state.global_step:
-            monitor._number_next_step(state.global_step)
-        if not args.max_grad_norm:
-            return  # The optimizer sees the gradients as they are.
+        monitor._follow_trainer(lambda: trainer.state.global_step)
 
-        # The Trainer calls no callback between its last backward pass and its clipping.
+        # The Trainer calls no callback between its last backward pass and its clipping. Even with
+        # max_grad_norm=0 it clips, to infinity, and that can spread one NaN to all layers.
         training_step = trainer.training_step
 
         def step_and_look(*arguments: Any, **keywords: Any) -> Any:
             loss = training_step(*arguments, **keywords)
             if trainer.accelerator.sync_gradients:
-                monitor.update()
+                # Figures that are held until the step get BGEAdam's betas, which costs a little.
+                (monitor.update if args.max_grad_norm else monitor._hold)()
             return loss
 
         self._trainer, self._own_training_step = trainer, vars(trainer).get("training_step")
         vars(trainer)["training_step"] = step_and_look
+
+    def on_optimizer_step(
+        self, args: Arguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if self.monitor:
+            self.monitor._end_step()
 
     def on_save(
         self, args: Arguments, state: TrainerState, control: TrainerControl, **_: Any

@@ -6,14 +6,15 @@ from typing import Any
 from torch.optim import Optimizer
 
 from gradkeel._errors import needing_extra
+from gradkeel._looking import is_looking
 from gradkeel.losses._probe import Probe
 from gradkeel.monitor import GradientMonitor
 from gradkeel.monitor._hooks import unwrap
-from gradkeel.monitor._layers import choose_layers
-from gradkeel.monitor._sample import Sample
+from gradkeel.monitor._layers import OfOptimizer, named_parameters
 
 with needing_extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.utilities.model_helpers import is_overridden
 
 __all__ = ["LossDebuggerCallback", "MonitorCallback"]
 
@@ -35,7 +36,8 @@ class MonitorCallback(Callback):
         self._settings = settings
         self.monitors: dict[int, GradientMonitor] = {}
         self._saved: dict[str, Any] = {}
-        self._held: dict[int, Sample | None] = {}
+        self._looks_after_backward = self._looks_before_step = False
+        self._last_step = -1
 
     @property
     def monitor(self) -> GradientMonitor | None:
@@ -43,7 +45,7 @@ class MonitorCallback(Callback):
         return next(iter(self.monitors.values()), None)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.monitors, self._held = {}, {}
+        self.monitors, self._last_step = {}, -1
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         for index, optimizer in enumerate(trainer.optimizers):
             settings: dict[str, Any] | None = self._settings
@@ -55,30 +57,51 @@ class MonitorCallback(Callback):
             self.monitors[index] = monitor
             if saved := self._saved.get(str(index)):
                 monitor.load_state_dict(saved)
-            elif trainer.global_step and len(trainer.optimizers) == 1:
-                monitor._number_next_step(trainer.global_step)
+            monitor._follow_trainer(lambda: trainer.global_step)
         self._saved = {}
+        self._choose_when_to_look(trainer, pl_module)
+
+    def _choose_when_to_look(self, trainer: Trainer, module: LightningModule) -> None:
+        """Look before any hook that could clip. If there is none, BGEAdam shares its read."""
+        callbacks: list[Callback] = vars(trainer)["callbacks"]
+        others = [callback for callback in callbacks if not isinstance(callback, MonitorCallback)]
+
+        def is_hooked(hook: str) -> bool:
+            if hasattr(Callback, hook) and any(is_overridden(hook, x, Callback) for x in others):
+                # Lightning calls the callbacks in their order, and then the module.
+                vars(trainer)["callbacks"] = [self, *(x for x in callbacks if x is not self)]
+                return True
+            return is_overridden(hook, module, LightningModule)
+
+        # A module that steps by hand also clips by hand, with no callback before it does.
+        self._looks_after_backward = (
+            is_hooked("on_after_backward") or not module.automatic_optimization
+        )
+        hooks = "on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"
+        self._looks_before_step = any(
+            [*map(is_hooked, hooks), trainer.gradient_clip_val, self._looks_after_backward]
+        )
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A module that steps by hand also clips by hand, with no callback before it does.
-        if not pl_module.automatic_optimization:
-            self._held = {index: x._look_ahead() for index, x in self.monitors.items()}
+        if self._looks_after_backward:
+            for monitor in self.monitors.values():
+                monitor._hold()
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        # If nothing can clip, the optimizer's own hook sees the same, and BGEAdam shares its read.
-        may_clip = trainer.gradient_clip_val or any(
-            getattr(type(pl_module), hook) is not getattr(LightningModule, hook)
-            for hook in ("configure_gradient_clipping", "on_before_optimizer_step")
-        )
-        for index, monitor in self.monitors.items():
-            if monitor._optimizer is not unwrap(optimizer):
-                continue
-            if index in self._held:
-                monitor._commit(self._held.pop(index))
-            elif may_clip:
-                monitor.update()
+        # L-BFGS comes here for each evaluation of its closure, and the first counts.
+        if not self._looks_before_step or is_looking() or self._last_step == trainer.global_step:
+            return
+        self._last_step = trainer.global_step
+        for monitor in self.monitors.values():
+            if monitor._optimizer is unwrap(optimizer):
+                monitor._commit()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if pl_module.automatic_optimization:
+            for monitor in self.monitors.values():
+                monitor._held = None  # The next step may have no backward pass of its own.
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
@@ -131,8 +154,9 @@ def _for_one_of_several(
     settings: dict[str, Any], module: LightningModule, optimizer: Optimizer, index: int
 ) -> dict[str, Any] | None:
     """Return the settings for this optimizer's parameters, or None if the filter leaves none."""
-    own = {id(param) for group in optimizer.param_groups for param in group["params"]}
-    layers = choose_layers(module, settings.get("name_filter"))
-    names = {name for name, param in layers.items() if id(param) in own}
+    name_filter = OfOptimizer(optimizer, settings.get("name_filter"))
+    accepts = name_filter.compile(module)
+    if not any(accepts(name, param) for name, param in named_parameters(module).items()):
+        return None
     log_dir = settings.get("log_dir") and Path(settings["log_dir"], str(index))
-    return settings | {"name_filter": names.__contains__, "log_dir": log_dir} if names else None
+    return settings | {"name_filter": name_filter, "log_dir": log_dir}

@@ -99,14 +99,22 @@ class Cause(Enum):
     DEAD_UNITS = (
         "dead_units",
         "{value:.0%} of the output units have had zero gradient in every recent sample",
-        "ReLUs that never fire cannot recover. Lower the learning rate, check the initialization "
-        "and the biases, or use LeakyReLU or GELU. In an output layer, the loss may not use them.",
+        "These units have stopped learning. Look at what follows this layer for something flat: an "
+        "activation that is off or saturated, a saturated softmax or attention, or a mask. Lower "
+        "the learning rate, and check the initialization. In an output layer, the loss may not use "
+        "them.",
     )
     NOT_OPTIMIZED = (
         "not_optimized",
         "it is trainable, but not in the optimizer",
         "Make the optimizer after the model's last change, or use add_param_group(). If it is "
         "meant to stay fixed, freeze it with requires_grad_(False).",
+    )
+    DEAD_RELUS = (
+        "dead_units",
+        DEAD_UNITS[1],
+        "A ReLU follows this layer, and one that never fires cannot recover. Lower the learning "
+        "rate, check the initialization and the biases, or use LeakyReLU or GELU.",
     )
 
     def __init__(self, kind: str, evidence: str, advice: str) -> None:

@@ -1,5 +1,6 @@
 """Output units whose gradient stays zero."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,9 +25,10 @@ class DeadUnits:
 
     def __init__(self, model: nn.Module, params: Sequence[Tensor]) -> None:
         dimensions = _unit_dimensions(model)
-        self._params = params
         self._dimensions = [dimensions.get(id(param)) for param in params]
         self._has_units = np.array([dimension is not None for dimension in self._dimensions])
+        before_relus = _weights_before_relus(model)
+        self._has_relu = np.array([id(param) in before_relus for param in params])
         self._is_suspect = np.zeros(len(params), dtype=bool)
         self._steps = 0
         # For each suspect: how many samples were taken, and for how many each unit has been zero.
@@ -41,7 +43,7 @@ class DeadUnits:
             return
         earlier, self._streaks = self._streaks, {}
         for layer in np.flatnonzero(self._is_suspect & sample.has_gradient).tolist():
-            grad, dimension = self._params[layer].grad, self._dimensions[layer]
+            grad, dimension = sample.params[layer].grad, self._dimensions[layer]
             if grad is None or dimension is None or grad.layout != torch.strided:
                 continue
             # A rank's own shard is as good a sample as any, and takes no collective.
@@ -70,7 +72,22 @@ class DeadUnits:
         found = sample.dead_fraction
         np.copyto(self.share, found * (found >= limit), where=~np.isnan(found))
         self.share *= self._is_suspect
-        return [Finding(Cause.DEAD_UNITS, self.share > 0, self.share, _START_SHARE)]
+        return [
+            Finding(Cause.DEAD_RELUS, (self.share > 0) & self._has_relu, self.share, _START_SHARE),
+            Finding(Cause.DEAD_UNITS, self.share > 0, self.share, _START_SHARE),
+        ]
+
+
+def _weights_before_relus(model: nn.Module) -> set[int]:
+    """Return the ids of the weights that are known to feed a ReLU: only a Sequential shows that."""
+    found: set[int] = set()
+    for sequence in (module for module in model.modules() if isinstance(module, nn.Sequential)):
+        # Normalization and dropout may stand between the two.
+        steps = [x for x in sequence if not any(s in type(x).__name__ for s in ("Norm", "Dropout"))]
+        for layer, following in itertools.pairwise(steps):
+            if isinstance(following, nn.ReLU | nn.ReLU6):
+                found.update(map(id, layer.parameters(recurse=False)))
+    return found
 
 
 def _unit_dimensions(model: nn.Module) -> dict[int, int]:

@@ -11,6 +11,7 @@ from torch.utils.hooks import unserializable_hook
 
 from gradkeel._backends.step_hooks import after_backward, run_eagerly
 from gradkeel._backends.tensors import is_plain
+from gradkeel._looking import is_looking
 from gradkeel.optim import BGEAdam
 from gradkeel.optim._observers import ObservedBatch
 
@@ -88,19 +89,20 @@ class StallHook:
         self.unused_gradients = 0
         # The last is the likeliest to be used by every pass.
         candidates = (p for p in reversed(params) if p.requires_grad and not is_lazy(p))
-        param = next(filter(is_plain, candidates), None)
+        self.param = param = next(filter(is_plain, candidates), None)
         if param is None:
             self._handle = None
             return
         # The parameter owns the hook, and must not be kept alive by it.
-        watched, react = weakref.ref(param), weakref.WeakMethod(on_stall)
+        owner, react = weakref.ref(self), weakref.WeakMethod(on_stall)
 
         @run_eagerly
         def count(_: Tensor) -> None:
-            if (param := watched()) is not None and param.grad is None:
-                self.unused_gradients += 1
-                if self.unused_gradients > MAX_ROUTINE_OVERFLOWS and (function := react()):
-                    self.unused_gradients = 0
+            hook = owner()
+            if hook and hook.param is not None and hook.param.grad is None and not is_looking():
+                hook.unused_gradients += 1
+                if hook.unused_gradients > MAX_ROUTINE_OVERFLOWS and (function := react()):
+                    hook.unused_gradients = 0
                     after_backward(function)
 
         self._handle = param.register_hook(unserializable_hook(count))

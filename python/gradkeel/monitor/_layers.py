@@ -1,43 +1,175 @@
-"""Which parameters a monitor watches, and their norms in an earlier run."""
+"""Which parameters a monitor watches as its model changes, and their norms in an earlier run."""
 
+import itertools
+import operator
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from gradkeel._backends.shards import is_distributed, is_elsewhere
 from gradkeel._backends.wrappers import is_flattened_by_fsdp1
 from gradkeel._errors import warn
+from gradkeel._tracing.names import named_tensors
+from gradkeel.monitor._names import match_names
 from gradkeel.monitor._run_log import RunLog
 
 NameFilter = str | re.Pattern[str] | Callable[[str], object]
 
+_ABSENT = torch.empty(0, device="cpu")
 
-def choose_layers(model: nn.Module, name_filter: NameFilter | None) -> dict[str, Tensor]:
+
+class Layers:
+    """The watched parameters. A name keeps its column for good, so columns are only ever added.
+
+    Attributes:
+        params: One for each name. An empty tensor stands for a layer that the model has lost.
+        changed: The names that came or went during the run.
+    """
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer | None, name_filter: NameFilter | None
+    ) -> None:
+        self.model, self._optimizer = model, optimizer
+        self._accepts = compile_filter(model, name_filter)
+        self.names: tuple[str, ...] = ()
+        self.params: list[Tensor] = []
+        self.changed: set[str] = set()
+        # A monitor may be meant for a part of what the optimizer trains. So of the parameters
+        # outside the model, only those that the optimizer is given later are watched.
+        self._seen = {id(param): param for params in self._groups() for param in params}
+        self.refresh()
+        self.changed.clear()
+        if any(map(is_flattened_by_fsdp1, self.params)):
+            warn(
+                "under FSDP1, the monitor sees only this rank's slices of the gradients: use FSDP2"
+            )
+
+    def are_stale(self) -> bool:
+        """Whether the model or the optimizer has gained, lost or replaced anything."""
+        members = self._list_members()
+        return (
+            self._children != self._children_before
+            or any(self._empty_dicts)
+            or len(members) != len(self._members)
+            or not all(map(operator.is_, members, self._members))
+        )
+
+    def _list_members(self) -> list[Tensor | None]:
+        return [*itertools.chain(*self._parameter_views, *self._groups())]
+
+    def refresh(self, saved_names: Sequence[str] = ()) -> None:
+        """Find the parameters again. Any of ``saved_names`` that is new gets a column too."""
+        before = dict(zip(self.names, self.params, strict=True))
+        in_model = named_parameters(self.model)
+        for name in in_model.keys() & before.keys():
+            # From a forward pass on, FSDP2 shows a gathered copy, which is not what it trains.
+            if is_distributed(before[name]) and not is_distributed(in_model[name]):
+                in_model[name] = before[name]
+        found = in_model | dict(self._outside(in_model, {*self.names, *saved_names}))
+        found = {name: param for name, param in found.items() if self._accepts(name, param)}
+        self.changed |= found.keys() ^ before.keys()
+        self.names = tuple(dict.fromkeys([*self.names, *found, *saved_names]))
+        params = [found.get(name, _ABSENT) for name in self.names]
+        if list(map(id, params)) != list(map(id, self.params)):
+            self.params = params  # So a new list tells of new parameters.
+        self.places = {id(x): index for index, x in enumerate(params) if x is not _ABSENT}
+
+        optimized = {id(param) for params in self._groups() for param in params}
+        self._seen = {key: param for key, param in self._seen.items() if key in optimized}
+        self._seen |= {id(param): param for param in in_model.values()}
+        self.is_optimized = np.array([id(x) in optimized or not optimized for x in self.params])
+        self.is_here = np.array([not is_elsewhere(param) for param in self.params])
+        self.values_per_element = np.array([1.0 + param.is_complex() for param in self.params])
+
+        # Walking the model at each step would cost more than all the rules. Each module's own
+        # dictionaries show any change in a fraction of that time. TorchScript's are not dicts,
+        # and cannot change.
+        modules = [x for x in self.model.modules() if isinstance(x._parameters, dict)]
+        self._children = [x._modules for x in modules if x._modules]
+        self._children_before = [children.copy() for children in self._children]
+        self._parameter_views = [x._parameters.values() for x in modules if x._parameters]
+        self._empty_dicts = [x for m in modules for x in (m._parameters, m._modules) if not x]
+        self._members = self._list_members()
+
+    def _groups(self) -> list[list[Tensor]]:
+        groups = self._optimizer.param_groups if self._optimizer else ()
+        return [group["params"] for group in groups]
+
+    def _outside(
+        self, in_model: dict[str, Tensor], known: set[str]
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yield the optimizer's parameters that are to be watched although the model lacks them."""
+        model_ids, taken = set(map(id, in_model.values())), set(in_model)
+        for number, group in enumerate(self._optimizer.param_groups if self._optimizer else ()):
+            given_names = dict(enumerate(group.get("param_names", ())))
+            for index, param in enumerate(group["params"]):
+                if id(param) in model_ids:
+                    continue
+                name = given_names.get(index)
+                if not name or name in taken:
+                    name = f"param_groups[{number}][{index}]"
+                taken.add(name)
+                if name in known or id(param) not in self._seen:
+                    yield name, param
+
+
+def named_parameters(model: nn.Module) -> dict[str, Tensor]:
+    named = named_tensors(model).items()
+    return {name.replace("_fsdp_wrapped_module.", ""): param for name, param in named}
+
+
+def compile_filter(
+    model: nn.Module, name_filter: NameFilter | None
+) -> Callable[[str, Tensor], object]:
+    """Return a test of a parameter and its name, which accepts at least one of the model's."""
+    named = named_parameters(model)
+    if not named:
+        raise ValueError("the model has no parameters")
+    if name_filter is None:
+        return lambda *_: True
+    if isinstance(name_filter, OfOptimizer):
+        return name_filter.compile(model)
     if isinstance(name_filter, str | re.Pattern):
         try:
             name_filter = re.compile(name_filter).search
         except re.error as error:
             raise ValueError(f"name_filter is not a regular expression: {error}") from None
-    if not (name_filter is None or callable(name_filter)):
-        raise TypeError(
-            f"name_filter must be a regular expression or a function; got {name_filter!r}"
-        )
-    # Names stay the same with and without torch.compile.
-    named = {name.replace("_orig_mod.", ""): param for name, param in model.named_parameters()}
-    if not named:
-        raise ValueError("the model has no parameters")
-    layers = {name: x for name, x in named.items() if name_filter is None or name_filter(name)}
-    if not layers:
+    if not callable(accepts := name_filter):
+        raise TypeError(f"name_filter must be a regular expression or a function; got {accepts!r}")
+
+    # A filter may be written for names with a wrapper's prefix, such as "^module.head". It shows
+    # by telling those names apart, and the plain ones not.
+    full_names = {id(x): name.replace("_orig_mod.", "") for name, x in model.named_parameters()}
+    full = {name: full_names.get(id(param), name) for name, param in named.items()}
+    verdicts = {bool(accepts(name)) for name in named}
+    if len(verdicts) == 1 and any(map(accepts, full.values())):
+        return lambda name, _: accepts(full.get(name, name))
+    if True not in verdicts:
         raise ValueError(
             f"name_filter accepts none of the parameters, such as {next(iter(named))!r}"
         )
-    if any(map(is_flattened_by_fsdp1, layers.values())):
-        warn("under FSDP1, the monitor sees only this rank's slices of the gradients: use FSDP2")
-    return dict(layers)
+    return lambda name, _: accepts(name)
+
+
+class OfOptimizer:
+    """A ``name_filter`` narrowed to whatever one of several optimizers holds at the time."""
+
+    def __init__(self, optimizer: Optimizer, name_filter: NameFilter | None) -> None:
+        self._optimizer, self._name_filter = optimizer, name_filter
+
+    def compile(self, model: nn.Module) -> Callable[[str, Tensor], object]:
+        accepts, optimizer = compile_filter(model, self._name_filter), self._optimizer
+        return lambda name, param: (
+            accepts(name, param)
+            and any(x is param for group in optimizer.param_groups for x in group["params"])
+        )
 
 
 def norms_in(history: Any, names: Sequence[str]) -> ArrayLike | None:
@@ -46,7 +178,7 @@ def norms_in(history: Any, names: Sequence[str]) -> ArrayLike | None:
         history = RunLog(history)
     if not isinstance(history, RunLog):
         return None if history is None else history
-    columns = {name: index for index, name in enumerate(history.names)}
+    columns = {name: index for index, name in enumerate(match_names(history.names, names))}
     if columns.keys().isdisjoint(names):
         raise ValueError(f"the history has none of these layers: it has {history.names[0]!r}")
     norms = history["norm"][:, [columns.get(name, 0) for name in names]]

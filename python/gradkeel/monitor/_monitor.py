@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,23 +20,26 @@ from gradkeel._arguments import check_count, check_flag
 from gradkeel._backends.choice import check_gpus_of
 from gradkeel._backends.gpu_report import is_capturing
 from gradkeel._backends.loss_scale import scale_in_gradients
-from gradkeel._backends.shards import is_distributed, is_elsewhere
+from gradkeel._backends.shards import is_distributed
 from gradkeel._backends.step_hooks import run_eagerly
 from gradkeel._errors import FormatError, UnusableError
 from gradkeel._files import PathLike
+from gradkeel._looking import is_looking
 from gradkeel._results import save_as_page
 from gradkeel.monitor._causes import Cause
 from gradkeel.monitor._dead_units import DeadUnits
 from gradkeel.monitor._hooks import MAX_ROUTINE_OVERFLOWS, StallHook, StepHook, unwrap
-from gradkeel.monitor._layers import NameFilter, choose_layers, norms_in
+from gradkeel.monitor._layers import Layers, NameFilter, norms_in
+from gradkeel.monitor._names import describe_misfit, match_names, rename_layers
 from gradkeel.monitor._outputs import Outputs
 from gradkeel.monitor._results import Alert, MonitorResults
 from gradkeel.monitor._rules import Finding, has_any
 from gradkeel.monitor._run_log import RunLog, to_alert
 from gradkeel.monitor._sample import Sample
-from gradkeel.monitor._saved_state import read_array
+from gradkeel.monitor._saved_state import read_array, read_names
 from gradkeel.monitor._tracker import ELEMENT_FIELDS, NormTracker
 from gradkeel.optim._observers import ObservedBatch
+from gradkeel.stats._windows import Floats
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -44,10 +49,11 @@ class GradientMonitor:
     """Watches the gradient of each parameter, here called a layer, and alerts when one turns bad.
 
     Args:
-        model: As it is trained: make the monitor after sharding or replacing parameters.
+        model: Its parameters are watched, also those that it gains or replaces later.
         optimizer: Its steps are watched. BGEAdam shares its own read of the gradients. Without
             one, call :meth:`update` after each backward pass.
-        log_dir: A folder for the run log. A log that is already there is continued.
+        log_dir: A folder for the run log. A log that is already there is continued, with a
+            warning unless :meth:`load_state_dict` is called.
         name_filter: Watch only the parameters whose name this regular expression is found in, or
             this function accepts.
         on_alert: Called with each :class:`Alert`. It may raise to stop the run.
@@ -97,8 +103,9 @@ class GradientMonitor:
         _check_types(model, optimizer, on_alert, scaler)
         check_count("update_frequency", update_frequency, 1)
         check_flag("enable_real_time_monitoring", enable_real_time_monitoring)
-        layers = choose_layers(model, name_filter)
-        self.names, self._params = tuple(layers), list(layers.values())
+        self._optimizer = None if optimizer is None else unwrap(optimizer)
+        self._layers = layers = Layers(model, self._optimizer, name_filter)
+        self.names, self._changed = layers.names, layers.changed
         self._tracker = NormTracker(
             self.names,
             rules=rules,
@@ -110,25 +117,31 @@ class GradientMonitor:
             anomaly_threshold=anomaly_threshold,
             history_window_size=history_window_size,
         )
-        self._places = {id(param): index for index, param in enumerate(self._params)}
-        self._is_here = np.array([not is_elsewhere(param) for param in self._params])
-        self._sizes = np.zeros(len(layers))
-        self._dead_units = DeadUnits(model, self._params)
-        self._optimizer = None if optimizer is None else unwrap(optimizer)
+        self._dead_units = DeadUnits(model, layers.params)
         self._scaler, self._frequency = scaler, update_frequency
-        check_gpus_of(self._params)
+        check_gpus_of(layers.params)
 
         folder = None if log_dir is None else Path(log_dir).absolute()
         self._outputs = Outputs(self.names, folder, on_alert, enable_real_time_monitoring)
         # Steps are counted from the same 0 on all ranks, and numbered from where the log ends.
-        self._count, self._first_step = 0, self._outputs.last_logged_step + 1
+        log = self._outputs.log
+        self._count, self._first_step = 0, log.last_step + 1 if log else 0
+        self._trainer_step: Callable[[], int] | None = None
         self._pending: deque[Sample] = deque()
+        self._held: Sample | None = None
         self._overflows = 0
         self._has_seen_next_step = self._is_closed = False
         self._step_hook = self._stall_hook = None
         if self._optimizer is not None:
             self._step_hook = StepHook(self._optimizer, self._wants_step, self._see_step)
-            self._stall_hook = StallHook(self._params, self._see_stall)
+            self._stall_hook = StallHook(layers.params, self._see_stall)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is a closed monitor: it has the results and the state, but no model or log."""
+        self._take_in(wait=True)
+        links = "_layers", "_optimizer", "_scaler", "_step_hook", "_stall_hook", "_trainer_step"
+        copies = {"_outputs": copy.copy(self._outputs), "_pending": deque(), "_held": None}
+        return vars(self) | dict.fromkeys(links) | copies | {"_is_closed": True}
 
     @run_eagerly
     def update(self) -> list[Alert]:
@@ -139,7 +152,13 @@ class GradientMonitor:
         """
         if self._is_closed:
             raise UnusableError("the monitor is closed")
-        return self._commit(self._look_ahead())
+        self._held = None
+        return self._commit()
+
+    def _hold(self) -> None:
+        """Read the gradients before a trainer changes them. The step to come gets these figures."""
+        if not is_looking():
+            self._held = self._look_ahead()
 
     def _look_ahead(self) -> Sample | None:
         """Read the gradients for the next step, if it is one to look at, without counting it."""
@@ -152,11 +171,28 @@ class GradientMonitor:
                 sample.unscale_by(scale)
         return sample
 
-    def _commit(self, sample: Sample | None) -> list[Alert]:
+    def _commit(self) -> list[Alert]:
+        """Count a step now, in place of the optimizer's next one."""
+        if is_looking():
+            return []
+        sample = self._take_held(self._count) or self._look_ahead()
         self._has_seen_next_step = True
         if self._count_step() and sample:
             self._pending.append(sample)
         return self._take_in(wait=False) if sample else []
+
+    def _end_step(self) -> None:
+        """Count held figures whose step a GradScaler has skipped."""
+        if self._held:
+            self._commit()
+            self._has_seen_next_step = False
+
+    def _take_held(self, count: int) -> Sample | None:
+        sample, self._held = self._held, None
+        if sample is None or sample.params is not self._layers.params:
+            return None
+        sample.step = self._number(count)
+        return sample
 
     @property
     def alerts(self) -> list[Alert]:
@@ -167,7 +203,7 @@ class GradientMonitor:
     def results(self) -> MonitorResults:
         """Return every layer's figures and health at the last step."""
         self._take_in(wait=True)
-        return self._tracker.results()
+        return dataclasses.replace(self._tracker.results(), notes=self._outputs.notes)
 
     def save_report(self, path: PathLike) -> None:
         """Write the run as one HTML page. Of several ranks, only the first does."""
@@ -177,7 +213,9 @@ class GradientMonitor:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in a form that ``torch.load(weights_only=True)`` accepts."""
+        self._follow_model()  # The checkpoint will be loaded into the model as it is now.
         return {
+            **({"changed": sorted(self._changed)} if self._changed else {}),
             "alerts": [alert.to_dict() for alert in self.alerts],
             "steps": self._count,
             "first_step": self._first_step,
@@ -192,18 +230,34 @@ class GradientMonitor:
             FormatError: The state is not for these layers, rules and window. Nothing was changed.
         """
         self._take_in(wait=True)
-        saved = self._tracker._check_state(state)
+        self._follow_model()
+        saved_names = read_names(state)
+        names = match_names(saved_names, self.names)
+        saved = self._tracker._blank(saved_names)
+        saved.load_state_dict(state)
         try:
-            alerts = [to_alert(record, frozenset(self.names)) for record in state["alerts"]]
+            spelling, known = dict(zip(saved_names, names, strict=True)), frozenset(saved_names)
+            alerts = [rename_layers(to_alert(x, known), spelling) for x in state["alerts"]]
+            changed = {spelling[name] for name in state.get("changed", ())}
             for key in ("steps", "first_step"):
                 check_count(key, state[key], 0, 2**53)
-            dead_share = read_array(state, "dead_share", self._dead_units.share)
+            dead_share = read_array(state, "dead_share", np.zeros(len(names)))
         except (ValueError, TypeError, LookupError, OverflowError) as error:
             raise FormatError(f"this is not a GradientMonitor's whole state: {error}") from None
-        self._tracker._restore(saved)
+        if difference := describe_misfit(names, self.names, changed | self._changed):
+            raise FormatError(f"the state is for other layers: {difference}")
+
+        self._changed |= changed
+        if self._is_closed:
+            self.names = tuple(dict.fromkeys([*self.names, *names]))
+        elif changed:
+            self._refresh(names)
+        columns = {name: index for index, name in enumerate(names)}
+        self._carry_over(saved, dead_share, [columns.get(name, -1) for name in self.names])
         self._count, self._first_step = int(state["steps"]), int(state["first_step"])
-        self._has_seen_next_step = False
-        self._dead_units.share[:] = dead_share
+        if self._outputs.log:
+            self._outputs.log.resume_after(int(saved._memory["clock"][0]), self._frequency)
+        self._has_seen_next_step, self._held = False, None
         self._outputs.alerts.clear()
         self._outputs.alerts.extend(alerts)
         self._outputs.restart_overview()
@@ -226,34 +280,83 @@ class GradientMonitor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _number_next_step(self, step: int) -> None:
-        self._count, self._first_step = 0, step
+    def _follow_trainer(self, trainer_step: Callable[[], int]) -> None:
+        """Number the steps as a trainer does, which also counts those that it skips."""
+        self._trainer_step, step = trainer_step, trainer_step()
+        self._count = min(self._count, step)
+        self._first_step = step - self._count
+        if log := self._outputs.log:
+            if step == 0:
+                log.start_again()
+            log.resume_after(-1, self._frequency)
+
+    def _number(self, count: int) -> int:
+        if self._trainer_step:  # Never backwards: in the log, that would replace earlier steps.
+            self._first_step = max(self._first_step, self._trainer_step() - count)
+        return self._first_step + count
+
+    def _follow_model(self) -> None:
+        if not (self._is_closed or is_looking()) and self._layers.are_stale():
+            self._refresh()
+
+    def _refresh(self, saved_names: Sequence[str] = ()) -> None:
+        self._take_in(wait=True)
+        layers = self._layers
+        params, places, changed = layers.params, layers.places, set(self._changed)
+        layers.refresh(saved_names)
+        if layers.names != self.names or self._changed != changed or saved_names:
+            self._outputs.set_layers(layers.names, self._changed)
+        if layers.params is params:
+            return
+        # A history follows its parameter to a new name. A new parameter takes that of its name.
+        by_name = [*range(len(params)), *[-1] * (len(layers.params) - len(params))]
+        sources = list(map(places.get, map(id, layers.params), by_name))
+        self.names, dead_share = layers.names, self._dead_units.share
+        self._dead_units = DeadUnits(layers.model, layers.params)
+        self._carry_over(self._tracker, dead_share, sources)
+        self._renew_stall_hook()
+
+    def _carry_over(self, tracker: NormTracker, dead_share: Floats, sources: list[int]) -> None:
+        self._tracker = tracker._rearranged(self.names, sources)
+        self._dead_units.share = np.append(dead_share, 0)[sources]
+
+    def _renew_stall_hook(self) -> None:
+        if self._stall_hook:
+            self._stall_hook.remove()
+            self._stall_hook = StallHook(self._layers.params, self._see_stall)
 
     def _count_step(self) -> bool:
         """Return whether this step is one to look at. Capturing a CUDA graph is no step."""
         if is_capturing():
             return False
         self._count += 1
-        if self._stall_hook:
-            self._stall_hook.unused_gradients = 0
+        if hook := self._stall_hook:
+            hook.unused_gradients = 0
+            if hook.param is not None and not hook.param.requires_grad:
+                self._renew_stall_hook()
         return (self._count - 1) % self._frequency == 0
 
     def _wants_step(self) -> bool:
+        if is_looking():
+            return False
         has_seen, self._has_seen_next_step = self._has_seen_next_step, False
         return not has_seen and self._count_step()
 
     def _see_step(self, batches: Sequence[ObservedBatch]) -> None:
-        sample = self._take_sample(batches, self._count - 1)
-        # A GradScaler leaves unscaling and skipping to a fused optimizer, by these attributes.
-        sample.may_overflow = getattr(self._optimizer, "found_inf", None) is not None
-        if isinstance(scale := getattr(self._optimizer, "grad_scale", None), Tensor):
-            sample.unscale_by(scale)
+        if sample := self._take_held(self._count - 1):
+            sample.take_betas_from(batches)
+        else:
+            sample = self._take_sample(batches, self._count - 1)
+            # A GradScaler leaves unscaling and skipping to a fused optimizer, by these attributes.
+            sample.may_overflow = getattr(self._optimizer, "found_inf", None) is not None
+            if isinstance(scale := getattr(self._optimizer, "grad_scale", None), Tensor):
+                sample.unscale_by(scale)
         self._pending.append(sample)
         self._take_in(wait=False)
 
     def _see_stall(self) -> None:
         """Gradients that get no step are of unknown scale, so they count only if not finite."""
-        if is_capturing() or any(map(is_distributed, self._params)):
+        if is_capturing() or any(map(is_distributed, self._layers.params)):
             return  # A collective could cross one of the backward pass's own.
         sample = self._take_sample((), self._count)
         is_nonfinite = sample.finish()["nonfinite"] > 0
@@ -264,21 +367,12 @@ class GradientMonitor:
             self._take_in(wait=True)
 
     def _take_sample(self, batches: Sequence[ObservedBatch], count: int) -> Sample:
-        sample = Sample(self._first_step + count, self._params)
-        sample.is_watched &= self._is_here
-        sample.take_from(batches, self._places)
+        self._follow_model()
+        sample = Sample(self._number(count), self._layers)
+        sample.take_from(batches)
         if has_any(sample.is_watched & ~sample.has_gradient):
             sample.read_the_rest()
-            if self._optimizer is not None:
-                optimized = {
-                    id(p) for group in self._optimizer.param_groups for p in group["params"]
-                }
-                sample.is_optimized[:] = [key in optimized for key in self._places]
-        # A lazy module's parameter has no size until it is used.
-        for layer in (sample.has_gradient & (self._sizes == 0)).nonzero()[0]:
-            param = self._params[layer]
-            self._sizes[layer] = param.numel() * (2 if param.is_complex() else 1)
-            sample.is_watched[layer] &= param.numel() > 0
+        sample.take_sizes()
         self._dead_units.look(sample)
         return sample
 
@@ -295,7 +389,7 @@ class GradientMonitor:
         if 0 < self._overflows <= MAX_ROUTINE_OVERFLOWS:
             return []
 
-        columns["zero_fraction"] = columns["zeros"] / np.maximum(self._sizes, 1)
+        columns["zero_fraction"] = columns["zeros"] / np.maximum(sample.sizes, 1)
         findings = [
             *self._dead_units.assess(sample, columns["zero_fraction"]),
             Finding(Cause.NOT_OPTIMIZED, ~sample.is_optimized, self._tracker._fields["norm"], None),

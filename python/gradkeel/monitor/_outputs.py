@@ -2,14 +2,16 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 
 from gradkeel.monitor._log_format import FIELDS, HEADER_FILE
 from gradkeel.monitor._log_writer import LogWriter
+from gradkeel.monitor._names import match_names, rename_layers
 from gradkeel.monitor._overview import Overview
 from gradkeel.monitor._results import Alert
 from gradkeel.monitor._rules import has_any
@@ -37,14 +39,25 @@ class Outputs:
         self.is_writer = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
         self._names, self._log_dir = names, log_dir
         self._on_alert, self._is_real_time = on_alert, is_real_time
-        self._log = LogWriter(log_dir, names) if log_dir and self.is_writer else None
+        self.log = LogWriter(log_dir, names) if log_dir and self.is_writer else None
         self._overview = Overview(names) if self.is_writer and not log_dir else None
         self.alerts: deque[Alert] = deque(maxlen=MAX_KEPT_ALERTS)
         self.listeners: list[Listener] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy writes nothing and calls nobody. It can still read the log for a report."""
+        return vars(self) | {"log": None, "listeners": [], "_on_alert": None}
+
     @property
-    def last_logged_step(self) -> int:
-        return self._log.last_step if self._log else -1
+    def notes(self) -> tuple[str, ...]:
+        return tuple(map(str, self.log.gaps)) if self.log else ()
+
+    def set_layers(self, names: tuple[str, ...], changed: Collection[str]) -> None:
+        if self.log:
+            self.log.set_layers(names, frozenset(changed))
+        if self._overview and names != self._names:
+            self._overview.add_layers(names)
+        self._names = names
 
     def add(
         self, step: int, timestamp: float, fields: Mapping[str, Floats], alerts: list[Alert]
@@ -69,8 +82,25 @@ class Outputs:
             self._overview = Overview(self._names)
 
     def overview(self) -> Overview:
-        if self._log_dir and (self._log_dir / HEADER_FILE).exists():
-            return Overview.of(RunLog(self._log_dir))
+        overview = self._logged_overview() or self._overview_in_memory()
+        if self.log and self.log.unsaved_gap:
+            overview.notes = list(dict.fromkeys([*overview.notes, str(self.log.unsaved_gap)]))
+            overview.is_complete = False
+        return overview
+
+    def _logged_overview(self) -> Overview | None:
+        if not (self._log_dir and (self._log_dir / HEADER_FILE).exists()):
+            return None
+        overview = Overview.of(RunLog(self._log_dir))
+        if self.log and self.log.held_alerts:
+            # The log may spell its layers otherwise, or may not have had room for new ones.
+            spelling = dict(zip(self._names, match_names(self._names, overview.names), strict=True))
+            overview.add_layers(tuple(dict.fromkeys([*overview.names, *spelling.values()])))
+            held = [rename_layers(alert, spelling) for _, alert in self.log.held_alerts]
+            overview.alerts = [*overview.alerts, *held]
+        return overview
+
+    def _overview_in_memory(self) -> Overview:
         overview = self._overview or Overview(self._names)
         overview.alerts = list(self.alerts)
         if len(self.alerts) == MAX_KEPT_ALERTS:
@@ -80,18 +110,18 @@ class Outputs:
         return overview
 
     def close(self) -> None:
-        if self._log:
-            self._log.close()
+        if self.log:
+            self.log.close()
 
     def _store(
         self, step: int, timestamp: float, fields: Mapping[str, Floats], alerts: list[Alert]
     ) -> None:
         wide = np.array([fields[name] for name in FIELDS])
-        if has_any(np.abs(wide) > _LARGEST):  # A finite value stays finite.
-            wide = np.where(np.isinf(wide), wide, wide.clip(-_LARGEST, _LARGEST))
-        with np.errstate(under="ignore"):
+        with np.errstate(all="ignore"):
             values = wide.astype(np.float32)
-        if self._log:
-            self._log.append(step, timestamp, values, alerts)
+        if has_any(is_infinite := np.isinf(values)):  # A finite value stays finite.
+            np.copyto(values, np.copysign(_LARGEST, values), where=is_infinite & np.isfinite(wide))
+        if self.log:
+            self.log.append(step, timestamp, values, alerts)
         if self._overview:
             self._overview.add(step, values)

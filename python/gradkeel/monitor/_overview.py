@@ -25,6 +25,7 @@ class Overview:
         self.names = names
         self.alerts: Sequence[Alert] = ()
         self.notes: Sequence[str] = ()
+        self.is_complete = True
         self.step_count = 0
         self.last_values = np.full((len(FIELDS), len(names)), np.nan, np.float32)
         self._capacity = 512 if len(names) <= 500 else 256
@@ -39,7 +40,19 @@ class Overview:
         for step, _, values in log._rows():
             overview.add(step, values)
         overview.alerts, overview.notes = log.alerts, log.notes
+        overview.is_complete = log._is_complete
         return overview
+
+    def add_layers(self, names: tuple[str, ...]) -> None:
+        """Take the names so far, followed by new ones."""
+
+        def widened(values: NDArray[np.float32]) -> NDArray[np.float32]:
+            result = np.full((*values.shape[:-1], len(names)), np.nan, np.float32)
+            result[..., : len(self.names)] = values
+            return result
+
+        self._low, self._high = widened(self._low), widened(self._high)
+        self.last_values, self.names = widened(self.last_values), names
 
     def add(self, step: int, values: NDArray[np.float32]) -> None:
         """Take a step's values, by field and layer."""

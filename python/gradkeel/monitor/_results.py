@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from gradkeel._results import Result
 from gradkeel._text import printable, text_table
 from gradkeel.monitor._causes import CRITICAL_KINDS
+from gradkeel.monitor._names import match_names
 
 HEALTHS = ("healthy", "warning", "critical")
 _MAX_PRINTED_ROWS = 20
@@ -85,11 +86,13 @@ class MonitorResults(Result):
         step: None before the first.
         health: That of the worst layer.
         layers: By name, without frozen parameters.
+        notes: The steps that could not be written to the log.
     """
 
     step: int | None
     health: str
     layers: dict[str, LayerHealth]
+    notes: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -97,6 +100,8 @@ class MonitorResults(Result):
         return self.health == "healthy"
 
     def __getitem__(self, name: str) -> LayerHealth:
+        if name not in self.layers:  # It may have a wrapper's prefix, as in named_parameters().
+            (name,) = match_names([name], self.layers)
         return self.layers[name]
 
     def __str__(self) -> str:
@@ -108,4 +113,4 @@ class MonitorResults(Result):
         lines = [f"step {self.step}: {self.health}", *text_table(rows, left_aligned=3)]
         if len(worst_first) > len(shown):
             lines.append(f"... and {len(worst_first) - len(shown)} more")
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])

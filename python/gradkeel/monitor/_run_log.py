@@ -14,7 +14,7 @@ from gradkeel._files import PathLike, replacing
 from gradkeel._results import Convertible, spell_nonfinite
 from gradkeel.monitor import _log_format as log_format
 from gradkeel.monitor._causes import KINDS
-from gradkeel.monitor._log_format import ALERTS_FILE, FIELDS, STEPS_FILE
+from gradkeel.monitor._log_format import ALERTS_FILE, COUNTS_FILE, FIELDS, HEADER_FILE, STEPS_FILE
 from gradkeel.monitor._results import Alert
 
 _BYTES_AT_A_TIME = 16 << 20
@@ -28,11 +28,11 @@ class RunLog(Convertible):
     column for each layer. Steps that were run again after a resume appear once, as last run.
 
     Attributes:
-        names: The layers.
+        names: All layers that the run has had. Values are NaN at steps that lacked a layer.
         steps: The number of each step.
         times: When each was taken, in seconds since the epoch.
         alerts: All of them, in order.
-        notes: What was torn or damaged, and so left out.
+        notes: What is missing or damaged, and where a later run began.
 
     Raises:
         FormatError: The folder has no log, or one that is too new, too large or unreadable.
@@ -45,18 +45,38 @@ class RunLog(Convertible):
     @reading_saved_data()
     def __init__(self, log_dir: PathLike) -> None:
         self._folder = folder = Path(log_dir)
-        self.names = log_format.read_names(folder)
-        for name in (STEPS_FILE, ALERTS_FILE):
-            log_format.check_size(folder / name)
-        self.notes: list[str] = []
-        self._type = log_format.row_type(len(self.names))
-        # Read first: a writer adds a step's row before its alerts.
+        log_format.check_sizes(folder)
+        # In the reverse of a writer's order, so that each file covers those read before it.
+        counts = log_format.read_counts(folder)
         alert_lines = path.read_bytes() if (path := folder / ALERTS_FILE).exists() else b""
-        steps, times = self._scan()
+        size = path.stat().st_size if (path := folder / STEPS_FILE).exists() else 0
+        header = log_format.read_header(folder)
+        self.names, self._spans = tuple(header.names), header.spans(size)
+        self.notes: list[str] = []
+        if header.is_damaged:
+            self.notes.append(f"{HEADER_FILE} is damaged, so layer names and notes may be wrong.")
+        if header.lost_counts or (header.has_checksum and not counts):
+            self.notes.append(
+                f"{COUNTS_FILE} was damaged or could not be written, so steps and alerts may be "
+                "missing."
+            )
+
+        steps, times, is_repeat = self._scan(size, counts.rows if counts else 0)
         earliest_from = np.minimum.accumulate(np.append(steps, _AFTER_ALL_STEPS)[::-1])[::-1]
         self._is_kept = steps < earliest_from[1:]
         self.steps, self.times = steps[self._is_kept], times[self._is_kept]
-        self.alerts = self._read_alerts(alert_lines, earliest_from)
+        # Alerts and gaps give their row as it was when they were written.
+        self._earliest_from = earliest_from[np.append(~is_repeat, True)]
+        self.alerts = self._read_alerts(alert_lines, counts.alerts if counts else 0)
+        self._note_gaps([*header.gaps, *filter(None, [counts and counts.gap])])
+        uncounted = header.uncounted_rows if header.has_checksum else len(steps)
+        self._note_jumps(self.steps[: np.count_nonzero(self._is_kept[:uncounted])])
+        self._is_complete = not self.notes
+        self.notes += [
+            f"A new run began at step {step:,}, and continued the earlier run's step numbers."
+            for row, step in header.restarts
+            if step < self._replaced_from(row + 1)
+        ]
 
     def __getitem__(self, field: str) -> NDArray[np.float32]:
         if field not in FIELDS:
@@ -103,55 +123,101 @@ class RunLog(Convertible):
 
     def _rows(self) -> Iterator[tuple[int, float, NDArray[np.float32]]]:
         """Yield each step's number, time, and values by field and layer."""
-        for start, block in self._blocks(len(self._is_kept)):
+        for start, block in self._blocks():
+            values = block["values"]
+            if later_layers := len(self.names) - values.shape[-1]:
+                values = np.pad(values, [(0, 0), (0, 0), (0, later_layers)], constant_values=np.nan)
             for index in np.flatnonzero(self._is_kept[start : start + len(block)]):
-                row = block[index]
-                yield int(row["step"]), float(row["time"]), row["values"]
+                yield int(block["step"][index]), float(block["time"][index]), values[index]
 
-    def _blocks(self, rows: int) -> Iterator[tuple[int, NDArray[np.void]]]:
-        size = max(_BYTES_AT_A_TIME // self._type.itemsize, 1)
-        for start in range(0, rows, size):
-            count, offset = min(size, rows - start), start * self._type.itemsize
-            block = np.fromfile(self._folder / STEPS_FILE, self._type, count, offset=offset)
-            if len(block) < count:
-                raise ValueError(f"{self._folder / STEPS_FILE} has shrunk since it was opened")
-            yield start, block
+    def _blocks(self) -> Iterator[tuple[int, NDArray[np.void]]]:
+        size = max(_BYTES_AT_A_TIME // self._spans[-1].row_type.itemsize, 1)
+        for first_row, rows, offset, kind in self._spans:
+            for start in range(0, rows, size):
+                count, place = min(size, rows - start), offset + start * kind.itemsize
+                block = np.fromfile(self._folder / STEPS_FILE, kind, count, offset=place)
+                if len(block) < count:
+                    raise ValueError(f"{self._folder / STEPS_FILE} has shrunk since it was opened")
+                yield first_row + start, block
 
-    def _scan(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-        """Return every row's step and time. A damaged row's step comes after all others."""
-        path = self._folder / STEPS_FILE
-        rows, torn_bytes = divmod(path.stat().st_size if path.exists() else 0, self._type.itemsize)
+    def _scan(
+        self, size: int, rows_due: int
+    ) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.bool_]]:
+        """Return every row's step and time, and whether it is a copy of an earlier row.
+
+        The step of a copy or of a damaged row comes after all others.
+        """
+        rows, torn_bytes = sum(span.rows for span in self._spans), size - self._spans[-1].end
         steps, times = np.empty(rows, np.int64), np.empty(rows)
-        for start, block in self._blocks(rows):
+        for start, block in self._blocks():
             raw = block.view(np.uint8).reshape(len(block), -1)
             is_intact = [log_format.is_intact(row.data) for row in raw]
             steps[start : start + len(block)] = np.where(is_intact, block["step"], _AFTER_ALL_STEPS)
-            times[start : start + len(block)] = block["time"]
+            times[start : start + len(block)] = np.where(is_intact, block["time"], np.nan)
         if damaged := np.count_nonzero(steps == _AFTER_ALL_STEPS):
             self.notes.append(f"Skipped {damaged:,} damaged of {rows:,} steps in {STEPS_FILE}.")
         if torn_bytes:
             self.notes.append(f"Skipped a torn last step in {STEPS_FILE} ({torn_bytes:,} bytes).")
-        return steps, times
 
-    def _read_alerts(self, text: bytes, earliest_from: NDArray[np.int64]) -> list[Alert]:
+        # A copied or moved row would pass for a resume, but a resume is later in time.
+        order, is_repeat = np.lexsort((times, steps)), np.zeros(rows, bool)
+        is_repeat[order[1:]] = (np.diff(steps[order]) == 0) & (np.diff(times[order]) == 0)
+        steps[is_repeat], times[is_repeat] = _AFTER_ALL_STEPS, np.nan
+        if repeats := int(np.count_nonzero(is_repeat)):
+            self.notes.append(f"Skipped {repeats:,} repeated of {rows:,} steps in {STEPS_FILE}.")
+        is_usable = steps != _AFTER_ALL_STEPS
+        if ((np.diff(steps[is_usable]) < 0) & (np.diff(times[is_usable]) < 0)).any():
+            self.notes.append(f"Steps in {STEPS_FILE} are out of order, so some may be left out.")
+        if (missing := rows_due - (rows - repeats) - bool(torn_bytes)) > 0:
+            self.notes.append(f"{STEPS_FILE} is missing {missing:,} of {rows_due:,} steps.")
+        return steps, times, is_repeat
+
+    def _replaced_from(self, row: int) -> int:
+        """Return the first step that was run again in this row or a later one."""
+        return int(self._earliest_from[min(max(row, 0), len(self._earliest_from) - 1)])
+
+    def _read_alerts(self, text: bytes, alerts_due: int) -> list[Alert]:
         *lines, tail = text.split(b"\n")
+        lines = list(filter(bytes.strip, lines))
+        distinct = dict.fromkeys(lines)
         alerts, damaged, known = [], 0, frozenset(self.names)
-        for line in filter(bytes.strip, lines):
+        for line in distinct:
             try:
                 record = json.loads(line)
-                alert, row = to_alert(record, known), max(int(record["row"]), 0)
+                alert, row = to_alert(record, known), int(record["row"])
+                if log_format.fails_checksum(record):
+                    raise ValueError("the line has changed")
             except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
                 damaged += 1
                 continue
-            if alert.step < earliest_from[min(row + 1, len(earliest_from) - 1)]:
+            if alert.step < self._replaced_from(row + 1):
                 alerts.append(alert)
-        if damaged:
-            self.notes.append(
-                f"Skipped {damaged:,} damaged of {len(lines):,} lines in {ALERTS_FILE}."
-            )
-        if tail.strip():
+        for count, fault in ((damaged, "damaged"), (len(lines) - len(distinct), "repeated")):
+            if count:
+                self.notes.append(
+                    f"Skipped {count:,} {fault} of {len(lines):,} lines in {ALERTS_FILE}."
+                )
+        if is_torn := bool(tail.strip()):
             self.notes.append(f"Skipped a torn last line in {ALERTS_FILE}.")
-        return alerts
+        if (missing := alerts_due - len(distinct) - is_torn) > 0:
+            self.notes.append(f"{ALERTS_FILE} is missing {missing:,} of {alerts_due:,} alerts.")
+        return sorted(alerts, key=lambda alert: alert.step)
+
+    def _note_gaps(self, gaps: list[log_format.Gap]) -> None:
+        for gap in dict.fromkeys(gaps):
+            if (last := min(gap.last, self._replaced_from(gap.row) - 1)) >= gap.first:
+                steps = min(gap.steps, last - gap.first + 1)
+                self.notes.append(str(gap._replace(last=last, steps=steps)))
+
+    def _note_jumps(self, steps: NDArray[np.int64]) -> None:
+        """Early releases recorded no gaps, which show only as jumps in the step numbers."""
+        strides = np.diff(steps)
+        if len(strides) and len(jumps := np.flatnonzero(strides > strides.min())):
+            missing = int((strides[jumps] // strides.min() - 1).sum())
+            self.notes.append(
+                f"The log lacks {missing:,} of its steps, the first after step {steps[jumps[0]]:,}."
+                " They could not be written, or a GradScaler skipped them."
+            )
 
 
 def to_alert(record: Any, names: frozenset[str]) -> Alert:

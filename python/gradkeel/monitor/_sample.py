@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gradkeel._backends import shards
 from gradkeel._backends.gpu_report import Download
 from gradkeel._backends.summary import FIGURES
 from gradkeel._backends.tensors import has_values
+from gradkeel.monitor._layers import Layers
 from gradkeel.optim._observers import ObservedBatch
 from gradkeel.stats._across_ranks import reduce_figures
 from gradkeel.stats._summarize import summarize_without_waiting
@@ -27,43 +29,67 @@ if TYPE_CHECKING:
 
 COLUMNS = (*FIGURES, "beta1", "beta2")
 _SCALED_COLUMNS = slice(COLUMNS.index("max") + 1)
+_NORM, _ZEROS = COLUMNS.index("norm"), COLUMNS.index("zeros")
 _requires_grad = operator.attrgetter("requires_grad")
 
 
 class Sample:
-    """``params`` are the layers. Nothing here waits for a GPU, except ``finish``."""
+    """Nothing here waits for a GPU, except ``finish``."""
 
-    def __init__(self, step: int, params: Sequence[Tensor]) -> None:
+    def __init__(self, step: int, layers: Layers) -> None:
         self.step, self.timestamp = step, time.time()
-        self._params = params
+        self.params = params = layers.params
+        self._places, self.is_optimized = layers.places, layers.is_optimized
         self.is_watched = np.fromiter(map(_requires_grad, params), bool, len(params))
+        self.is_watched &= layers.is_here
+        self.sizes = layers.values_per_element
         self.has_gradient = np.zeros(len(params), dtype=bool)
         # One more row takes the optimizer's parameters that are not layers.
         self._table = np.full((len(params) + 1, len(COLUMNS)), np.nan)
         self.dead_fraction = np.full(len(params), np.nan)
-        self.is_optimized = np.ones(len(params), dtype=bool)
         # Whether a GradScaler is in use, to which an overflow is routine.
         self.may_overflow = False
         self._scale = np.ones(1)
         self._downloads: list[tuple[Download, Floats, Any]] = []
 
-    def take_from(self, batches: Sequence[ObservedBatch], places: dict[int, int]) -> None:
-        """Take the optimizer's figures. ``places`` gives a layer by its parameter's id."""
+    def take_from(self, batches: Sequence[ObservedBatch]) -> None:
+        """Take the optimizer's figures."""
         for batch in batches:
             params, rows = batch.params(), batch.observations()
             if shards.is_distributed(params[0]):
                 figures, betas = rows[:, : len(FIGURES)], rows[:, len(FIGURES) :]
                 whole = reduce_figures(figures, cast("list[DTensor]", params))
                 rows = torch.cat([whole, betas], dim=1)
-            layers = np.fromiter(map(places.get, map(id, params), itertools.repeat(-1)), np.intp)
+            layers = self._layers_of(params)
             self.has_gradient[layers[layers >= 0]] = True
             self.receive(rows, self._table, layers)
+
+    def take_betas_from(self, batches: Sequence[ObservedBatch]) -> None:
+        """Add the optimizer's betas to figures that were read before its step."""
+        betas = np.s_[:, len(FIGURES) :]
+        for batch in batches:
+            layers = self._layers_of(batch.params())
+            self.receive(batch.observations()[betas], self._table[betas], layers)
+
+    def _layers_of(self, params: Sequence[Tensor]) -> NDArray[np.intp]:
+        return np.fromiter(map(self._places.get, map(id, params), itertools.repeat(-1)), np.intp)
+
+    def take_sizes(self) -> None:
+        """Count elements now, because pruning changes a parameter's size in place."""
+        is_needed = self.has_gradient
+        if not self._downloads:  # Only a layer with zeros, or an empty one, needs its size.
+            zeros, norm = self._table[:-1, _ZEROS], self._table[:-1, _NORM]
+            is_needed = (zeros > 0) | (norm == 0)
+        if layers := is_needed.nonzero()[0].tolist():
+            self.sizes = self.sizes.copy()
+            self.sizes[is_needed] *= [self.params[layer].numel() for layer in layers]
+            self.is_watched &= self.sizes > 0
 
     @torch.no_grad()
     def read_the_rest(self) -> None:
         """Read the gradients of the layers that have no figures yet."""
         unread = np.flatnonzero(self.is_watched & ~self.has_gradient).tolist()
-        grads = {layer: grad for layer in unread if (grad := self._params[layer].grad) is not None}
+        grads = {layer: grad for layer in unread if (grad := self.params[layer].grad) is not None}
         if not any(map(shards.is_distributed, grads.values())):
             self._read(grads)
             return

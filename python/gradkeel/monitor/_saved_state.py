@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from gradkeel._errors import reading_saved_data
 from gradkeel.monitor._conditions import are_causes
+from gradkeel.monitor._names import describe_misfit, match_names
 from gradkeel.monitor._settings import Settings
 from gradkeel.stats._windows import Floats
 
@@ -22,10 +24,9 @@ def pack(names: Sequence[str], settings: Settings, arrays: Mapping[str, Floats])
     }
 
 
-def unpack(
-    state: Any, names: Sequence[str], settings: Settings, current: Mapping[str, Floats]
-) -> dict[str, Floats]:
-    """Return the saved arrays, which have the shapes of ``current``, or raise ValueError."""
+@reading_saved_data(is_unchecked=True)
+def read_names(state: Any) -> list[str]:
+    """Return the layers of a state, after checking that it is one of a known version."""
     keys = "format_version", "names", "rules", "history_window_size", "arrays"
     if not (isinstance(state, Mapping) and "format_version" in state):
         raise ValueError("this is not a monitor's state: pass what state_dict() returned")
@@ -36,7 +37,20 @@ def unpack(
         )
     if missing := [key for key in keys if key not in state]:
         raise ValueError(f"the state is damaged: it has no {missing[0]!r}")
-    if difference := describe_difference(state["names"], names):
+    names = state["names"]
+    is_list = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    if not (is_list and 0 < len(names) == len(set(names))):
+        raise ValueError("the state is damaged: its names are not a list of different layers")
+    return list(names)
+
+
+def unpack(
+    state: Any, names: Sequence[str], settings: Settings, current: Mapping[str, Floats]
+) -> dict[str, Floats]:
+    """Return the saved arrays, which have the shapes of ``current``, or raise ValueError."""
+    saved = match_names(read_names(state), names)
+    if saved != list(names):
+        difference = describe_misfit(saved, names, ()) or "they are in another order"
         raise ValueError(f"the state is for other layers: {difference}")
     for key in ("rules", "history_window_size"):
         if state[key] != getattr(settings, key):
@@ -52,13 +66,3 @@ def read_array(saved: Any, key: str, like: Floats) -> Floats:
     if not (isinstance(tensor, torch.Tensor) and tensor.shape == like.shape):
         raise ValueError(f"the state is damaged: {key!r} is not a tensor of shape {like.shape}")
     return tensor.detach().to("cpu", torch.float64).numpy()
-
-
-def describe_difference(saved: Any, names: Sequence[str]) -> str | None:
-    """Return how a saved list of layers differs from ``names``, or None."""
-    if not isinstance(saved, list | tuple):
-        return "it has no list of them"
-    for old, new in zip(saved, names, strict=False):
-        if old != new:
-            return f"it has {old!r} where there is now {new!r}"
-    return None if len(saved) == len(names) else f"it has {len(saved)}, not {len(names)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -160,6 +161,28 @@ class NormTracker:
             if not is_fixed:
                 array[...] = saved[key]
         self._rules.windows.restore(saved["windows"])
+
+    def _blank(self, names: Sequence[str]) -> NormTracker:
+        return NormTracker(names, **dataclasses.asdict(self._settings))
+
+    def _rearranged(self, names: Sequence[str], sources: Sequence[int]) -> NormTracker:
+        """Return a tracker whose layers carry on from those at ``sources``, or afresh for -1."""
+        tracker, before, now = self._blank(names), len(self.names), len(names)
+        tracker._memory["is_watched"][:] = 0  # A new layer has no results until its first step.
+        new = np.flatnonzero(np.array(sources) >= 0)
+        old = np.array(sources)[new]
+        arrays = tracker._arrays()
+        for key, values in self._arrays().items():
+            if key == "clock":
+                arrays[key][:] = values
+            elif values.shape[-1] == before:
+                arrays[key][..., new] = values[..., old]
+            else:  # The robust rules keep two series for each layer, and one for the model.
+                arrays[key][..., np.r_[new, now + new, -1]] = values[
+                    ..., np.r_[old, before + old, -1]
+                ]
+        tracker._restore(arrays)
+        return tracker
 
     def _arrays(self) -> dict[str, Floats]:
         groups = {

@@ -37,23 +37,37 @@ def events(run: Overview) -> list[Alert]:
 
 
 def judge(run: Overview, alerts: list[Alert]) -> Verdict:
+    extent, first = counted(len(run.names), "layer"), _first_cause(alerts)
     if not run.step_count:
         return Verdict(
-            "unknown", "No steps have been recorded", counted(len(run.names), "layer"), None
+            first.severity if first else "unknown", "No steps have been recorded", extent, first
         )
-    ranges, _, _ = run.bins()
-    extent = (
-        f"{counted(len(run.names), 'layer')}, {counted(run.step_count, 'step')} "
+    ranges, _, high = run.bins()
+    extent += (
+        f", {counted(run.step_count, 'step')} "
         f"from {ranges[0, 0]:,} to {ranges[-1, 1]:,}, {counted(len(alerts), 'alert')}"
     )
-    if not alerts:
-        return Verdict("healthy", "Healthy: no alerts", extent, None)
-    first = max(alerts, key=lambda alert: (alert.severity == "critical", len(alert.layers) > 2))
-    leading_up = (alert for alert in alerts if alert.step >= first.step - _STEPS_OF_ONE_EVENT)
-    first = next(alert for alert in leading_up if alert.severity == first.severity)
     healths = run.last_values[FIELDS.index("health")]
+    # A condition can hold without an alert here: that may be lost, or be in an earlier log.
     for level, health in ((2, "critical"), (1, "warning")):
-        if count := np.count_nonzero(healths == level):
+        if (count := np.count_nonzero(healths == level)) and (alerts or level == 2):
             headline = f"{health.capitalize()} in {counted(int(count), 'layer')} at the last step"
+            headline += "" if run.is_complete else " of an incomplete log"
             return Verdict(health, headline, extent, first)
-    return Verdict("warning", f"Healthy now, after {counted(len(alerts), 'alert')}", extent, first)
+    if not run.is_complete:
+        headline = f"Incomplete log, with {counted(len(alerts), 'alert')} in what remains"
+        return Verdict(first.severity if first else "warning", headline, extent, first)
+    if alerts:
+        headline = f"Healthy now, after {counted(len(alerts), 'alert')}"
+        return Verdict("warning", headline, extent, first)
+    if np.isinf(high[:, FIELDS.index("norm")]).any():
+        return Verdict("warning", "Earlier gradients held NaN or inf", extent, None)
+    return Verdict("healthy", "Healthy: no alerts", extent, None)
+
+
+def _first_cause(alerts: list[Alert]) -> Alert | None:
+    if not alerts:
+        return None
+    worst = max(alerts, key=lambda alert: (alert.severity == "critical", len(alert.layers) > 2))
+    leading_up = (alert for alert in alerts if alert.step >= worst.step - _STEPS_OF_ONE_EVENT)
+    return next(alert for alert in leading_up if alert.severity == worst.severity)

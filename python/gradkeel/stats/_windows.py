@@ -34,6 +34,13 @@ class Windows:
         self._shape, self._detailed = (size, series), detailed
         self.restore(np.empty((0, series)))
 
+    def __getstate__(self) -> tuple[tuple[int, int], int, Floats]:
+        return self._shape, self._detailed, self.values()
+
+    def __setstate__(self, state: tuple[tuple[int, int], int, Floats]) -> None:
+        self._shape, self._detailed, rows = state
+        self.restore(rows)
+
     def push(self, values: Floats) -> WindowStats:
         """Add a value to each series, unless it is not finite. The result is kept as ``stats``."""
         self.stats = WindowStats._make(self._windows.push(values, self._detailed))

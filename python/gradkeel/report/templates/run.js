@@ -11,7 +11,9 @@ const series = Object.fromEntries(
 const steps = ranges.map(([first, last]) => (first + last) / 2);
 const choice = document.getElementById("layer-choice");
 const heatMap = document.getElementById("heat-map");
-const OPTIONS = { responsive: true, displaylogo: false };
+// The buttons are listed because Plotly's own choice includes one that uploads the chart.
+const BUTTONS = [["toImage"], ["zoom2d", "pan2d"], ["zoomIn2d", "zoomOut2d", "resetScale2d"]];
+const OPTIONS = { responsive: true, displaylogo: false, modeBarButtons: BUTTONS };
 const DECADES = 2; // where the heat map's colours saturate
 const CELL_PIXELS = 3;
 const MAX_ROWS = 160;

@@ -31,7 +31,7 @@ from gradkeel._backends.tensors import is_plain
 from gradkeel._tracing.sites import LIBRARY_FOLDERS
 
 # A collection with more objects than this, counting nested ones, is taken for a dataset.
-_MAX_ITEMS = 20_000
+_MAX_ITEMS = 4096
 _MAX_OBJECTS = 500_000
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
@@ -41,6 +41,7 @@ _RESOURCES = (threading.Thread, io.IOBase, type(threading.Lock()), type(threadin
 _STANDARD_DATA = ("builtins", "types", "abc", "collections", "argparse", "functools", "random")
 # These keep books on compiled code or on other processes. The monitor ignores a look by itself.
 _INFRASTRUCTURE = ("torch._", "torch.fx", "torch.jit", "torch.distributed", "triton", "numba")
+_COLLECTING = ("append", "extend")
 _OUR_STATE = ("gradkeel.optim", "gradkeel._backends")
 
 _Children = list[tuple[str, Any]]
@@ -76,7 +77,9 @@ def walk(
         if cannot_go_back(item):
             continue
         inside = _items(name, item)
-        if inside and width * len(inside) <= _MAX_ITEMS:
+        if inside and _is_part_of_model(inside[0][1]):
+            pending.extend((*child, width) for child in inside)
+        elif inside and width * len(inside) <= _MAX_ITEMS:
             pending.extend((*child, width * len(inside)) for child in inside)
         if kind not in _CONTAINERS:
             children = _attributes(name, item)
@@ -109,6 +112,8 @@ def slots_of(kind: type) -> list[MemberDescriptorType]:
 
 def is_users(code: Any) -> bool:
     """Whether a function, a class or a Python module is from outside all installed packages."""
+    module: object
+    file: str | None
     if type(code) is FunctionType:
         module, file = code.__globals__.get("__name__"), code.__code__.co_filename
     else:
@@ -128,7 +133,7 @@ def _is_users_class(kind: type) -> bool:
 
 def is_infrastructure(item: object) -> bool:
     """Whether a library's object stands for something outside the computation, as a logger does."""
-    kind = type(item)
+    kind: Any = type(item)
     if kind in _CONTAINERS or issubclass(kind, Tensor | Variable | torch.Generator):
         return False
     if issubclass(kind, _RESOURCES):
@@ -165,9 +170,17 @@ def _holds(item: object, kinds: tuple[type, ...]) -> bool:
     return any(issubclass(type(x), kinds) for x in (attributes_of(item) or {}).values())
 
 
+def _is_part_of_model(item: object) -> bool:
+    """A collection of these, such as an optimizer's state, is no dataset however long it is."""
+    return issubclass(type(item), nn.Module | nn.Parameter)
+
+
 def _items(name: str, item: Any) -> _Children:
-    base = container_type(type(item))
-    if base is None or not 0 < base.__len__(item) <= _MAX_ITEMS or type(item) is Variable:
+    kind: Any = type(item)
+    base = container_type(kind)
+    if base is None or not (size := base.__len__(item)) or kind is Variable:
+        return []
+    if size > _MAX_ITEMS and not _is_part_of_model(next(base.__iter__(item))):
         return []
     if not issubclass(base, dict):
         values = enumerate(list(base.__iter__(item)))
@@ -185,13 +198,14 @@ def _items(name: str, item: Any) -> _Children:
 
 
 def _attributes(name: str, item: Any) -> _Children:
+    kind: Any = type(item)
     found: dict[str, Any] = {}
-    if issubclass(type(item), Tensor):
+    if issubclass(kind, Tensor):
         if not is_plain(item) or nn.parameter.is_lazy(item):
             return []
         found["grad"] = item.grad if item.is_leaf else None
     found |= attributes_of(item) or {}
-    for slot in slots_of(type(item)):
+    for slot in slots_of(kind):
         with contextlib.suppress(AttributeError):
             found[slot.__name__] = slot.__get__(item)
     if type(item) is np.ndarray and item.dtype == object and item.size <= _MAX_ITEMS:
@@ -253,9 +267,6 @@ def _variables(name: str, function: FunctionType) -> _Children:
             found.append((key, value))
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     return found + [(f"a default argument of {function.__name__}", x) for x in defaults]
-
-
-_COLLECTING = ("append", "extend")
 
 
 class _Names(NamedTuple):

@@ -1,21 +1,19 @@
 """Saving the state of Python objects, putting it back, and naming what could not be."""
 
 import array
-import contextlib
 import functools
-import gc
 import operator
 import random
-import warnings
-import zlib
 from collections.abc import Callable, Iterator, Mapping
-from types import CellType, FrameType, ModuleType
+from types import CellType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.jit._script import RecursiveScriptModule
 
+from gradkeel._tracing.fingerprints import checksum, is_same_position, position_of
 from gradkeel._tracing.reachable import (
     Variable,
     attributes_of,
@@ -30,7 +28,6 @@ from gradkeel._tracing.reachable import (
 _MAX_COPIED_ITEMS = 1 << 20
 _MAX_COPIED_BYTES = 64 << 20
 _MAX_CHECKSUMMED_BYTES = 256 << 20
-_SAMPLED_ELEMENTS = 4096
 
 _ABSENT: Any = object()
 _LRU_CACHE = type(functools.cache(len))
@@ -82,7 +79,7 @@ class SavedState:
         return self._failed + [name for name, has_changed in self._watched if has_changed()]
 
     def _save(self, name: str, item: Any) -> Iterator[_Restorer]:
-        kind = type(item)
+        kind: Any = type(item)
         if kind is Variable:
             yield _save_variable(item)
             return
@@ -109,6 +106,8 @@ class SavedState:
             yield _save_container(attributes, dict)
         if issubclass(kind, nn.Module):  # A parametrization gives a module another class.
             yield _save_slot(item, vars(object)["__class__"])
+        if issubclass(kind, RecursiveScriptModule):
+            yield _save_scripted(item)
         yield from (_save_slot(item, slot) for slot in slots_of(kind))
 
     def _save_array(self, name: str, values: np.ndarray[Any, Any]) -> Iterator[_Restorer]:
@@ -146,8 +145,8 @@ class SavedState:
             return True
         if is_whole := size <= self._bytes_to_checksum:
             self._bytes_to_checksum -= size
-        before = _checksum(buffer, is_whole)
-        self._watched.append((name, lambda: _checksum(buffer, is_whole) != before))
+        before = checksum(buffer, is_whole)
+        self._watched.append((name, lambda: checksum(buffer, is_whole) != before))
         return False
 
     def _save_cache(self, name: str, cache: Any) -> Iterator[_Restorer]:
@@ -167,34 +166,31 @@ class SavedState:
         yield restore
 
     def _watch_position(self, name: str, item: object) -> None:
-        before = _position(item)
-        self._watched.append((name, lambda: not _same_position(_position(item), before)))
+        before = position_of(item)
+        self._watched.append((name, lambda: not is_same_position(position_of(item), before)))
 
 
-def _are_same(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
+def _contents(container: Any, base: Any) -> tuple[Any, ...]:
+    """Return the items, or the keys followed by the values."""
+    return (*base.__iter__(container), *(base.values(container) if issubclass(base, dict) else ()))
 
 
 def _save_container(container: Any, base: Any) -> _Restorer:
-    is_dict = issubclass(base, dict)
+    # Each module has a dozen dicts. A closure for each would keep the garbage collector busy.
+    return functools.partial(_restore_container, container, base, _contents(container, base))
 
-    def contents() -> list[Any]:
-        return [*base.__iter__(container), *(base.values(container) if is_dict else ())]
 
-    saved = contents()
-
-    def restore() -> bool:
-        if _are_same(contents(), saved):
-            return False
-        base.clear(container)
-        if is_dict:
-            for key, value in zip(saved, saved[len(saved) // 2 :], strict=False):
-                base.__setitem__(container, key, value)
-        else:
-            (set.update if base is set else base.extend)(container, saved)
-        return True
-
-    return restore
+def _restore_container(container: Any, base: Any, saved: tuple[Any, ...]) -> bool:
+    now = _contents(container, base)
+    if len(now) == len(saved) and all(map(operator.is_, now, saved)):
+        return False
+    base.clear(container)
+    if issubclass(base, dict):
+        for key, value in zip(saved, saved[len(saved) // 2 :], strict=False):
+            base.__setitem__(container, key, value)
+    else:
+        (set.update if base is set else base.extend)(container, saved)
+    return True
 
 
 def _save_binding(
@@ -248,6 +244,19 @@ def _save_class(kind: type) -> _Restorer:
     return restore
 
 
+def _save_scripted(module: Any) -> _Restorer:
+    """A scripted module keeps its attributes in C++."""
+    values = {name: module._c.getattr(name) for name in module._concrete_type.get_attributes()}
+    saved = {name: x for name, x in values.items() if isinstance(x, Tensor | int | float | None)}
+
+    def restore() -> bool:
+        for name, value in saved.items():
+            module._c.setattr(name, value)
+        return True
+
+    return restore
+
+
 def _save_generator(item: Any) -> Callable[[], object] | None:
     """Return what rewinds a generator of random numbers, if this is one."""
     kind = type(item)
@@ -261,39 +270,3 @@ def _save_generator(item: Any) -> Callable[[], object] | None:
         bits = getattr(item, "bit_generator", item)
         return functools.partial(setattr, bits, "state", bits.state)
     return None
-
-
-def _checksum(buffer: Any, is_whole: bool) -> tuple[int, int]:
-    values = np.asarray(buffer)
-    if not (is_whole and values.flags.c_contiguous) or values.dtype.hasobject:
-        places = np.linspace(0, values.size - 1, min(values.size, _SAMPLED_ELEMENTS), dtype=int)
-        return values.size, zlib.crc32(values.flat[places].tobytes())
-    return values.size, zlib.crc32(values.reshape(-1).view(np.uint8).data)
-
-
-def _position(item: Any, depth: int = 4) -> list[Any]:
-    """Return numbers and objects of which some will differ once an iterator has moved on."""
-    if (attributes := attributes_of(item)) is not None:
-        values = list(attributes.values())
-        return values + [len(x) for x in values if container_type(type(x)) is type(x)]
-    found = gc.get_referents(item)
-    inner = [x for x in found if issubclass(type(x), Iterator | FrameType)] if depth else []
-    found += [part for x in inner for part in _position(x, depth - 1)]
-    if frame := getattr(item, "gi_frame", None):
-        return [x for x in found if type(x) is not FrameType] + [frame.f_lasti]
-    # Built-in iterators tell their index only to pickle, and some warn that this will end.
-    with contextlib.suppress(TypeError), warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        _, *parts = item.__reduce__()
-        flat = (x for part in parts for x in (part if type(part) is tuple else (part,)))
-        found += [x for x in flat if type(x) in (int, float, range)]
-    with contextlib.suppress(TypeError):
-        found.append(operator.length_hint(item))
-    return found
-
-
-def _same_position(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(
-        x is y or (type(x) is type(y) and type(x) in (int, float, range) and x == y)
-        for x, y in zip(first, second, strict=True)
-    )

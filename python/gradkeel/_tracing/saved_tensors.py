@@ -1,7 +1,7 @@
 """Saving what can change about a tensor: its values, its memory and its place in autograd."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,6 @@ _MAX_COPIED_BYTES = 32 << 20
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-class _AutogradState(NamedTuple):
-    tensor: Tensor
-    requires_grad: bool
-    grad: Tensor | None
-    hooks: list[dict[int, Callable[..., Any]]]
-
-
 class SavedTensors:
     """The first state that was seen of each tensor.
 
@@ -34,10 +27,11 @@ class SavedTensors:
         self.has_uncopied = False
         self._names: dict[int, str] = {}
         self._layouts: dict[int, tuple[Tensor, Tensor]] = {}
-        self._autograd: dict[int, _AutogradState] = {}
-        self._versions: list[tuple[Tensor, int]] = []
+        self._autograd: dict[int, tuple[Tensor, bool, Tensor | None, list[dict[int, Any]]]] = {}
+        self._versions: dict[int, tuple[Tensor, int]] = {}
         self._copies: dict[Any, tuple[Tensor, Tensor]] = {}
-        self._written: dict[Any, None] = {}
+        self._written: set[object] = set()
+        self._changing: set[int] = set()
         self._sparse: dict[int, tuple[Tensor, Tensor]] = {}
         self._failed: list[str] = []
         self._bytes_to_copy = _MAX_COPIED_BYTES
@@ -52,8 +46,7 @@ class SavedTensors:
         if not _is_dense(tensor):
             self.has_uncopied |= tensor.is_sparse
             return
-        if not tensor.is_inference():
-            self._versions.append((tensor, tensor._version))
+        self._keep_version(tensor)
         # Other processes may be training on shared memory, and their writes must stay.
         is_private = tensor.is_cpu and not tensor.is_shared()
         if is_private and tensor.nbytes <= min(_SMALL_BYTES, self._bytes_to_copy):
@@ -64,8 +57,7 @@ class SavedTensors:
 
     def keep_autograd_state(self, tensor: Tensor) -> None:
         if tensor.is_leaf and id(tensor) not in self._autograd:
-            hooks = [dict(getattr(tensor, name) or {}) for name in _HOOKS]
-            state = _AutogradState(tensor, tensor.requires_grad, tensor.grad, hooks)
+            state = tensor, tensor.requires_grad, tensor.grad, _hooks_of(tensor)
             self._autograd[id(tensor)] = state
 
     def keep_layout(self, tensor: Tensor) -> None:
@@ -82,35 +74,38 @@ class SavedTensors:
             if id(tensor) not in self._sparse and is_plain(alias := tensor.detach()):
                 self._sparse[id(tensor)] = tensor, alias.clone()
         elif tensor.layout == torch.strided and is_readable(tensor) and (key := self._copy(tensor)):
-            self._written[key] = None
+            self._keep_version(tensor)
+            self._written.add(key)
 
     def restore(self, *, is_thorough: bool) -> None:
-        """Unless it ``is_thorough``, only values that have changed before are put back."""
-        for tensor, alias in self._layouts.values():
-            if storage_of(tensor) is not storage_of(alias) or place_of(tensor) != place_of(alias):
-                self._attempt(tensor, lambda x=tensor, alias=alias: setattr(x, "data", alias))
+        """Unless it ``is_thorough``, only what has changed before is put back."""
+        self._restore_each(self._layouts, _restore_layout, is_thorough)
         # Copies may overlap, and the earliest must be written last.
         for key, (alias, values) in reversed(self._copies.items()):
             if key in self._written or (is_thorough and not _has_same_bits(alias, values)):
-                self._written[key] = None
+                self._written.add(key)
                 overwrite(alias, values)
         for tensor, values in self._sparse.values():
             tensor.data = values.clone()
-        for state in self._autograd.values():
-            self._attempt(state.tensor, lambda state=state: _restore_autograd_state(state))
+        self._restore_each(self._autograd, _restore_autograd_state, is_thorough)
 
     def finish(self) -> list[str]:
         """Call after the last ``restore``. Return the names of the tensors that stay changed."""
         restored = {storage for storage, _ in self._copies}
-        for tensor, version in self._versions:
+        # Views share a counter, whose earliest value must be set last.
+        for tensor, version in reversed(self._versions.values()):
             if tensor._version == version:
                 continue
             if storage_of(tensor) in restored:
                 # The values are the old ones, so a graph that awaits its backward pass is valid.
                 torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
             else:
-                self._failed.append(self._names[id(tensor)])
+                self._failed.append(self._names.get(id(tensor), "a tensor"))
         return self._failed
+
+    def _keep_version(self, tensor: Tensor) -> None:
+        if not tensor.is_inference():
+            self._versions.setdefault(id(tensor), (tensor, tensor._version))
 
     def _copy(self, tensor: Tensor) -> object:
         key = storage_of(tensor), place_of(tensor)
@@ -120,11 +115,15 @@ class SavedTensors:
             self._copies[key] = alias, alias.clone()
         return key
 
-    def _attempt(self, tensor: Tensor, restore: Callable[..., None]) -> None:
-        try:
-            restore()
-        except RuntimeError:  # One stubborn tensor must not keep the others from going back.
-            self._failed.append(self._names.get(id(tensor), f"a tensor of shape {tensor.shape}"))
+    def _restore_each(
+        self, saved: Mapping[int, Any], restore: Callable[..., bool], is_thorough: bool
+    ) -> None:
+        for key in list(saved if is_thorough else filter(saved.__contains__, self._changing)):
+            try:
+                if restore(*saved[key]):
+                    self._changing.add(key)
+            except RuntimeError:  # One stubborn tensor must not keep the others from going back.
+                self._failed.append(self._names.get(key, "a tensor"))
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -137,15 +136,28 @@ def _has_same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(*(x.view(x.numel()).view(torch.uint8) for x in copies))
 
 
-def _restore_autograd_state(state: _AutogradState) -> None:
-    tensor = state.tensor
+def _restore_layout(tensor: Tensor, alias: Tensor) -> bool:
+    if storage_of(tensor) is storage_of(alias) and place_of(tensor) == place_of(alias):
+        return False
+    tensor.data = alias
+    return True
+
+
+def _restore_autograd_state(
+    tensor: Tensor, requires_grad: bool, grad: Tensor | None, hooks: list[dict[int, Any]]
+) -> bool:
+    is_same = tensor.is_leaf and tensor.requires_grad == requires_grad and tensor.grad is grad
+    if is_same and _hooks_of(tensor) == hooks:
+        return False
     if not tensor.is_leaf:  # It was updated in place from a tensor that requires a gradient.
         tensor.detach_()
-    if tensor.requires_grad != state.requires_grad:
-        tensor.requires_grad_(state.requires_grad)
-    if tensor.grad is not state.grad:
-        tensor.grad = state.grad
-    for name, saved in zip(_HOOKS, state.hooks, strict=True):
-        if (hooks := getattr(tensor, name)) is not None and hooks != saved:
-            hooks.clear()
-            hooks.update(saved)
+    tensor.requires_grad, tensor.grad = requires_grad, grad
+    for name, saved in zip(_HOOKS, hooks, strict=True):
+        if (table := getattr(tensor, name)) is not None:
+            table.clear()
+            table.update(saved)
+    return True
+
+
+def _hooks_of(tensor: Tensor) -> list[dict[int, Any]]:
+    return [dict(getattr(tensor, name) or {}) for name in _HOOKS]

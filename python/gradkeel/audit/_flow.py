@@ -48,6 +48,10 @@ class Flow:
             for node in nodes_behind(root.grad_fn) - self._handles.keys():
                 self._watch(node)
 
+    def leaves(self) -> list[Tensor]:
+        """Return the tensors that the watched passes end in."""
+        return leaves_among(set(self._accumulators.values()))
+
     def close(self) -> None:
         for handles in self._handles.values():
             for handle in handles:

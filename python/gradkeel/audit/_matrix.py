@@ -74,8 +74,9 @@ class Matrix:
         outcomes += [at_zero] * any(defect.check == "finite" for defect in at_zero.defects)
         subsets = _cases.subsets_of(reference.case, run.used, self._subject.names)
         checked = (self._check(case, None) for case in subsets)
-        # By torch's design, a reentrant checkpoint gives no gradient unless an input requires one.
-        outcomes += [x for x in checked if not (x.is_lacking and run.is_reentrant)]
+        # By design, a reentrant checkpoint or a reversible layer runs no backward pass unless one
+        # of its inputs requires a gradient.
+        outcomes += [x for x in checked if not (x.is_lacking and run.has_inner_backward)]
         if run.has_unused_outputs:
             for index in silently_untracked(
                 lambda: Pass(self._subject, run.case, run.seed).every_output

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from gradkeel._backends.step_hooks import run_eagerly
 from gradkeel._text import some_of
 from gradkeel._tracing.data_parallel import bypassing, find_wrappers, refuse_shards
+from gradkeel._tracing.journal import leaving_unchanged
 from gradkeel._tracing.names import trainable
 from gradkeel.audit._model_results import Kind, ModelAudit, ModelFinding
 from gradkeel.audit._probe import Reason, SortedParams, probe
+from gradkeel.audit._unregistered import held_by, judge_unregistered
 from gradkeel.losses._diagnosis import diagnose
 from gradkeel.losses._terms import TermsFunction
 
@@ -55,8 +57,8 @@ _REASONS: dict[str, tuple[str | None, str, str | None]] = {
 def audit_model(model: nn.Module, loss: Callable[[], Any], optimizer: Any = None) -> ModelAudit:
     """Name the trainable parameters that will not learn, and the line that is to blame.
 
-    The model runs in its present mode. It is left as it was, with its gradients, its buffers and
-    the random state.
+    The model runs in its present mode. Whatever ``loss`` changes is put back, and a warning names
+    what cannot be.
 
     Args:
         model: Put several models in a ``ModuleDict``.
@@ -78,10 +80,11 @@ def audit_model(model: nn.Module, loss: Callable[[], Any], optimizer: Any = None
             "loss must be a function that runs the forward pass: pass lambda: ..., not a "
             + type(loss).__name__
         )
-    if not (params := trainable(model)):
+    if not ((params := trainable(model)) or held_by(model)):
         raise ValueError("the model has no parameter that requires a gradient")
     refuse_shards(model, "audit_model")
-    unoptimized = [] if optimizer is None else list(_not_optimized(model, params, optimizer))
+    held = None if optimizer is None else _held_by_optimizers(optimizer)
+    unoptimized = [] if held is None else list(_not_optimized(model, params, held))
 
     terms = _as_terms(loss)
     with bypassing(find_wrappers(model)):
@@ -89,9 +92,12 @@ def audit_model(model: nn.Module, loss: Callable[[], Any], optimizer: Any = None
         zero = _lasting_zeros(model, terms, first)
         findings = [*_grouped("absent", first.absent), *_grouped("zero", zero)]
         findings += _nonfinite(model, terms, first.nonfinite)
-    woken = [name for name in first.zero if name not in zero]
-    note = f"Zero for now, but not once the parameters that start at zero move: {some_of(woken)}."
-    return ModelAudit(findings + unoptimized, len(params), (note,) * bool(woken))
+    unregistered, notes = judge_unregistered(first.unregistered, held)
+    if woken := [name for name in first.zero if name not in zero]:
+        notes.append(
+            f"Zero for now, but not once the parameters that start at zero move: {some_of(woken)}."
+        )
+    return ModelAudit(findings + unoptimized + unregistered, len(params), tuple(notes))
 
 
 def _as_terms(loss: Callable[[], Any]) -> TermsFunction:
@@ -139,8 +145,11 @@ def _grouped(kind: Kind, reasons: dict[str, Reason]) -> Iterator[ModelFinding]:
 
 
 def _nonfinite(model: nn.Module, terms: TermsFunction, names: list[str]) -> Iterator[ModelFinding]:
-    rest = dict.fromkeys(names)
-    for x in diagnose(model, terms).report.faults if names else ():
+    if not (rest := dict.fromkeys(names)):
+        return
+    with leaving_unchanged(model, loss=terms):
+        faults = diagnose(model, terms).report.faults
+    for x in faults:
         if x.kind != "no_grad":
             rest = {name: None for name in rest if name not in x.params}
             place = x.file, x.line, x.module
@@ -149,14 +158,18 @@ def _nonfinite(model: nn.Module, terms: TermsFunction, names: list[str]) -> Iter
         yield ModelFinding("nonfinite", tuple(rest), message="Each term's is finite by itself.")
 
 
-def _not_optimized(
-    model: nn.Module, params: dict[str, Tensor], optimizer: Any
-) -> Iterator[ModelFinding]:
+def _held_by_optimizers(optimizer: Any) -> set[int]:
     held = set()
     for each in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
         if not hasattr(each, "param_groups"):
             raise TypeError(f"optimizer must be a torch optimizer; got {type(each).__name__}")
         held |= {id(param) for group in each.param_groups for param in group["params"]}
+    return held
+
+
+def _not_optimized(
+    model: nn.Module, params: dict[str, Tensor], held: set[int]
+) -> Iterator[ModelFinding]:
     if names := tuple(name for name, param in params.items() if id(param) not in held):
         message = "The optimizer does not hold them."
         if strangers := len(held - set(map(id, model.parameters()))):

@@ -55,6 +55,7 @@ class Pass:
     Attributes:
         used: The indices of the outputs that count: those with a gradient, or else all.
         incoming: A gradient for each of them, which is zero where the output is not finite.
+        has_inner_backward: Whether the backward pass wrote to ``.grad`` by running one of its own.
     """
 
     def __init__(
@@ -66,7 +67,7 @@ class Pass:
         ]
         self.inputs = [lay_out(x, case.layout_of(index)) for index, x in enumerate(self.leaves)]
         outputs = function(self.inputs)
-        self.has_sparse_gradient = False
+        self.has_sparse_gradient = self.has_inner_backward = False
         self.every_output = outputs
         tracked = [index for index, x in enumerate(outputs) if x.requires_grad]
         self.used = tracked if tracked and not uses_all else list(range(len(outputs)))
@@ -94,6 +95,7 @@ class Pass:
         outputs, grads = zip(*pairs, strict=True)
         leaves = [self.leaves[index] for index in self.case.wanted]
         found = (_by_backward if self.is_reentrant else _by_grad)(outputs, leaves, grads)
+        self.has_inner_backward = self.is_reentrant or any(x.grad is not None for x in leaves)
         self.has_sparse_gradient = any(x is not None and x.layout != torch.strided for x in found)
         return {
             index: None if grad is None else grad.to_dense().clone()

@@ -21,6 +21,7 @@ from gradkeel._tracing.patches import noticing_functions, noticing_inner_backwar
 from gradkeel._tracing.sites import Locator, Site
 from gradkeel.audit._flow import Flow, is_zero
 from gradkeel.audit._outcomes import describe
+from gradkeel.audit._unregistered import Unregistered, UnregisteredFinder
 from gradkeel.losses._norms import norms_of
 from gradkeel.losses._terms import TermsFunction, evaluate
 
@@ -49,12 +50,14 @@ class SortedParams(NamedTuple):
 
     Attributes:
         wakers: For each parameter that is all zeros and has a gradient, the sign of that.
+        unregistered: The trainable tensors that are not among the parameters.
     """
 
     absent: dict[str, Reason]
     zero: dict[str, Reason]
     nonfinite: list[str]
     wakers: dict[str, Tensor]
+    unregistered: list[Unregistered]
 
 
 def probe(model: nn.Module, loss: TermsFunction, shifts: Mapping[str, Tensor]) -> SortedParams:
@@ -64,11 +67,16 @@ def probe(model: nn.Module, loss: TermsFunction, shifts: Mapping[str, Tensor]) -
         torch.enable_grad(),
         leaving_unchanged(model, loss=loss) as journal,
     ):
-        return _Run(model, journal, Locator(model, sys._getframe())).probe(loss, shifts)
+        locator = Locator(model, sys._getframe())
+        finder = UnregisteredFinder(model, loss, locator)
+        return _Run(model, journal, locator, finder).probe(loss, shifts)
 
 
 class _Run:
-    def __init__(self, model: nn.Module, journal: Journal, locator: Locator) -> None:
+    def __init__(
+        self, model: nn.Module, journal: Journal, locator: Locator, finder: UnregisteredFinder
+    ) -> None:
+        self._finder = finder
         self._params, self._journal, self._locator = trainable(model), journal, locator
         self._lineage, self._flow = Lineage(self._params), Flow()
         self._is_forward = False
@@ -89,7 +97,7 @@ class _Run:
         for term in terms.present.values():
             cuts |= self._lineage.cuts_behind(term)
         uses = self._lineage.first_uses()
-        found = SortedParams({}, {}, [], {})
+        found = SortedParams({}, {}, [], {}, [])
         norms = dict(zip(grads, norms_of(list(grads.values())).tolist(), strict=True))
         for name, param in self._params.items():
             if id(param) in self._failures:
@@ -102,6 +110,11 @@ class _Run:
                 found.zero[name] = self._stop_before(param) or Reason("unknown")
             elif is_zero(param):
                 found.wakers[name] = grads[name].to_dense().sgn()
+        leaves = self._flow.leaves()
+        # A Parameter that wraps an activation is reported as the cut that it is.
+        has_rewrap = any(cut.kind == "rewrap" for cut in cuts.values())
+        made_here = set() if has_rewrap else set(filter(self._journal.is_made_here, leaves))
+        found.unregistered.extend(self._finder.among(leaves, made_here))
         return found
 
     @contextlib.contextmanager
@@ -119,6 +132,8 @@ class _Run:
             self._journal.set_grad_aside(leaf)
         with contextlib.closing(self._flow), noticing_inner_backwards(self._flow.watch):
             self._flow.watch(None, total)
+            if not params:
+                return {}
             try:
                 with intercepting(self._handle):
                     reentrant = any(map(is_reentrant, nodes))
@@ -136,6 +151,7 @@ class _Run:
     def _handle(self, call: Call) -> Any:
         site = self._last_site = self._locator.locate(call)
         result = self._journal.run(call)
+        self._finder.see(call, site)
         if self._is_forward:
             self._lineage.follow(call, site, result)
         return result

@@ -131,7 +131,7 @@ class Subject:
         self._swap.close()
         # There are thousands of calls. Only a new kind of input is likely to change new objects.
         self._journal.rewind_for_call(is_thorough=self._was_new)
-        signature = tuple((x.dtype, x.shape, x.requires_grad) for x in tensors)
+        signature = tuple((x.dtype, x.shape) for x in tensors)
         self._was_new = signature not in self._signatures
         self._signatures.add(signature)
         if self._start:

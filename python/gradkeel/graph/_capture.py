@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +27,7 @@ from gradkeel._tracing.sites import Locator
 from gradkeel.graph._graph import Graph
 from gradkeel.graph._nodes import Module
 from gradkeel.graph._recorder import Recorder
+from gradkeel.graph._storages import Storages
 
 
 @run_eagerly
@@ -91,7 +91,7 @@ def capture_graph(
             "parameters get no gradient from fake tensors: capture with fake=False"
         )
     nodes, values = recorder.finish()
-    return Graph()._build(nodes, values, _modules(job, recorder.storages.stray_parameters), peak)
+    return Graph()._build(nodes, values, _modules(job, recorder.storages), peak)
 
 
 def lacks_values(model: nn.Module, inputs: object) -> bool:
@@ -213,8 +213,9 @@ def _faking(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
         ) from error
 
 
-def _modules(job: _Job, stray_parameters: int) -> list[Module]:
-    model, counts = job.module, Counter({"": stray_parameters})
+def _modules(job: _Job, storages: Storages) -> list[Module]:
+    model, counts = job.module, storages.packed_parameters()
+    counts[""] += storages.stray_parameters
     for name, param in named_tensors(model).items():
         counts[name.rpartition(".")[0]] += param.numel()
     # Of a wrapper and the module in it, the second comes later.

@@ -12,7 +12,8 @@ from gradkeel._tracing.storages import stored_values
 from gradkeel.graph._nodes import PRODUCT_TYPES, TYPES
 from gradkeel.graph._op_types import type_of
 from gradkeel.graph._other_flops import other_flops
-from gradkeel.graph._product_flops import product_formula
+from gradkeel.graph._packed import Packed
+from gradkeel.graph._product_flops import packed_product, product_formula
 
 _TORCHS_OWN = ("aten", "higher_order", "quantized", "prims")
 # These read about as much of their first argument as they return.
@@ -50,7 +51,7 @@ def register_formula(
         raise TypeError(f"formula must be a function of the operator's arguments; got {formula!r}")
 
 
-def cost_of(call: Call, result: object) -> Cost:
+def cost_of(call: Call, result: object, packed: list[Packed]) -> Cost:
     operator = call.operator
     is_own = operator.namespace in _TORCHS_OWN
     kind = type_of(operator.name, operator.is_pointwise) if is_own else "custom"
@@ -64,6 +65,8 @@ def cost_of(call: Call, result: object) -> Cost:
         return _from_flop_counter(name, call, result)
 
     first = next(iter(tensors_in(result) + call.written), None)
+    if packed and first is not None:
+        return _of_packed(call, kind, first, packed)
     if product := product_formula(operator.name):
         counted = product(call.arguments, first)
         return Cost(kind, sum(counted), counted[0]) if counted else Cost(kind, None, None)
@@ -75,7 +78,7 @@ def cost_of(call: Call, result: object) -> Cost:
     return Cost(kind, flops, None if flops is None else 0)
 
 
-def traffic_of(call: Call, results: list[Tensor]) -> int:
+def traffic_of(call: Call, results: list[Tensor], packed: list[Packed]) -> int:
     """Return the bytes read and written, if each operand is touched once."""
     operator = call.operator
     if (
@@ -88,6 +91,10 @@ def traffic_of(call: Call, results: list[Tensor]) -> int:
     written, inputs = sum(map(distinct_bytes, results)), call.inputs
     if operator.name in _PICKERS:
         return 2 * written + sum(map(distinct_bytes, inputs[1:]))
+    if packed and "embedding" in operator.name:  # Only the rows that are looked up are read.
+        written += call.inputs[0].numel() * packed[0].bytes // max(packed[0].shapes[0][0], 1)
+    else:
+        written += sum(x.bytes for x in packed)
     if operator.uses_shape_only or operator.name in ("copy", "fill", "zero"):
         inputs = inputs[1:]
     return written + sum(map(distinct_bytes, {id(x): x for x in inputs}.values()))
@@ -102,6 +109,16 @@ def distinct_bytes(tensor: Tensor) -> int:
     for size, stride in zip(values.shape, values.stride(), strict=True):
         count //= size if size and not stride else 1
     return count * values.itemsize
+
+
+def _of_packed(call: Call, kind: str, result: Tensor, packed: list[Packed]) -> Cost:
+    if not call.inputs or kind not in ("matmul", "convolution", "embedding"):
+        return Cost(kind, None, None)
+    if kind == "embedding":
+        is_bag = "bag" in call.operator.name
+        return Cost(kind, call.inputs[0].numel() * result.size(-1) * is_bag, 0)
+    products, others = packed_product(call.operator.name, call.inputs[0], result, packed)
+    return Cost(kind, products + others, products)
 
 
 def _stated(name: str, kind: str, flops: object) -> Cost:

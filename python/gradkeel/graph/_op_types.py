@@ -7,8 +7,8 @@ import re
 _PATTERNS = {
     "attention": r".*attention.*|transformer_encoder_layer_fwd|transform_bias_rescale_qkv",
     "convolution": r"(.*_)?conv(olution|\dd|_.*).*",
-    "matmul": r"(.*_)?(mm|bmm|matmul|linear|mv|dot)(_v2|_for_cpu|_dynamic.*|_relu.*)?|vdot"
-    r"|add(mm|bmm|mv|r)|addmm_activation|baddbmm|(bi|tri)linear|einsum|euclidean_dist"
+    "matmul": r"(.*_)?(mm|bmm|matmul|linear|mv|dot)(_v2|_for_cpu|_dynamic.*|_.*relu.*|_tanh)?"
+    r"|vdot|add(mm|bmm|mv|r)|addmm_activation|baddbmm|(bi|tri)linear|einsum|euclidean_dist"
     r"|.*(rnn|lstm|gru).*",
     "embedding": r"embedding.*",
     "loss": r".*_loss.*|.*cross_entropy.*|kl_div",

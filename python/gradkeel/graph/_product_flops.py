@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gradkeel._tracing.storages import stored_count
+from gradkeel.graph._packed import Packed
 
 Arguments = dict[str, Any]
 Formula = Callable[[Arguments, Any], tuple[int, int] | None]
@@ -166,10 +167,24 @@ def _whole_rnn_backward(args: Arguments, result: object) -> tuple[int, int]:
     return forward * (1 + for_weights) - 2 * unneeded, 2 * others
 
 
+def packed_product(op: str, first: Tensor, result: Tensor, packed: list[Packed]) -> tuple[int, int]:
+    """As the other formulas, for a layer whose weights are packed. ``first`` is its input."""
+    has_bias = bool(packed[0].biases)
+    if "conv" in op:
+        side = first if "transpose" in op else result
+        return 2 * side.numel() * math.prod(packed[0].shapes[0][1:]), result.numel() * has_bias
+    products = 2 * _tokens(first) * sum(x.weights for x in packed)
+    if "linear" in op:
+        return products, result.numel() * has_bias
+    # A recurrent layer has two weights, each with a row for every gate and unit.
+    gates = sum(shape[0] for x in packed for shape in x.shapes) // 2
+    return products, _GATE_FLOPS * _tokens(first) * gates
+
+
 _NAMED: dict[str, Formula] = {
     "mm bmm mv dot vdot matmul linear mkldnn_linear int_mm scaled_mm scaled_mm_v2 euclidean_dist "
-    "weight_int8pack_mm weight_int4pack_mm weight_int4pack_mm_for_cpu sparse_sparse_matmul "
-    "linear_dynamic linear_relu linear_relu_dynamic linear_dynamic_fp16": _product,
+    "weight_int8pack_mm weight_int4pack_mm weight_int4pack_mm_for_cpu "
+    "sparse_sparse_matmul": _product,
     "addmm addmv addbmm baddbmm addmm_activation sparse_addmm": _added_product,
     "grouped_mm scaled_grouped_mm scaled_grouped_mm_v2": _grouped_product,
     "addr": lambda _, result: (2 * result.numel(), 0),

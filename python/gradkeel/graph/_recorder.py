@@ -16,6 +16,7 @@ from gradkeel._tracing.sites import Locator, Site
 from gradkeel._tracing.storages import identity_of, place_of
 from gradkeel.graph._costs import Cost, cost_of, distinct_bytes, traffic_of
 from gradkeel.graph._nodes import Value
+from gradkeel.graph._packed import Packed, packed_in
 from gradkeel.graph._storages import Life, Storages, describe
 from gradkeel.graph._traits import Variables, traits_of
 
@@ -61,7 +62,9 @@ class Recorder:
         node["needs"] += [
             x.writer for x in map(self.storages.get, results) if x and x.writer is not None
         ]
-        self._describe(node, cost_of(call, result), results, traffic_of(call, results), seconds)
+        packed = self._read_packed(node, call)
+        cost, traffic = cost_of(call, result, packed), traffic_of(call, results, packed)
+        self._describe(node, cost, results, traffic, seconds)
         node["traits"] = traits_of(call, site, results, node["type"], bool(inputs))
         node["expression"] = expression
         if operator.is_view or operator.only_aliases:
@@ -150,6 +153,17 @@ class Recorder:
             "line": line,
         }
 
+    def _read_packed(self, node: Fields, call: Call) -> list[Packed]:
+        """Count the packed weights among a call's arguments as parameters that it reads."""
+        found = []
+        for packed in packed_in(call.args):
+            name = f"parameter {len(self.storages.lives)}"
+            contents, life = self.storages.packed(packed, name, node["module"])
+            node["reads"].append(life)
+            node["parameters"] += contents.parameters
+            found.append(contents)
+        return found
+
     def _describe(
         self, node: Fields, cost: Cost, results: list[Tensor], traffic: int, seconds: float | None
     ) -> None:
@@ -234,6 +248,7 @@ class Recorder:
             or call.is_random
             or operator.is_view
             or operator.namespace != "aten"
+            or packed_in(call.args)
         ):
             return None
         if "empty" in operator.name or any(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from gradkeel._tracing.names import named_modules, named_tensors
 from gradkeel._tracing.storages import StorageNotes, storage_of
 from gradkeel.graph._costs import distinct_bytes
 from gradkeel.graph._nodes import Shape, Value
+from gradkeel.graph._packed import Packed, is_packed, read_packed
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,6 +50,7 @@ class Storages:
         self._notes = StorageNotes[Life]()
         self._count_nodes = count_nodes
         self._watchers: list[Any] = []
+        self._packed: dict[int, tuple[Any, Packed, Life]] = {}
 
     def get(self, tensor: Tensor) -> Life | None:
         return self._notes.get(tensor)
@@ -55,7 +58,11 @@ class Storages:
     def take_in(self, model: nn.Module, inputs: dict[str, Tensor]) -> None:
         """Note what is there before the pass."""
         for name, param in named_tensors(model).items():
-            self.resident(param, name, "parameter")
+            for part in _stored_parts(param):
+                self.resident(part, name, "parameter")
+        for name, value in _attributes(model).items():
+            if is_packed(value):
+                self.packed(value, name, name.rpartition(".")[0])
         for name, tensor in inputs.items():
             self.resident(tensor, name, "input")
         for name, tensor in _held_by(model).items():
@@ -83,6 +90,24 @@ class Storages:
         if tensor.requires_grad:
             life.traits.add("trainable")
         return self._add(tensor, life)
+
+    def packed(self, packed: Any, name: str, module: str | None) -> tuple[Packed, Life]:
+        """Return what an object of packed weights holds, and its life."""
+        if hash(packed) not in self._packed:
+            contents = read_packed(packed)
+            life = Life(
+                name, "parameter", contents.bytes, contents.shapes[0], contents.dtype, module
+            )
+            self.lives.append(life)
+            self._packed[hash(packed)] = packed, contents, life
+        return self._packed[hash(packed)][1:]
+
+    def packed_parameters(self) -> Counter[str]:
+        """Return how many elements each module holds in packed form."""
+        counts = Counter[str]()
+        for _, contents, life in self._packed.values():
+            counts[life.module or ""] += contents.parameters
+        return counts
 
     def born(self, tensor: Tensor, name: str, kind: str, module: str | None) -> Life:
         life = Life(
@@ -149,10 +174,21 @@ def _stored_bytes(tensor: Tensor) -> int:
 
 def _held_by(model: nn.Module) -> dict[str, Tensor]:
     """Return the buffers, and the tensors that are plain attributes."""
-    attributes = {
+    attributes = {name: x for name, x in _attributes(model).items() if isinstance(x, Tensor)}
+    return named_tensors(model, buffers=True) | attributes
+
+
+def _attributes(model: nn.Module) -> dict[str, Any]:
+    return {
         f"{path}.{key}".lstrip("."): value
         for path, module in named_modules(model)
         for key, value in vars(module).items()
-        if isinstance(value, Tensor)
     }
-    return named_tensors(model, buffers=True) | attributes
+
+
+def _stored_parts(tensor: Tensor) -> list[Tensor]:
+    """A subclass, such as a quantized weight, may keep its values in smaller tensors."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [part for x in inner if isinstance(x, Tensor) for part in _stored_parts(x)]

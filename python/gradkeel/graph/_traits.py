@@ -10,6 +10,7 @@ from torch import Tensor
 from gradkeel._backends.tensors import same_order
 from gradkeel._tracing.calls import Call
 from gradkeel._tracing.sites import Site, is_differentiated
+from gradkeel.graph._packed import packed_in
 
 # They return a number, or a tensor whose shape depends on values, so the host must wait.
 _HOST_READS = ("local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "unique2")
@@ -29,6 +30,7 @@ def traits_of(call: Call, site: Site, results: list[Tensor], kind: str, reads: b
         "differentiated": is_differentiated(call),
         "training": kind == "normalization"
         and bool(call.written or call.arguments.get("training")),
+        "narrow_operands": kind in ("matmul", "convolution") and _has_narrow_operands(call),
         "recomputed": site.is_recomputed,
         "in_layer": site.in_layer,
     }
@@ -39,6 +41,12 @@ def traits_of(call: Call, site: Site, results: list[Tensor], kind: str, reads: b
         traits["transfer"] = source.device != copy.device
         traits["host_read"] = copy.is_cpu and not source.is_cpu
     return {trait for trait, holds in traits.items() if holds}
+
+
+def _has_narrow_operands(call: Call) -> bool:
+    """Quantized and float8 products may return float32, but do not take it."""
+    matrices = (x for x in call.inputs if x.dim() > 1)
+    return bool(packed_in(call.args)) or any(x.itemsize < 4 for x in matrices)
 
 
 def _has_mask(call: Call) -> bool:

@@ -22,7 +22,8 @@ def large_tensors(graph: Graph, threshold: float) -> Iterator[Match]:
 
 def wide_products(graph: Graph) -> Iterator[Match]:
     for dtype in ("float64", "float32"):
-        nodes = [x for x in graph if x.type in PRODUCT_TYPES and x.dtype == dtype]
+        products = (x for x in graph if x.type in PRODUCT_TYPES and x.dtype == dtype)
+        nodes = [x for x in products if "narrow_operands" not in x.traits]
         if nodes:
             nodes.sort(key=lambda node: (node.phase != "forward", -(node.flops or 0)))
             traffic = known_sum(node.traffic for node in nodes)

@@ -39,6 +39,11 @@ struct Float16 {
 template <class Stored>
 using Arithmetic = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
 
+// A 16-bit weight has a residual: how many float32 values lie between it and the exact weight,
+// counted away from zero. The two make up a float32 weight, so small updates add up. For float16
+// the limit is just under half its spacing, so that a residual alone never changes a weight.
+inline constexpr int32_t kFloat16ResidualLimit = 4095;
+
 // Storage types, in the order of KernelTable.
 enum class DType : uint8_t { kFloat32, kFloat64, kBFloat16, kFloat16 };
 inline constexpr int kDTypeCount = 4;

@@ -81,7 +81,10 @@ class Descent {
     const V w = weighting_(grad);
     exp_avg = fma(one_minus_beta1_, w, beta1_ * exp_avg);
     exp_avg_sq = fma(one_minus_beta2_ * w, w, beta2_ * exp_avg_sq);
-    return fma(step_size_, exp_avg / sqrt_add(exp_avg_sq, eps_), decay_ * param);
+    // An infinite weight, such as a masked logit, must stay as it is, and inf - inf is NaN.
+    constexpr double largest = kLargest<typename V::Scalar>;
+    const V finite_param = min(max(param, V(-largest)), V(largest));
+    return fma(step_size_, exp_avg / sqrt_add(exp_avg_sq, eps_), decay_ * finite_param);
   }
 
  private:

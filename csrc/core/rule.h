@@ -47,6 +47,20 @@ GK_DEVICE inline bool is_negligible(const Rule& rule, double clipped_l1) {
   return uses_entropy && (clipped_l1 < rule.eps || clipped_l1 == 0);
 }
 
+// The upper clamps of the betas.
+inline constexpr double kHighestBeta1 = 0.99, kHighestBeta2 = 0.9999;
+
+// Whether another optimizer has counted steps that the products lack: they are larger than the
+// highest betas could have left them, which is at most exp(step * (beta - 1)).
+GK_DEVICE inline bool missed_steps(const Rule& rule, Scalars state) {
+  const auto is_too_large = [&](double product, double beta, double highest) {
+    // Denormal products stop shrinking, and have long ceased to matter.
+    return product > 1e-30 && std::log(product) > *state.step * (larger(beta, highest) - 1) + 1e-9;
+  };
+  return is_too_large(state.beta1_product(), rule.beta1, kHighestBeta1) &&
+         is_too_large(state.beta2_product(), rule.beta2, kHighestBeta2);
+}
+
 // Counts the step, records the entropy, and returns the signal h that moves the betas.
 GK_DEVICE inline double record_entropy(const Rule& rule, Scalars state, double entropy,
                                        int64_t numel) {
@@ -54,7 +68,7 @@ GK_DEVICE inline double record_entropy(const Rule& rule, Scalars state, double e
     state.history()[static_cast<int64_t>(*state.step) % rule.history_size] = entropy;
   }
   const double normalized = entropy / std::log(static_cast<double>(larger<int64_t>(numel, 2)));
-  if (*state.step == 0 || state.mean_entropy() < 0) {
+  if (*state.step == 0 || state.mean_entropy() < 0 || missed_steps(rule, state)) {
     // Any earlier steps were AdamW's, whose betas did not vary.
     state.mean_entropy() = normalized;
     state.beta1_product() = std::pow(rule.beta1, *state.step);
@@ -88,8 +102,10 @@ GK_DEVICE inline Plan advance(const Rule& rule, Scalars state, const Magnitudes&
                               int64_t numel, double clip, DType dtype) {
   const double entropy = larger(grad.entropy(numel), rule.min_entropy);
   const double signal = record_entropy(rule, state, entropy, numel);
-  const double beta1 = adapt_beta(rule, rule.beta1, rule.beta1_adaptation * signal, 0.1, 0.99);
-  const double beta2 = adapt_beta(rule, rule.beta2, -rule.beta2_adaptation * signal, 0.9, 0.9999);
+  const double beta1 =
+      adapt_beta(rule, rule.beta1, rule.beta1_adaptation * signal, 0.1, kHighestBeta1);
+  const double beta2 =
+      adapt_beta(rule, rule.beta2, -rule.beta2_adaptation * signal, 0.9, kHighestBeta2);
   state.beta1_product() *= beta1;
   state.beta2_product() *= beta2;
   const double c1 = bias_correction(rule, beta1, state.beta1_product(), *state.step);

@@ -93,15 +93,19 @@ GK_INLINE Vec<float> load(const Float16* from) {
   return native::from_float16(load_lanes<Halves>(from));
 }
 
-// A 16-bit weight has a residual: how many float32 values lie between it and the exact weight,
-// counted away from zero. The two make up a float32 weight, so small updates add up.
+// A residual is ignored if it cannot belong to its weight: the user has set the weight to zero or
+// to an infinity, whose bits it would wrap around, or has converted it from bfloat16 to float16.
 template <class Stored>
 GK_INLINE auto load_weights(const Stored* from, [[maybe_unused]] const int16_t* residual) {
   if constexpr (sizeof(Stored) == 2) {
-    const Floats rounded = load(from).raw;
-    const Words exact = (Words)rounded + (Words)native::widen_signed(load_lanes<Halves>(residual));
-    // A weight that the user has zeroed may have kept a residual, which would wrap around.
-    return Vec<float>(rounded == 0 ? rounded : (Floats)exact);
+    const Vec<float> rounded = load(from);
+    Ints rest = native::widen_signed(load_lanes<Halves>(residual));
+    if constexpr (std::is_same_v<Stored, Float16>) {
+      rest = (Words)(rest + kFloat16ResidualLimit) <= 2 * kFloat16ResidualLimit ? rest : 0;
+    }
+    // Subtracting 1 makes zero the largest magnitude, so that one comparison finds both kinds.
+    const Words magnitude = abs(rounded).bits() - 1;
+    return Vec<float>::from_bits(rounded.bits() + (Words)(magnitude < 0x7f7fffff ? rest : 0));
   } else {
     return load(from);
   }
@@ -119,8 +123,7 @@ GK_INLINE void store_weights(Vec<float> exact, BFloat16* to, int16_t* residual) 
 }
 
 GK_INLINE void store_weights(Vec<float> exact, Float16* to, int16_t* residual) {
-  // Just under half a float16 spacing, so that a residual alone never changes a weight.
-  const Ints limit = Ints{} + 4095;
+  const Ints limit = Ints{} + kFloat16ResidualLimit;
   const Halves rounded = native::to_float16(exact.raw);
   const Ints rest = (Ints)(exact.bits() - (Words)native::from_float16(rounded));
   const Ints capped = rest < limit ? rest : limit;

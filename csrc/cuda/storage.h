@@ -30,7 +30,11 @@ template <class Stored>
 __device__ Arithmetic<Stored> exact_weight(Stored stored, [[maybe_unused]] int16_t residual) {
   if constexpr (sizeof(Stored) == 2) {
     const float rounded = widen(stored);
-    if (rounded == 0 || std::isnan(rounded)) return rounded;
+    if (rounded == 0 || !std::isfinite(rounded)) return rounded;
+    if (std::is_same_v<Stored, Float16> &&
+        (residual < -kFloat16ResidualLimit || residual > kFloat16ResidualLimit)) {
+      return rounded;
+    }
     return bit_cast<float>(bit_cast<uint32_t>(rounded) + residual);
   } else {
     return stored;
@@ -51,7 +55,8 @@ __device__ inline void round_weight(float exact, BFloat16& stored, int16_t& resi
 __device__ inline void round_weight(float exact, Float16& stored, int16_t& residual) {
   stored.bits = __half_as_ushort(__float2half_rn(exact));
   const auto rest = bit_cast<uint32_t>(exact) - bit_cast<uint32_t>(widen(stored));
-  residual = static_cast<int16_t>(clamp(static_cast<int32_t>(rest), -4095, 4095));
+  constexpr int32_t limit = kFloat16ResidualLimit;
+  residual = static_cast<int16_t>(clamp(static_cast<int32_t>(rest), -limit, limit));
 }
 
 // What a thread takes at once: 16 bytes' worth of the narrowest type in its loop.

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -199,18 +198,3 @@ def zero_with_an_idle_rank():
 
 def test_a_zero_rank_without_parameters_joins_in(ranks):
     ranks.run(2, zero_with_an_idle_rank)
-
-
-def fsdp1_warns(use_orig_params):
-    model = FullyShardedDataParallel(
-        make_model(), device_id=torch.device("cpu"), use_orig_params=use_orig_params
-    )
-    with pytest.warns(GradkeelWarning, match="FSDP1.*Use FSDP2"):
-        optimizer = BGEAdam(model.parameters())
-    train((model, optimizer, (dist.get_rank(), 2)), range(2))
-    assert optimizer.performance_stats().steps == 2
-
-
-@pytest.mark.parametrize("use_orig_params", [False, True])
-def test_fsdp1_gets_a_warning(ranks, use_orig_params):
-    ranks.run(2, fsdp1_warns, use_orig_params)

@@ -190,3 +190,24 @@ def test_a_tensor_of_more_than_2_to_the_31_elements():
     optimizer.step()
     assert optimizer.grad_norm == pytest.approx((2**31 + 5) ** 0.5, rel=1e-9)
     assert param.min() == param.max() == -0.5
+
+
+@pytest.mark.parametrize("kind", DTYPES, ids=str)
+def test_infinite_weights_stay_infinite(backend, kind):
+    (param,) = make_params(100, dtype=kind)
+    optimizer = BGEAdam([param], lr=0.01, backend=backend)
+    train(optimizer, range(2))
+    param.detach()[:50].fill_(-torch.inf)
+    train(optimizer, range(2, 5))
+    assert (param.detach().cpu()[:50] == -torch.inf).all()
+    assert param.detach().cpu()[50:].isfinite().all()
+
+
+def test_a_bfloat16_residual_does_not_move_a_float16_weight(backend):
+    (param,) = make_params(1000, dtype=torch.bfloat16)
+    optimizer = BGEAdam([param], lr=0.01, backend=backend)
+    train(optimizer, range(3))
+    param.grad, param.data = None, param.data.half()
+    before, optimizer.param_groups[0]["lr"] = param.detach().cpu(), 0.0
+    train(optimizer, [3])
+    assert torch.equal(param.detach().cpu(), before)

@@ -126,3 +126,31 @@ def test_shards_follow_one_process(ranks, backend, max_grad_norm):  # noqa: F811
 
 def test_partitions_clip_and_skip_together(ranks, backend):  # noqa: F811
     ranks.run(2, partitions_clip_and_skip_together, backend)
+
+
+def offloaded_shards_keep_their_state_on_the_cpu(kind):
+    emulator.install_if_asked()
+    torch.zeros(1, device=GPU)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cuda")
+
+    def offloaded(whole):
+        # As FSDP2's CPUOffloadPolicy makes them: from_local would move the shard to the GPU.
+        on_gpu = distribute(whole.detach().to(GPU), Shard(0), mesh)
+        return DTensor(on_gpu.to_local().cpu(), on_gpu._spec, requires_grad=False)
+
+    (whole,) = make_params((7, 300), device="cpu", dtype=kind)
+    param = offloaded(whole)
+    single, sharded = BGEAdam([whole], lr=0.1), BGEAdam([param], lr=0.1)
+    for seed in range(3):
+        set_grads([whole], seed)
+        param.grad = offloaded(whole.grad)
+        single.step()
+        sharded.step()
+        sharded.load_state_dict(sharded.state_dict())
+    assert all(local(value).is_cpu for value in sharded.state[param].values())
+    torch.testing.assert_close(local(param), own_part(whole.detach(), Shard(0)))
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16], ids=str)
+def test_offloaded_shards_keep_their_state_on_the_cpu(ranks, kind):  # noqa: F811
+    ranks.run(2, offloaded_shards_keep_their_state_on_the_cpu, kind)

@@ -153,7 +153,8 @@ def _update(parts: Sequence[Part], plans: Plans) -> None:
     descents = torch._foreach_div(exp_avgs, descents)
     torch._foreach_mul_(descents, plans.step_size.unbind())
     weights = [_writable_weights(part) for part in parts]
-    torch._foreach_add_(descents, torch._foreach_mul(weights, plans.decay.unbind()))
+    finite = [weight.nan_to_num() for weight in weights]
+    torch._foreach_add_(descents, torch._foreach_mul(finite, plans.decay.unbind()))
     for descent, is_idle in zip(descents, ~plans.is_stepped, strict=True):
         descent.masked_fill_(is_idle, 0)
     torch._foreach_sub_(weights, descents)

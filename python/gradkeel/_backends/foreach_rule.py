@@ -81,7 +81,10 @@ def _record(
     """Write the scalars of the next step. Return both betas and both bias corrections."""
     rule = parts[0].rule
     step, old = _stacked_state(parts)
-    is_first = (step == 0) | (old[:, 0] < 0)
+    highest = torch.stack([beta1.clamp_min(0.99), beta2.clamp_min(0.9999)])
+    bounds = (step[:, None] * (highest - 1) + 1e-9).exp().clamp_min(1e-30)
+    missed_steps = (old[:, 1:HISTORY_START] > bounds).all(dim=1)
+    is_first = (step == 0) | (old[:, 0] < 0) | missed_steps
     mean = torch.where(is_first, normalized, old[:, 0])
     product1 = torch.where(is_first, beta1**step, old[:, 1])
     product2 = torch.where(is_first, beta2**step, old[:, 2])

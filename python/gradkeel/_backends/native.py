@@ -75,8 +75,21 @@ def using_instruction_set(name: str) -> Iterator[None]:
         _cpu.select_instruction_set(previous)
 
 
+def why_isa_is_unusable() -> str | None:
+    """Return what is wrong with the value that GRADKEEL_ISA had at import, or None."""
+    return _isa_error
+
+
+def check_isa() -> None:
+    """Raise ValueError if GRADKEEL_ISA asks for kernels that this machine cannot run."""
+    if _isa_error:
+        raise ValueError(_isa_error)
+
+
+# The error is kept for later, so that a command can import gradkeel and then explain it.
+_isa_error: str | None = None
 if _requested := os.environ.get("GRADKEEL_ISA", "").strip().lower():
     try:
         _cpu.select_instruction_set(_requested)
     except ValueError as error:
-        raise ValueError(f"GRADKEEL_ISA: {error}, or unset it") from None
+        _isa_error = f"GRADKEEL_ISA: {error}, or unset it"

@@ -90,7 +90,14 @@ def _advance(part: Part, grad: Magnitudes) -> tuple[float, float, float, float]:
     step = int(part.state["step"].add_(1))
     entropy = max(grad.entropy(part.param.numel()), rule.min_entropy)
     normalized = entropy / math.log(max(part.param.numel(), 2))
-    if step == 1 or mean < 0:
+    missed_steps = all(
+        product > 1e-30 and math.log(product) > (step - 1) * (beta - 1) + 1e-9
+        for product, beta in (
+            (product1, max(rule.beta1, 0.99)),
+            (product2, max(rule.beta2, 0.9999)),
+        )
+    )
+    if step == 1 or mean < 0 or missed_steps:
         mean, product1, product2 = normalized, rule.beta1 ** (step - 1), rule.beta2 ** (step - 1)
     signal = normalized - mean if rule.centered else entropy
     beta1 = _adapt_beta(rule, rule.beta1, rule.beta1_adaptation * signal, 0.1, 0.99)
@@ -136,9 +143,8 @@ def _update(part: Part, grad: Magnitudes, clip: float) -> tuple[float, float]:
 
     residual = state.get("residual")
     weights = values if residual is None else exact_weights(values, residual)
-    weights.sub_(
-        descent.mul_(rule.lr * root_c2 / c1).add_(weights, alpha=rule.lr * rule.weight_decay)
-    )
+    descent.mul_(rule.lr * root_c2 / c1)
+    weights.sub_(descent.add_(weights.nan_to_num(), alpha=rule.lr * rule.weight_decay))
     if residual is not None:
         store_weights(weights, values, residual)
     return beta1, beta2

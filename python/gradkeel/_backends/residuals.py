@@ -11,7 +11,10 @@ def exact_weights(values: Tensor, residual: Tensor) -> Tensor:
     """Return the float32 weights that 16-bit values and their residual make up."""
     rounded = values.float()
     exact = (rounded.view(torch.int32) + residual).view(torch.float32)
-    return torch.where(rounded.abs() > 0, exact, rounded)
+    belongs = (rounded != 0) & rounded.isfinite()
+    if values.dtype == torch.float16:
+        belongs &= (residual >= -_FLOAT16_LIMIT) & (residual <= _FLOAT16_LIMIT)
+    return torch.where(belongs, exact, rounded)
 
 
 def store_weights(exact: Tensor, values: Tensor, residual: Tensor) -> None:

@@ -82,7 +82,8 @@ def shard_like(model: Tensor, tensor: Tensor) -> Tensor:
         placed = tensor
     else:
         placed = DTensor.from_local(whole(tensor), model.device_mesh)
-    return local(placed.redistribute(placements=model.placements))
+    # from_local moves tensors to the mesh's device, where an offloaded shard is not.
+    return local(placed.redistribute(placements=model.placements)).to(local(model).device)
 
 
 def join_like(model: Tensor, shard: Tensor, placements: Sequence[Any] | None = None) -> Tensor:

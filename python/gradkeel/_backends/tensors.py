@@ -12,6 +12,10 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize <= 4 else torch.float64
 
 
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
+
+
 def gradient_limit(dtype: torch.dtype) -> float:
     """Return kGradientLimit of csrc/core/element.h, for moments of this type."""
     return 2.0**63 if dtype == torch.float32 else 2.0**511

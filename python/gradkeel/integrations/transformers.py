@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from gradkeel.optim import BGEAdam
@@ -25,11 +26,44 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"{__package__}.{_CALLBACKS[name]}"), name)
 
 
+class _LiveKeywords(dict[str, Any]):
+    """BGEAdam's keywords, which follow the Trainer's arguments unless the user has set them.
+
+    A hyperparameter search changes the arguments in place before each trial.
+    """
+
+    def __init__(self, args: TrainingArguments, settings: dict[str, Any]) -> None:
+        self._args, self._following = args, _keywords_of(args)
+        super().__init__(self._following | settings)
+        for name in settings:
+            self._following.pop(name, None)
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        if name in self._following and value == self._following[name]:
+            return _keywords_of(self._args)[name]
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        # Python unpacks a dict without calling __getitem__, unless its class has this method.
+        return super().__iter__()
+
+
+def _keywords_of(args: TrainingArguments) -> dict[str, Any]:
+    return {
+        "lr": args.learning_rate,
+        "betas": (args.adam_beta1, args.adam_beta2),
+        "eps": args.adam_epsilon,
+        "weight_decay": args.weight_decay,
+    }
+
+
 def bge_adam(args: TrainingArguments, **settings: Any) -> tuple[type[BGEAdam], dict[str, Any]]:
     """Return what ``Trainer(optimizer_cls_and_kwargs=...)`` takes to train with BGEAdam.
 
     The Trainer passes none of its rate, betas and epsilon to such an optimizer, so they are read
-    from ``args`` here. It still schedules the rate, clips, and sets each group's weight decay.
+    from ``args`` each time that it makes one. It still schedules the rate, clips, and sets each
+    group's weight decay.
 
     Args:
         args: The Trainer's own arguments.
@@ -39,10 +73,4 @@ def bge_adam(args: TrainingArguments, **settings: Any) -> tuple[type[BGEAdam], d
         raise ValueError(
             "the Trainer would override weight_decay: set it in TrainingArguments instead"
         )
-    from_args = {
-        "lr": args.learning_rate,
-        "betas": (args.adam_beta1, args.adam_beta2),
-        "eps": args.adam_epsilon,
-        "weight_decay": args.weight_decay,
-    }
-    return BGEAdam, from_args | settings
+    return BGEAdam, _LiveKeywords(args, settings)

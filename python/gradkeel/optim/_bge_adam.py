@@ -17,13 +17,12 @@ from gradkeel._backends.shards import local
 from gradkeel._backends.step_hooks import run_eagerly, wrap_step
 from gradkeel._backends.tensors import has_values
 from gradkeel._backends.wrappers import Peers, is_flattened_by_fsdp1, zero_redundancy_peers
-from gradkeel._errors import warn
-from gradkeel.optim import _checkpoint
+from gradkeel._looking import is_looking
+from gradkeel.optim import _checkpoint, _fsdp1
 from gradkeel.optim._capture import check_capturable
 from gradkeel.optim._observers import ObservedBatch, Observer
 from gradkeel.optim._reports import EntropyStats, MemoryUsage, PerformanceStats
 from gradkeel.optim._settings import (
-    SETTINGS,
     Policy,
     read_flag,
     read_policy,
@@ -108,6 +107,7 @@ class BGEAdam(Optimizer):
     _log: StepLog
     _observers: tuple[Observer, ...] = ()
     _partition_peers: Peers | None = None
+    _has_fsdp1_hooks = False
 
     def __init__(
         self,
@@ -156,6 +156,7 @@ class BGEAdam(Optimizer):
         # torch.distributed.checkpoint refuses a checkpoint that lacks any key of the groups.
         if read_flag({"capturable": capturable}, "capturable"):
             defaults["capturable"] = True
+        native.check_isa()
         read_rule(defaults)
         read_policy([defaults])
         super().__init__(params, defaults)
@@ -199,7 +200,10 @@ class BGEAdam(Optimizer):
                 loss = closure()
         groups, log = self.param_groups, self._log
         policy = read_policy(groups)
-        if is_capturing() and any(map(is_on_gpu, self._local_params())):
+        if is_looking():
+            # The tool sees, and can undo, only torch's operations. The step is not counted.
+            run_step(groups, self.state, policy._replace(backend="torch"), self._partition_peers)
+        elif is_capturing() and any(map(is_on_gpu, self._local_params())):
             self._capture_step(policy)
         elif self._observers:
             self._observed_step(policy)
@@ -300,12 +304,9 @@ class BGEAdam(Optimizer):
         self.param_groups[-1][_checkpoint.VERSION_KEY] = _checkpoint.FORMAT_VERSION
         if param_group["backend"] != "torch":
             check_gpus_of(param_group["params"])
-        if any(map(is_flattened_by_fsdp1, param_group["params"])):
-            warn(
-                "FSDP1 flattens and splits parameters where BGEAdam cannot see it: entropy, "
-                "max_grad_norm and skips will go by each rank's own slices, not by whole tensors. "
-                "Use FSDP2 (torch.distributed.fsdp.fully_shard)"
-            )
+        if not self._has_fsdp1_hooks and any(map(is_flattened_by_fsdp1, param_group["params"])):
+            self._has_fsdp1_hooks = True
+            _fsdp1.attach(self)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in a form that ``torch.load(weights_only=True)`` accepts."""
@@ -314,7 +315,8 @@ class BGEAdam(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of state that BGEAdam or AdamW saved.
 
-        Settings come from the checkpoint, except ``backend`` and those that it lacks.
+        Settings come from the checkpoint, except ``backend`` and those that it lacks. Parameters
+        are matched by name if both sides have the same names, and otherwise by position.
 
         Raises:
             FormatError: The state does not fit these parameters. Nothing was changed.
@@ -343,8 +345,8 @@ class BGEAdam(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({key: value for key, value in state.items() if key != "counters"})
-        for group in self.param_groups:  # Torch's own loader may have brought AdamW's groups.
-            group.update({name: self.defaults[name] for name in SETTINGS if name not in group})
+        for group in self.param_groups:
+            _checkpoint.adopt(group, self.defaults, self.state)
         if "counters" in state:  # load_state_dict() comes here too, without them.
             self._log = StepLog()
             self._log.steps, self._log.grad_norm, *skips = state["counters"]

@@ -8,6 +8,8 @@ from torch import Tensor
 from gradkeel._backends.choice import why_no_kernel
 from gradkeel._backends.shards import local
 from gradkeel._backends.tensors import KERNEL_DTYPES, is_freed, overlaps_itself
+from gradkeel._backends.wrappers import model_of_calling_trainer
+from gradkeel._tracing.names import named_tensors
 from gradkeel.optim._settings import Group
 
 
@@ -29,6 +31,11 @@ def describe(groups: Sequence[Group], param: Tensor) -> str:
     names = groups[group_index].get("param_names", ())
     if index < len(names):
         return f"parameter {names[index]!r}"
+    # Trainers pass parameters without names, and adding those would change their checkpoints.
+    if model := model_of_calling_trainer():
+        for name, candidate in named_tensors(model).items():
+            if candidate is param:
+                return f"parameter {name!r}"
     shape = "" if param.is_nested else f" (shape {tuple(param.shape)})"
     return f"parameter {index} of group {group_index}{shape}"
 

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from gradkeel._backends.choice import is_on_gpu
 from gradkeel._backends.rule import HISTORY_START, UNMEASURED, Rule, State
-from gradkeel._backends.shards import is_placed_like, join_like, local, shard_like
+from gradkeel._backends.shards import is_placed_like, local, shard_like
 from gradkeel._backends.tensors import (
     arithmetic_dtype,
     copy_values,
     dense_layout,
+    has_float64,
     has_values,
     is_freed,
     is_plain,
@@ -24,6 +25,8 @@ from gradkeel.optim._parameters import ParameterFault
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 ELEMENT_KEYS = (*MOMENTS, "residual")
+# What BGEAdam keeps beyond the state of AdamW.
+EXTRA_KEYS = ("entropy_state", "residual")
 _REQUIRED = ("step", *MOMENTS)
 _SCALARS = ("step", "entropy_state")
 _OWN_KEYS = frozenset((*_SCALARS, *ELEMENT_KEYS))
@@ -58,16 +61,20 @@ def _find_fault(param: Tensor, state: Mapping[str, Any], wait: bool) -> str | No
         if key not in state:
             return f"its state has no {key!r}"
     param_has_values = has_values(local(param))
-    for key in ELEMENT_KEYS if "residual" in state else MOMENTS:
+    for key in MOMENTS:
         tensor = state[key]
         if not _is_dense(tensor):
             return f"its {key} is not a dense tensor with storage"
-        if tensor.is_complex() or not (tensor.is_floating_point() or key == "residual"):
+        if not tensor.is_floating_point():
             return f"its {key} cannot be {tensor.dtype}"
         if tensor.shape != param.shape:
             return f"it has shape {tuple(param.shape)}, but its {key} has {tuple(tensor.shape)}"
         if param_has_values and not has_values(local(tensor)):
             return f"its {key} is a meta or fake tensor"
+    if "residual" in state and not (
+        _is_dense(state["residual"]) and not state["residual"].is_complex()
+    ):
+        return "its residual is not a dense tensor of real numbers"
     if not param_has_values or (not wait and _has_scalars_on_gpu(param, state)):
         return None
     if not _is_step_count(state["step"]):
@@ -117,8 +124,16 @@ def fit_state(param: Tensor, state: dict[str, Any], rule: Rule, *, copy: bool = 
 
     Tensors that already have that form stay, unless ``copy`` is set.
     """
-    if param.dtype.itemsize != 2:
-        state.pop("residual", None)
+    # A parameter that was pruned or grown with its moments starts again from its rounded values.
+    if "residual" in state and (
+        param.dtype.itemsize != 2 or state["residual"].shape != param.shape
+    ):
+        del state["residual"]
+    # A step count that is not ours was put here by the user, or is being counted by AdamW.
+    if not all(
+        getattr(state.get(key), "dtype", None) in _own_dtypes(param, key) for key in _SCALARS
+    ):
+        state.pop("entropy_state", None)
     dtypes = _element_dtypes(param)
     refit = _OWN_KEYS if copy else _misfits(param, state, rule)
     if not refit:
@@ -128,13 +143,15 @@ def fit_state(param: Tensor, state: dict[str, Any], rule: Rule, *, copy: bool = 
     count = float(step) if _is_readable(step) and not refit.isdisjoint(_SCALARS) else 0.0
     # State made under inference mode could not be updated outside it.
     with torch.inference_mode(False), torch.no_grad():
-        fitted = {"step": _scalars(count, device)} if "step" in refit else {}
+        fitted = {"step": _scalars(count, torch.float64, device)} if "step" in refit else {}
         for key, dtype in dtypes.items():
             if key in refit:
                 fitted[key] = _shaped_like(param, dtype, state.get(key))
         if "entropy_state" in refit:
             values = _entropy_state(state.get("entropy_state"), int(count), rule)
-            fitted["entropy_state"] = _scalars(values, device)
+            fitted["entropy_state"] = _scalars(
+                values, _scalar_dtype(param, "entropy_state"), device
+            )
     if copy:
         fitted |= {key: deepcopy(state[key]) for key in state.keys() - _OWN_KEYS}
     state.update(fitted)
@@ -150,7 +167,11 @@ def _misfits(param: Tensor, state: Mapping[str, Any], rule: Rule) -> frozenset[s
     shapes = {"step": (), "entropy_state": (HISTORY_START + rule.history_size,)}
     dtypes = _element_dtypes(param)
     return frozenset(
-        [key for key, shape in shapes.items() if not _is_scalars(state.get(key), shape, device)]
+        [
+            key
+            for key, shape in shapes.items()
+            if not _is_scalars(state.get(key), shape, device, _scalar_dtype(param, key))
+        ]
         + [key for key, dtype in dtypes.items() if not _fits(state.get(key), param, dtype)]
     )
 
@@ -164,16 +185,29 @@ def _is_readable(value: Any) -> TypeGuard[Any]:
     return value is not None and (not isinstance(value, Tensor) or has_values(value))
 
 
-def _scalars(values: float | list[float], device: torch.device) -> Tensor:
-    # In float64: a float32 step count stops at 2^24.
-    return torch.tensor(values, dtype=torch.float64, device=_CPU).to(device, non_blocking=True)
+def _scalar_dtype(param: Tensor, key: str) -> torch.dtype:
+    """Return float64, since a float32 step count stops at 2^24.
+
+    Lightning moves all state but ``step`` to the parameter's device, which may not have float64.
+    """
+    return torch.float64 if key == "step" or has_float64(param.device) else torch.float32
 
 
-def _is_scalars(value: Any, shape: tuple[int, ...], device: torch.device) -> bool:
+def _own_dtypes(param: Tensor, key: str) -> tuple[torch.dtype, ...]:
+    return torch.float64, _scalar_dtype(param, key)
+
+
+def _scalars(values: float | list[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=_CPU).to(device, non_blocking=True)
+
+
+def _is_scalars(
+    value: Any, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.float64
+) -> bool:
     return (
         type(value) is Tensor
         and value.shape == shape
-        and value.dtype == torch.float64
+        and value.dtype == dtype
         and value.device == device
         and value.is_contiguous()
     )
@@ -191,7 +225,9 @@ def _fits(tensor: Tensor | None, param: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _shaped_like(param: Tensor, dtype: torch.dtype, values: Tensor | None) -> Tensor:
-    shard = torch.zeros_like(local(param).detach(), dtype=dtype)
+    # DTensor.from_local would move an offloaded shard to the device of its mesh.
+    fitted = torch.zeros_like(param.detach(), dtype=dtype)
+    shard = local(fitted)
     if values is not None:
         source = shard_like(param, values)
         if dtype.is_floating_point:
@@ -199,7 +235,7 @@ def _shaped_like(param: Tensor, dtype: torch.dtype, values: Tensor | None) -> Te
             copy_values(shard, source).clamp_(-torch.finfo(dtype).max, torch.finfo(dtype).max)
         else:
             copy_values(shard, source.int().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max))
-    return join_like(param, shard)
+    return fitted
 
 
 def _entropy_state(old: Any, step: int, rule: Rule) -> list[float]:

@@ -1,0 +1,111 @@
+"""Which saved parameter and group belongs to which of the optimizer's own."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gradkeel.optim._settings import SETTINGS, Group
+
+# What DDP, torch.compile, FSDP1 and activation checkpointing add to a name.
+_WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+class Match(NamedTuple):
+    """For each of the optimizer's groups, a saved group and the keys of its parameters' state."""
+
+    groups: Sequence[Group]
+    keys: list[list[Any]]
+    warning: str | None
+
+
+def match_parameters(saved_groups: Sequence[Group], groups: Sequence[Group]) -> Match:
+    """Match by name if both sides have the same names, and otherwise by position.
+
+    Raises:
+        ValueError: The names do not match, and neither do the sizes of the groups.
+    """
+    saved_keys = [list(group["params"]) for group in saved_groups]
+    saved_names, names = _names_in(saved_groups), _names_in(groups)
+    # torch.distributed.checkpoint puts names in place of numbers, and has matched by those. It
+    # leaves "param_names" in the order in which they were saved.
+    if any(isinstance(key, str) for keys in saved_keys for key in keys):
+        saved_names = []
+    if names and sorted(names) == sorted(saved_names) and len(set(names)) == len(names):
+        return _match_by_name(saved_groups, groups)
+
+    saved_sizes, sizes = list(map(len, saved_keys)), [len(group["params"]) for group in groups]
+    if saved_sizes != sizes:
+        raise ValueError(
+            f"the state has parameter groups of sizes {saved_sizes}, but this optimizer has "
+            f"{sizes}: build it with the same groups as the one that was saved"
+        )
+    return Match(saved_groups, saved_keys, _describe_reordering(saved_names, names))
+
+
+def _names_in(groups: Sequence[Group]) -> list[str]:
+    """Return all names, or none unless every parameter has one."""
+    if any(len(group.get("param_names", ())) != len(group["params"]) for group in groups):
+        return []
+    return [name for group in groups for name in group.get("param_names", ())]
+
+
+def _match_by_name(saved_groups: Sequence[Group], groups: Sequence[Group]) -> Match:
+    places = {
+        name: (index, key)
+        for index, group in enumerate(saved_groups)
+        for name, key in zip(group.get("param_names", ()), group["params"], strict=True)
+    }
+    spare = [index for index, group in enumerate(saved_groups) if not group["params"]]
+    sources, keys, warning = [], [], None
+    for index, group in enumerate(groups):
+        own = [places[name] for name in group.get("param_names", ())]
+        keys.append([key for _, key in own])
+        votes = Counter(source for source, _ in own).most_common()
+        if not votes:  # An empty group has no name to go by.
+            sources.append(spare.pop(0) if spare else min(index, len(saved_groups) - 1))
+            continue
+        sources.append(votes[0][0])
+        chosen = saved_groups[sources[-1]]
+        if differing := [
+            name
+            for name in SETTINGS
+            if any(saved_groups[other].get(name) != chosen.get(name) for other, _ in votes)
+        ]:
+            warning = (
+                f"the parameters of group {index} were saved in groups that differ in "
+                f"{', '.join(differing)}. Each has its own moments back, but all now have the "
+                f"settings of saved group {sources[-1]}"
+            )
+    has_scheduler = any("initial_lr" in group for group in saved_groups)
+    if has_scheduler and sources != list(range(len(saved_groups))):
+        warning = warning or (
+            "the parameter groups were saved in another order, and have been matched by their "
+            "parameters' names. A scheduler's state_dict goes by position, so loading it would "
+            "give the groups each other's learning rates: list the groups in the saved order"
+        )
+    return Match([saved_groups[source] for source in sources], keys, warning)
+
+
+def _describe_reordering(saved_names: list[str], names: list[str]) -> str | None:
+    """Return a warning if a position's saved name is the name of another position now."""
+    if not saved_names or not names:
+        return None
+    saved, own = _without_prefixes(saved_names), _without_prefixes(names)
+    known = set(saved) & set(own)
+    for index, pair in enumerate(zip(saved, own, strict=True)):
+        if pair[0] != pair[1] and not known.isdisjoint(pair):
+            return (
+                f"the state was loaded by position, because its parameter names cannot be matched "
+                f"one to one with this optimizer's, and the order seems to have changed: "
+                f"{names[index]!r} got the state of {saved_names[index]!r}. Give both sides the "
+                "same unique names, and they are matched by name"
+            )
+    return None
+
+
+def _without_prefixes(names: list[str]) -> list[tuple[str, ...]]:
+    """Return the names' parts, without wrappers and without the leading parts that all share."""
+    paths = [[part for part in name.split(".") if part not in _WRAPPERS] for name in names]
+    while all(len(path) > 1 and path[0] == paths[0][0] for path in paths):
+        paths = [path[1:] for path in paths]
+    return list(map(tuple, paths))

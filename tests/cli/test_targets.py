@@ -11,6 +11,7 @@ import torch
 
 from gradkeel import GradientMonitor
 from gradkeel._backends import native
+from gradkeel.audit import AuditReport
 from gradkeel.cli import main
 from gradkeel.cli._loading import names_python_code
 
@@ -112,6 +113,29 @@ def test_a_file_without_a_factory_is_not_taken_for_a_saved_graph(command):
     write("model.py", MODEL)
     code, _, errors = command("graph", "model.py")
     assert (code, "as in model.py:make" in errors) == (2, True)
+
+
+KERNELS = """
+import argparse, torch, gradkeel
+from neighbour import SAMPLE
+
+argparse.ArgumentParser().parse_args()
+
+def wrong(x):
+    return x * x.detach()
+
+auditor = gradkeel.GradientAuditor({"shapes": []})
+auditor.register("wrong", wrong, [torch.tensor(SAMPLE)])
+"""
+
+
+def test_an_audit_loads_a_file_by_its_path(command):
+    write("my kernels.v2/random.py", KERNELS)
+    write("my kernels.v2/neighbour.py", "SAMPLE = [1.0, 2.0]")
+    code, output, errors = command("audit", "--json", "my kernels.v2/random.py")
+    assert code == 1, errors
+    with pytest.raises(AssertionError, match="differences"):
+        AuditReport.from_json(output)["wrong"].failures[0].reproduce()
 
 
 def test_json_may_come_before_or_after_the_run(command):

@@ -1,13 +1,13 @@
 """The sets of operations that a worker process can find by a name."""
 
 import functools
-import importlib
 import warnings
 from dataclasses import replace
 from typing import Protocol
 
 import torch
 
+from gradkeel._importing import import_target
 from gradkeel._tracing import op_db
 from gradkeel.audit._auditor import GradientAuditor, get_auditor
 from gradkeel.audit._config import AuditConfig
@@ -42,7 +42,7 @@ class _Registered:
         if origin == BUILT_IN:
             pairs = [(x, AuditConfig()) for x in get_auditor()._built_ins.values()]
         else:
-            own = vars(importlib.import_module(origin)).values()
+            own = vars(import_target(origin)).values()
             auditors = [get_auditor(), *(x for x in own if isinstance(x, GradientAuditor))]
             pairs = [(x, y._config) for y in auditors for x in y._registered.values()]
         self._operations = {}

@@ -40,7 +40,10 @@ def spell_call(subject: Subject) -> tuple[str, str]:
     spelled = [_spelled(x) for x in args] + [_spelled(x, f"{key}=") for key, x in kwargs.items()]
     if None in spelled or isinstance(subject.fn, nn.Module):
         return _fetching(subject, ""), FLAT_CALL
-    definition = subject.source or _importing(subject.fn) or _fetching(subject, ".fn")
+    # A file that was loaded by its path may have no name that an import statement finds.
+    is_from_file = subject.address and subject.address[0].endswith(".py")
+    by_import = None if is_from_file else _importing(subject.fn)
+    definition = subject.source or by_import or _fetching(subject, ".fn")
     return definition, f"fn({', '.join(map(str, spelled))})"
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from gradkeel._importing import locate
 from gradkeel.audit import AuditReport
 from gradkeel.audit._catalogs import BUILT_IN, TORCH
 from gradkeel.audit._workers import Job, LoadingError, audit_in_workers
@@ -20,7 +21,7 @@ from gradkeel.cli._arguments import (
     check_outputs,
     whole_number,
 )
-from gradkeel.cli._loading import CommandError, importable, names_python_code
+from gradkeel.cli._loading import CommandError, names_python_code
 
 SUMMARY = "run the gradients of torch's operations or of yours, and say which are wrong"
 
@@ -69,7 +70,7 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
 
 
 def _audit(args: argparse.Namespace) -> AuditReport:
-    origin = TORCH if args.torch else importable(args.target) if args.target else BUILT_IN
+    origin = TORCH if args.torch else locate(args.target) if args.target else BUILT_IN
     jobs = args.jobs or (min(os.cpu_count() or 1, _MAX_DEFAULT_JOBS) if args.torch else 1)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True)) as progress:

@@ -13,17 +13,6 @@ class CommandError(Exception):
     """Ends a command with its message, and no traceback."""
 
 
-def importable(name: str) -> str:
-    """Return the name of a module, which may be in the current folder, or of a file's."""
-    folder, module = (
-        (Path(name).parent, Path(name).stem) if name.endswith(".py") else (Path(), name)
-    )
-    if name.endswith(".py") and not Path(name).is_file():
-        raise CommandError(f"there is no file {name}")
-    sys.path.insert(0, str(folder.resolve()))
-    return module
-
-
 def names_python_code(name: str) -> bool:
     """Return whether this is a Python file, or a local or installed module. Nothing is imported."""
     package, *inner = parts = name.split(".")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-# Where torch.compile and the checkpoint wrapper keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+# Where torch.compile, FSDP1 and the checkpoint wrapper keep the module that they wrap.
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

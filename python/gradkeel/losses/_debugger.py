@@ -14,6 +14,7 @@ from gradkeel._backends.wrappers import Peers
 from gradkeel._errors import NonFiniteGradientError
 from gradkeel._tracing.data_parallel import bypassing, find_wrappers, peers_of
 from gradkeel._tracing.gradients import add
+from gradkeel._tracing.journal import leaving_unchanged
 from gradkeel._tracing.names import trainable
 from gradkeel.losses._diagnosis import Diagnosis, Gradients, diagnose, fault_of_no_term
 from gradkeel.losses._failure import explain_failure, has_bad_gradient, starting_point
@@ -154,6 +155,7 @@ class LossDebugger:
         with (
             last_outputs(self._model if self._keep_grads else None) as outputs,
             bypassing(find_wrappers(self._model)),
+            leaving_unchanged(self._model, terms=terms),
         ):
             diagnosis = diagnose(self._model, terms)
         total: Gradients = {}

@@ -3,6 +3,7 @@
 from importlib.metadata import version as _version
 
 from gradkeel._errors import FormatError, GradkeelError, GradkeelWarning, NonFiniteGradientError
+from gradkeel._formats import serve_old_names as _serve_old_names
 from gradkeel.audit import (
     GradientAuditor,
     assert_gradients,
@@ -39,3 +40,5 @@ __all__ = [
     "tensor_stats",
 ]
 __version__ = _version("gradkeel")
+
+_serve_old_names()

@@ -59,20 +59,6 @@ class Result(Convertible):
         return _fields_of(self)
 
 
-class ReportableResult(Result):
-    """One that has a page of its own."""
-
-    def save_report(self, path: PathLike) -> None:
-        """Write it as one HTML page that needs no network."""
-        save_as_page(self, path)
-
-
-def save_as_page(result: object, path: PathLike) -> None:
-    from gradkeel.report._pages import write_report  # That layer builds on all results.
-
-    write_report([result], None, path)
-
-
 def _brief(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"

@@ -3,7 +3,7 @@
 import torch
 from torch._subclasses import FakeTensorMode
 
-from gradkeel._backends.tensors import has_values, is_plain
+from gradkeel._compat.tensors import has_values, is_plain
 from tests.helpers import Wrapper
 
 

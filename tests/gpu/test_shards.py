@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from gradkeel import BGEAdam, GradientMonitor, GradkeelWarning, NonFiniteGradientError
-from gradkeel._backends.wrappers import Peers
+from gradkeel._compat.wrappers import Peers
 from tests.distributed.conftest import ranks  # noqa: F401
 from tests.emulator import device as emulator
 from tests.gpu.helpers import GPU, make_params, no_waiting, poison, set_grads, snapshot

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gradkeel._backends import cuda, self_check
-from gradkeel._backends.shards import local
-from gradkeel._backends.tensors import is_plain
+from gradkeel._compat.tensors import is_plain
+from gradkeel._distributed import local
 from gradkeel._errors import warn
 
 _announced: set[str] = set()

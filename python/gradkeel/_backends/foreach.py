@@ -9,7 +9,7 @@ from torch import Tensor
 from gradkeel._backends.foreach_rule import Plans, advance, is_in_range
 from gradkeel._backends.residuals import exact_weights, store_weights
 from gradkeel._backends.rule import Part
-from gradkeel._backends.tensors import arithmetic_dtype, gradient_limit
+from gradkeel._tensors import arithmetic_dtype, gradient_limit
 
 # Temporaries are made for this many elements at a time, or for one larger tensor.
 _BUCKET_ELEMENTS = 2**24

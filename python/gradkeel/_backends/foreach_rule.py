@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradkeel._backends.rule import HISTORY_START, LIVE_SETTINGS, Part, Rule
-from gradkeel._backends.tensors import gradient_limit
+from gradkeel._tensors import gradient_limit
 
 
 class Plans(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from gradkeel._backends.rule import Part, Rule, State
-from gradkeel._backends.tensors import copy_values, same_order
 from gradkeel._errors import UnusableError
+from gradkeel._tensors import copy_values, same_order
 
 if TYPE_CHECKING:
     from gradkeel._backends import _cpu, _cuda

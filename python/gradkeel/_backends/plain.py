@@ -12,7 +12,7 @@ from torch import Tensor
 from gradkeel._backends.residuals import exact_weights, store_weights
 from gradkeel._backends.rule import HISTORY_START, Magnitudes, Part, Reading, Rule
 from gradkeel._backends.summary import measure, summarize_plain, unit_scale
-from gradkeel._backends.tensors import gradient_limit
+from gradkeel._tensors import gradient_limit
 
 
 class PlainBatch:

@@ -12,7 +12,7 @@ from gradkeel._backends.plain import PlainBatch
 from gradkeel._backends.residuals import exact_weights
 from gradkeel._backends.rule import UNMEASURED, Part, Rule, clip_factor
 from gradkeel._backends.summary import summarize_plain
-from gradkeel._backends.tensors import KERNEL_DTYPES, arithmetic_dtype
+from gradkeel._tensors import KERNEL_DTYPES, arithmetic_dtype
 
 _RULE = Rule(0.1, 0.9, 0.999, 1e-8, 0.01, 0.1, 0.05, 0.05, 1e-6, True, True, True, True, False, 1)
 # Less than a pack, a ragged tail, and several blocks.

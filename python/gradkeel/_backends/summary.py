@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradkeel._backends.rule import Magnitudes
-from gradkeel._backends.tensors import arithmetic_dtype
+from gradkeel._tensors import arithmetic_dtype
 
 # In the order of Figures in csrc/core/summary.h.
 FIGURES = ("norm", "l1", "mean", "std", "min", "max", "entropy", "zeros", "nonfinite")

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradkeel._backends.shards import is_distributed
-from gradkeel._backends.wrappers import Peers, is_flattened_by_fsdp1
+from gradkeel._compat.wrappers import Peers, is_flattened_by_fsdp1
+from gradkeel._distributed import is_distributed
 from gradkeel._tracing.containers import map_tensors
 
 

@@ -27,7 +27,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradkeel._backends.tensors import is_plain
+from gradkeel._compat.tensors import is_plain
 from gradkeel._tracing.sites import LIBRARY_FOLDERS
 
 # A collection with more objects than this, counting nested ones, is taken for a dataset.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradkeel._backends.tensors import is_plain
+from gradkeel._compat.tensors import is_plain
 from gradkeel._tracing.snapshots import overwrite
 from gradkeel._tracing.storages import is_readable, place_of, storage_of
 

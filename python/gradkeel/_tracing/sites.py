@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch._C._autograd import _get_sequence_nr
 from torch.autograd.graph import Node
 
-from gradkeel._backends.tensors import is_plain
+from gradkeel._compat.tensors import is_plain
 from gradkeel._tracing.calls import Call
 from gradkeel._tracing.containers import tensors_in
 from gradkeel._tracing.functions import Forwards

@@ -6,7 +6,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
-from gradkeel._backends.tensors import has_values, is_freed, is_plain
+from gradkeel._compat.tensors import has_values, is_plain
+from gradkeel._tensors import is_freed
 
 _Note = TypeVar("_Note")
 

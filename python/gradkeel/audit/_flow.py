@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradkeel._tracing.containers import tensors_in
-from gradkeel._tracing.gradients import leaves_among, nodes_behind
-from gradkeel._tracing.storages import stored_values
+from gradkeel._tracing import leaves_among, nodes_behind, stored_values, tensors_in
 
 
 class Stop(NamedTuple):

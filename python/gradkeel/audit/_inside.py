@@ -8,10 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkeel._tracing.calls import Call, intercepting
-from gradkeel._tracing.containers import tensors_in
-from gradkeel._tracing.patches import noticing_functions
-from gradkeel._tracing.storages import is_readable
+from gradkeel._tracing import Call, intercepting, is_readable, noticing_functions, tensors_in
 
 _DETACHERS = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 

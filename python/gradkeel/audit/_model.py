@@ -7,11 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradkeel._backends.step_hooks import run_eagerly
+from gradkeel._compat.optimizers import run_eagerly
 from gradkeel._text import some_of
-from gradkeel._tracing.data_parallel import bypassing, find_wrappers, refuse_shards
-from gradkeel._tracing.journal import leaving_unchanged
-from gradkeel._tracing.names import trainable
+from gradkeel._tracing import bypassing, find_wrappers, leaving_unchanged, refuse_shards, trainable
 from gradkeel.audit._model_results import Kind, ModelAudit, ModelFinding
 from gradkeel.audit._probe import Reason, SortedParams, probe
 from gradkeel.audit._unregistered import held_by, judge_unregistered

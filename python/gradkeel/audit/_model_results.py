@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gradkeel._results import ReportableResult, Result
+from gradkeel._results import Result
 from gradkeel._text import detailed, place_details, some_of, wrapped
+from gradkeel.report import ReportableResult, Section
 
 Kind = Literal["absent", "zero", "nonfinite", "not_optimized"]
 
@@ -75,3 +76,6 @@ class ModelAudit(ReportableResult):
         healthy = f"No finding among {self.checked:,} trainable parameters."
         notes = ["\n".join(wrapped(note)) for note in self.notes]
         return "\n\n".join([*(list(map(str, self.findings)) or [healthy]), *notes])
+
+    def _section(self) -> Section:
+        return Section("Model audit", "audit/templates/model_audit.html", {"audit": self})

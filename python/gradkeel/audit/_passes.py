@@ -8,14 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from gradkeel._tracing.calls import intercepting
-from gradkeel._tracing.gradients import (
+from gradkeel._tracing import (
+    intercepting,
     is_reentrant,
     leaves_among,
+    leaving_unchanged,
     nodes_behind,
     with_written_gradients,
 )
-from gradkeel._tracing.journal import leaving_unchanged
 from gradkeel.audit._cases import Case, uniform
 from gradkeel.audit._layouts import fitted, lay_out
 from gradkeel.audit._subject import FlatFunction

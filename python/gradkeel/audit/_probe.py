@@ -11,14 +11,24 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from gradkeel._tracing.calls import Call, intercepting
-from gradkeel._tracing.containers import tensors_in
-from gradkeel._tracing.gradients import gradients, is_reentrant, leaves_among, nodes_behind
-from gradkeel._tracing.journal import Journal, leaving_unchanged
-from gradkeel._tracing.lineage import Cut, Lineage
-from gradkeel._tracing.names import trainable
-from gradkeel._tracing.patches import noticing_functions, noticing_inner_backwards
-from gradkeel._tracing.sites import Locator, Site
+from gradkeel._tracing import (
+    Call,
+    Cut,
+    Journal,
+    Lineage,
+    Locator,
+    Site,
+    gradients,
+    intercepting,
+    is_reentrant,
+    leaves_among,
+    leaving_unchanged,
+    nodes_behind,
+    noticing_functions,
+    noticing_inner_backwards,
+    tensors_in,
+    trainable,
+)
 from gradkeel.audit._flow import Flow, is_zero
 from gradkeel.audit._outcomes import describe
 from gradkeel.audit._unregistered import Unregistered, UnregisteredFinder

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkeel._tracing.snapshots import keeping_random_state
+from gradkeel._tracing import keeping_random_state
 from gradkeel.audit._config import AuditConfig
 from gradkeel.audit._function import RefusedExamples, audit_subjects
 from gradkeel.audit._results import FunctionAudit

@@ -11,10 +11,11 @@ import torch
 
 from gradkeel._errors import reading_saved_data
 from gradkeel._files import PathLike
-from gradkeel._results import ReportableResult
 from gradkeel._text import some_of, text_table, wrapped
 from gradkeel.audit import _format
+from gradkeel.audit._html import audit_values
 from gradkeel.audit._results import STATUSES, FunctionAudit
+from gradkeel.report import ReportableResult, Section
 
 # Checks that gave no verdict because the operation did not run to its end.
 _BREAKDOWNS = ("error", "crash", "timeout")
@@ -130,6 +131,9 @@ class AuditReport(ReportableResult):
 
     def _faulty(self) -> list[FunctionAudit]:
         return sorted(filter(_is_faulty, self), key=lambda audit: audit.status != "wrong")
+
+    def _section(self) -> Section:
+        return Section("Audit of operations", "audit/templates/audit.html", audit_values(self))
 
 
 def _is_faulty(audit: FunctionAudit) -> bool:

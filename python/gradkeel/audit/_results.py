@@ -5,8 +5,9 @@ from typing import Literal
 
 import torch
 
-from gradkeel._results import ReportableResult, Result
+from gradkeel._results import Result
 from gradkeel._text import wrapped
+from gradkeel.report import ReportableResult, Section
 
 Status = Literal["implemented", "partial", "wrong", "missing", "not_applicable", "inconclusive"]
 STATUSES: tuple[Status, ...] = (
@@ -99,3 +100,8 @@ class FunctionAudit(ReportableResult):
         return "\n".join(
             lines + [x for key, text in rows for x in wrapped(text, f"  {key:<{width}}  ")]
         )
+
+    def _section(self) -> Section:
+        from gradkeel.audit._report import AuditReport  # It is made of these results.
+
+        return AuditReport({self.name: self})._section()._replace(title="Audit")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradkeel._tracing.gradients import nodes_behind, refuses_backward
+from gradkeel._tracing import nodes_behind, refuses_backward
 from gradkeel.audit._config import AuditConfig
 from gradkeel.audit._differences import judge_gradient
 from gradkeel.audit._outcomes import Outcome, describe

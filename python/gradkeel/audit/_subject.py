@@ -10,12 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradkeel._backends.tensors import has_values
-from gradkeel._tracing.calls import intercepting
-from gradkeel._tracing.containers import map_tensors, reachable_tensors, tensors_in
-from gradkeel._tracing.journal import Journal, leaving_unchanged
-from gradkeel._tracing.snapshots import RandomState
-from gradkeel._tracing.swaps import swapping_tensors
+from gradkeel._compat.tensors import has_values
+from gradkeel._tracing import (
+    Journal,
+    RandomState,
+    intercepting,
+    leaving_unchanged,
+    map_tensors,
+    reachable_tensors,
+    swapping_tensors,
+    tensors_in,
+)
 
 
 class FlatFunction(Protocol):

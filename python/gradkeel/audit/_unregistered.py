@@ -7,11 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from gradkeel._text import some_of
-from gradkeel._tracing.calls import Call
-from gradkeel._tracing.gradients import leaves_among, nodes_behind
-from gradkeel._tracing.names import named_modules
-from gradkeel._tracing.reachable import walk
-from gradkeel._tracing.sites import Locator, Site
+from gradkeel._tracing import Call, Locator, Site, leaves_among, named_modules, nodes_behind, walk
 from gradkeel.audit._model_results import ModelFinding
 
 _UNSEEN = "so parameters() and state_dict() leave them out."

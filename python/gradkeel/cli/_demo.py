@@ -29,7 +29,7 @@ from gradkeel.cli._text import MAX_BYTES, UnusableText, python_documentation, re
 from gradkeel.graph import analyze_graph, capture_graph
 from gradkeel.graph._text import headline
 from gradkeel.losses import LossDebugger, LossReport
-from gradkeel.report._pages import write_report
+from gradkeel.report import write_report
 
 SUMMARY = "train beside fused AdamW, plant a fault and find it, and write one HTML report"
 

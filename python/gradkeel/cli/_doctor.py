@@ -13,10 +13,7 @@ from rich.table import Table
 from torch import Tensor
 
 from gradkeel import __version__
-from gradkeel._backends import cuda, native
-from gradkeel._backends.choice import why_no_kernels_on
-from gradkeel._backends.residuals import exact_weights
-from gradkeel._backends.summary import summarize_plain
+from gradkeel._backends import cuda, exact_weights, native, summarize_plain, why_no_kernels_on
 from gradkeel._results import spell_nonfinite
 from gradkeel._text import dtype_name
 from gradkeel.cli._arguments import Terminal, add_json, check_outputs, text_writer

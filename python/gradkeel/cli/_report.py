@@ -9,8 +9,8 @@ from gradkeel.cli._loading import CommandError
 from gradkeel.monitor import RunLog
 from gradkeel.monitor._log_format import MAX_BYTES
 from gradkeel.monitor._overview import Overview
-from gradkeel.report._pages import write_report
-from gradkeel.report._terminal import print_summary
+from gradkeel.monitor._terminal import print_summary
+from gradkeel.report import write_report
 
 SUMMARY = "summarize a monitor's run log, and write it as one HTML page"
 

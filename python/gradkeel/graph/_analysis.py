@@ -5,16 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradkeel._arguments import as_config
-from gradkeel._results import ReportableResult
 from gradkeel.graph._config import AnalysisConfig
 from gradkeel.graph._data_flow import DataFlow, analyze_data_flow
 from gradkeel.graph._flops import Flops, analyze_flops
 from gradkeel.graph._graph import Graph
+from gradkeel.graph._html import graph_values
 from gradkeel.graph._memory import Memory, analyze_memory
 from gradkeel.graph._opportunities import Finding, find_opportunities
 from gradkeel.graph._paths import Bottlenecks, analyze_bottlenecks
 from gradkeel.graph._statistics import Statistics, analyze_statistics
 from gradkeel.graph._sums import known_sum
+from gradkeel.report import ReportableResult, Section
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,6 +55,9 @@ class GraphAnalysis(ReportableResult):
         return describe(self)
 
     __repr__ = __str__
+
+    def _section(self) -> Section:
+        return Section("Graph", "graph/templates/graph.html", graph_values(self))
 
 
 def analyze_graph(

@@ -10,20 +10,28 @@ import torch
 from torch import Tensor, nn
 
 from gradkeel._arguments import check_flag
-from gradkeel._backends.step_hooks import run_eagerly
-from gradkeel._backends.tensors import has_values
+from gradkeel._compat.optimizers import run_eagerly
+from gradkeel._compat.tensors import has_values
 from gradkeel._errors import warn
-from gradkeel._tracing.allocations import measure_peak
-from gradkeel._tracing.calls import eagerly, intercepting
-from gradkeel._tracing.containers import map_tensors, reachable_tensors
-from gradkeel._tracing.data_parallel import bypassing, find_wrappers
-from gradkeel._tracing.discovery import module_behind
-from gradkeel._tracing.fakes import NEEDS_VALUES, faking
-from gradkeel._tracing.gradients import without_accumulation_hooks
-from gradkeel._tracing.journal import Journal, leaving_unchanged
-from gradkeel._tracing.names import named_modules, named_tensors
-from gradkeel._tracing.patches import noticing_host_reads
-from gradkeel._tracing.sites import Locator
+from gradkeel._tracing import (
+    NEEDS_VALUES,
+    Journal,
+    Locator,
+    bypassing,
+    eagerly,
+    faking,
+    find_wrappers,
+    intercepting,
+    leaving_unchanged,
+    map_tensors,
+    measure_peak,
+    module_behind,
+    named_modules,
+    named_tensors,
+    noticing_host_reads,
+    reachable_tensors,
+    without_accumulation_hooks,
+)
 from gradkeel.graph._graph import Graph
 from gradkeel.graph._nodes import Module
 from gradkeel.graph._recorder import Recorder

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradkeel._tracing.calls import Call, operator_name
-from gradkeel._tracing.containers import tensors_in
-from gradkeel._tracing.storages import stored_values
+from gradkeel._tracing import Call, operator_name, stored_values, tensors_in
 from gradkeel.graph._nodes import PRODUCT_TYPES, TYPES
 from gradkeel.graph._op_types import type_of
 from gradkeel.graph._other_flops import other_flops

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradkeel._results import Result
-from gradkeel._tracing.discovery import module_behind
+from gradkeel._tracing import module_behind
 from gradkeel.graph._capture import capture_graph, lacks_values
 from gradkeel.graph._memory import timeline_of
 from gradkeel.graph._sums import known_sum

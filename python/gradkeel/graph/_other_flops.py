@@ -5,8 +5,7 @@ import re
 
 from torch import Tensor
 
-from gradkeel._tracing.calls import Call
-from gradkeel._tracing.storages import stored_count
+from gradkeel._tracing import Call, stored_count
 from gradkeel.graph._op_types import family_of
 
 # For each element of the first argument. The backward operator takes twice as many.

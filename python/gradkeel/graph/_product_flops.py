@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradkeel._tracing.storages import stored_count
+from gradkeel._tracing import stored_count
 from gradkeel.graph._packed import Packed
 
 Arguments = dict[str, Any]

@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradkeel._backends.tensors import overlaps_itself
-from gradkeel._tracing.calls import Call
-from gradkeel._tracing.containers import reachable_tensors
-from gradkeel._tracing.gradients import saves_its_result
-from gradkeel._tracing.journal import Journal
-from gradkeel._tracing.sites import Locator, Site
-from gradkeel._tracing.storages import identity_of, place_of
+from gradkeel._tensors import overlaps_itself
+from gradkeel._tracing import (
+    Call,
+    Journal,
+    Locator,
+    Site,
+    identity_of,
+    place_of,
+    reachable_tensors,
+    saves_its_result,
+)
 from gradkeel.graph._costs import Cost, cost_of, distinct_bytes, traffic_of
 from gradkeel.graph._nodes import Value
 from gradkeel.graph._packed import Packed, packed_in

@@ -9,9 +9,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradkeel._text import dtype_name
-from gradkeel._tracing.containers import reachable_tensors
-from gradkeel._tracing.names import named_modules, named_tensors
-from gradkeel._tracing.storages import StorageNotes, storage_of
+from gradkeel._tracing import (
+    StorageNotes,
+    named_modules,
+    named_tensors,
+    reachable_tensors,
+    storage_of,
+)
 from gradkeel.graph._costs import distinct_bytes
 from gradkeel.graph._nodes import Shape, Value
 from gradkeel.graph._packed import Packed, is_packed, read_packed

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradkeel._backends.tensors import same_order
-from gradkeel._tracing.calls import Call
-from gradkeel._tracing.sites import Site, is_differentiated
+from gradkeel._tensors import same_order
+from gradkeel._tracing import Call, Site, is_differentiated
 from gradkeel.graph._packed import packed_in
 
 # They return a number, or a tensor whose shape depends on values, so the host must wait.

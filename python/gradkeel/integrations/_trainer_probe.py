@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from gradkeel._errors import needing_extra
-from gradkeel._tracing.containers import map_tensors
+from gradkeel._tracing import map_tensors
 from gradkeel.losses._probe import Probe
 
 with needing_extra("transformers"):

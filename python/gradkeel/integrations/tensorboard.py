@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from gradkeel._arguments import check_count
 from gradkeel._errors import needing_extra
 from gradkeel.monitor import Alert, GradientMonitor
-from gradkeel.stats._windows import Floats
+from gradkeel.monitor._windows import Floats
 
 with needing_extra("tensorboard"):
     from torch.utils.tensorboard import SummaryWriter

@@ -6,10 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradkeel._tracing.calls import Call
-from gradkeel._tracing.containers import tensors_in
-from gradkeel._tracing.sites import Locator, Site
-from gradkeel._tracing.storages import StorageNotes
+from gradkeel._tracing import Call, Locator, Site, StorageNotes, tensors_in
 
 
 class Rows(NamedTuple):

@@ -9,8 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gradkeel._tracing.sites import Site
-from gradkeel._tracing.storages import StorageNotes, is_readable, stored_values
+from gradkeel._tracing import Site, StorageNotes, is_readable, stored_values
 from gradkeel.losses._batch import Rows
 
 Phase = Literal["forward", "backward", "input"]

@@ -9,13 +9,10 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 from gradkeel._arguments import check_count, check_flag
-from gradkeel._backends.step_hooks import run_eagerly
-from gradkeel._backends.wrappers import Peers
+from gradkeel._compat.optimizers import run_eagerly
+from gradkeel._compat.wrappers import Peers
 from gradkeel._errors import NonFiniteGradientError
-from gradkeel._tracing.data_parallel import bypassing, find_wrappers, peers_of
-from gradkeel._tracing.gradients import add
-from gradkeel._tracing.journal import leaving_unchanged
-from gradkeel._tracing.names import trainable
+from gradkeel._tracing import add, bypassing, find_wrappers, leaving_unchanged, peers_of, trainable
 from gradkeel.losses._diagnosis import Diagnosis, Gradients, diagnose, fault_of_no_term
 from gradkeel.losses._failure import explain_failure, has_bad_gradient, starting_point
 from gradkeel.losses._fixes import SUM_OVERFLOWS

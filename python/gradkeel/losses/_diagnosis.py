@@ -13,13 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from gradkeel._text import some_of
-from gradkeel._tracing.calls import Call, intercepting
-from gradkeel._tracing.data_parallel import refuse_shards
-from gradkeel._tracing.gradients import gradients, is_reentrant, leaves_among, nodes_behind
-from gradkeel._tracing.journal import Journal, leaving_unchanged
-from gradkeel._tracing.lineage import Cut, Lineage
-from gradkeel._tracing.names import trainable
-from gradkeel._tracing.sites import Locator
+from gradkeel._tracing import (
+    Call,
+    Cut,
+    Journal,
+    Lineage,
+    Locator,
+    gradients,
+    intercepting,
+    is_reentrant,
+    leaves_among,
+    leaving_unchanged,
+    nodes_behind,
+    refuse_shards,
+    trainable,
+)
 from gradkeel.losses._faults import cut_fault, kind_of_value, nonfinite_fault
 from gradkeel.losses._norms import cosine, norms_of, total_norm
 from gradkeel.losses._results import Fault, Kind, LossReport, TermHealth

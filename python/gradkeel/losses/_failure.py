@@ -10,9 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradkeel._errors import warn
 from gradkeel._text import some_of
-from gradkeel._tracing.data_parallel import bypassing, peers_of
-from gradkeel._tracing.names import named_tensors, trainable
-from gradkeel._tracing.snapshots import Snapshot
+from gradkeel._tracing import Snapshot, bypassing, named_tensors, peers_of, trainable
 from gradkeel.losses._diagnosis import Diagnosis, diagnose, fault_of_no_term, is_finite_at
 from gradkeel.losses._faults import kind_of_value
 from gradkeel.losses._fixes import UNTRACED

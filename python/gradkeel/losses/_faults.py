@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradkeel._text import some_of
-from gradkeel._tracing.lineage import Cut
-from gradkeel._tracing.sites import Site
+from gradkeel._tracing import Cut, Site
 from gradkeel.losses._blame import OTHER_RANK, Blame, Origin
 from gradkeel.losses._fixes import CUT, UNTRACED, fix_for
 from gradkeel.losses._results import Fault, Kind

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, TransformedDistribution, transform_to
 
-from gradkeel._tracing.containers import reachable_tensors
+from gradkeel._tracing import reachable_tensors
 
 
 class Law:

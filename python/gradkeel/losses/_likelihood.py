@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from gradkeel._text import some_of
-from gradkeel._tracing.containers import reachable_tensors
+from gradkeel._tracing import reachable_tensors
 from gradkeel.losses._closed_forms import law_of
 from gradkeel.losses._laws import Law
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gradkeel._tracing.containers import reachable_tensors
+from gradkeel._tracing import reachable_tensors
 from gradkeel.losses._results import LogEntry
 
 _MAX_KEPT_BYTES = 1 << 30

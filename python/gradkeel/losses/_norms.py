@@ -8,10 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradkeel._backends import native
-from gradkeel._backends.shards import local
-from gradkeel._backends.summary import FIGURES
-from gradkeel.stats._summarize import summarize_without_waiting
+from gradkeel._backends import FIGURES, native, summarize_without_waiting
+from gradkeel._distributed import local
 
 _NORM, _NONFINITE = FIGURES.index("norm"), FIGURES.index("nonfinite")
 

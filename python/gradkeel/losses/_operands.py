@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gradkeel._tracing.calls import Call
+from gradkeel._tracing import Call
 from gradkeel.losses._blame import Blame, Part, floats_of, nonfinite
 
 _ORDINARY = 0.5

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from gradkeel._arguments import check_count
-from gradkeel._tracing.data_parallel import all_ranks, refuse_shards
+from gradkeel._tracing import all_ranks, refuse_shards
 from gradkeel.losses._debugger import LossDebugger
 from gradkeel.losses._terms import TermsFunction
 

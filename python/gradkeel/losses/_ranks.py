@@ -5,7 +5,7 @@ import dataclasses
 import torch
 import torch.distributed as dist
 
-from gradkeel._backends.wrappers import Peers
+from gradkeel._compat.wrappers import Peers
 from gradkeel.losses._blame import OTHER_RANK
 from gradkeel.losses._results import LossReport
 

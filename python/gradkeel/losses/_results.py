@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from gradkeel._results import ReportableResult, Result
+from gradkeel._results import Result
 from gradkeel._text import detailed, place_details, some_of, text_table, wrapped
+from gradkeel.report import ReportableResult, Section
 
 Kind = Literal["nan", "inf", "nan_value", "inf_value", "no_grad"]
 
@@ -154,6 +155,9 @@ class LossReport(ReportableResult):
         if len(rows) > _MAX_PRINTED_ROWS:
             rows.sort(key=lambda row: not any(cell.startswith("bad") for cell in row[1:]))
         return [["parameter", *self.terms], *rows]
+
+    def _section(self) -> Section:
+        return Section("Loss diagnosis", "losses/templates/losses.html", {"report": self})
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from functools import partial
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradkeel._tracing.gradients import nodes_behind, vector_picked_from
+from gradkeel._tracing import nodes_behind, vector_picked_from
 
 _Grads = tuple[Tensor | None, ...]
 

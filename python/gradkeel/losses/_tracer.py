@@ -8,11 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradkeel._tracing.calls import Call
-from gradkeel._tracing.containers import tensors_in
-from gradkeel._tracing.names import named_tensors
-from gradkeel._tracing.sites import Locator, Site
-from gradkeel._tracing.storages import StorageNotes
+from gradkeel._tracing import Call, Locator, Site, StorageNotes, named_tensors, tensors_in
 from gradkeel.losses._batch import Batch, Rows
 from gradkeel.losses._blame import (
     DATA,

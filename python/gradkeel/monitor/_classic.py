@@ -7,7 +7,7 @@ import numpy as np
 from gradkeel.monitor._causes import Cause
 from gradkeel.monitor._rules import Assessment, Finding, beyond_thresholds
 from gradkeel.monitor._settings import Settings
-from gradkeel.stats._windows import Floats, Windows
+from gradkeel.monitor._windows import Floats, Windows
 
 _RECENT = 10
 _ADAPTATION_RATE = 0.1

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradkeel._backends.shards import local
+from gradkeel._distributed import local
 from gradkeel.monitor._causes import Cause
 from gradkeel.monitor._rules import Finding, has_any
 from gradkeel.monitor._sample import Sample
-from gradkeel.stats._windows import Floats
+from gradkeel.monitor._windows import Floats
 
 # The shares of dead units at which the condition starts and ends. Healthy ReLU layers reach 0.4.
 _START_SHARE, _END_SHARE = 0.5, 0.35

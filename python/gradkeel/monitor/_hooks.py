@@ -9,11 +9,10 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.hooks import unserializable_hook
 
-from gradkeel._backends.step_hooks import after_backward, run_eagerly
-from gradkeel._backends.tensors import is_plain
+from gradkeel._compat.optimizers import after_backward, run_eagerly
+from gradkeel._compat.tensors import is_plain
 from gradkeel._looking import is_looking
-from gradkeel.optim import BGEAdam
-from gradkeel.optim._observers import ObservedBatch
+from gradkeel.optim import BGEAdam, ObservedBatch
 
 # A GradScaler that halves its scale this often in a row is not just finding its level.
 MAX_ROUTINE_OVERFLOWS = 20

@@ -13,10 +13,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradkeel._backends.shards import is_distributed, is_elsewhere
-from gradkeel._backends.wrappers import is_flattened_by_fsdp1
+from gradkeel._compat.wrappers import is_flattened_by_fsdp1
+from gradkeel._distributed import is_distributed, is_elsewhere
 from gradkeel._errors import warn
-from gradkeel._tracing.names import named_tensors
+from gradkeel._tracing import named_tensors
 from gradkeel.monitor._names import match_names
 from gradkeel.monitor._run_log import RunLog
 

@@ -17,15 +17,13 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from gradkeel._arguments import check_count, check_flag
-from gradkeel._backends.choice import check_gpus_of
-from gradkeel._backends.gpu_report import is_capturing
-from gradkeel._backends.loss_scale import scale_in_gradients
-from gradkeel._backends.shards import is_distributed
-from gradkeel._backends.step_hooks import run_eagerly
+from gradkeel._backends import check_gpus_of, is_capturing
+from gradkeel._compat.grad_scaler import scale_in_gradients
+from gradkeel._compat.optimizers import run_eagerly
+from gradkeel._distributed import is_distributed
 from gradkeel._errors import FormatError, UnusableError
 from gradkeel._files import PathLike
 from gradkeel._looking import is_looking
-from gradkeel._results import save_as_page
 from gradkeel.monitor._causes import Cause
 from gradkeel.monitor._dead_units import DeadUnits
 from gradkeel.monitor._hooks import MAX_ROUTINE_OVERFLOWS, StallHook, StepHook, unwrap
@@ -38,8 +36,8 @@ from gradkeel.monitor._run_log import RunLog, to_alert
 from gradkeel.monitor._sample import Sample
 from gradkeel.monitor._saved_state import read_array, read_names
 from gradkeel.monitor._tracker import ELEMENT_FIELDS, NormTracker
-from gradkeel.optim._observers import ObservedBatch
-from gradkeel.stats._windows import Floats
+from gradkeel.monitor._windows import Floats
+from gradkeel.optim import ObservedBatch
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -209,7 +207,7 @@ class GradientMonitor:
         """Write the run as one HTML page. Of several ranks, only the first does."""
         self._take_in(wait=True)
         if self._outputs.is_writer:
-            save_as_page(self._outputs.overview(), path)
+            self._outputs.overview().save_report(path)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in a form that ``torch.load(weights_only=True)`` accepts."""

@@ -16,7 +16,7 @@ from gradkeel.monitor._overview import Overview
 from gradkeel.monitor._results import Alert
 from gradkeel.monitor._rules import has_any
 from gradkeel.monitor._run_log import RunLog
-from gradkeel.stats._windows import Floats
+from gradkeel.monitor._windows import Floats
 
 MAX_KEPT_ALERTS = 1000
 _LARGEST = float(np.finfo(np.float32).max)

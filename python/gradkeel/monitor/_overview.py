@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from gradkeel.monitor._log_format import FIELDS
 from gradkeel.monitor._results import Alert
 from gradkeel.monitor._run_log import RunLog
+from gradkeel.report import Reportable, Section
 
 DRAWN_FIELDS = FIELDS[: FIELDS.index("health")]
 _HEALTH = FIELDS.index("health")
 
 
-class Overview:
+class Overview(Reportable):
     """Neighbouring steps share a bin, which keeps their extremes, so that no spike is lost.
 
     In ``high``, a norm of inf stands for any that was not finite.
@@ -82,3 +83,8 @@ class Overview:
         self._high[:half] = np.fmax(self._high[::2], self._high[1::2])
         ranges[:half] = np.stack([ranges[::2, 0], ranges[1::2, 1]], axis=1)
         self._steps_per_bin *= 2
+
+    def _section(self) -> Section:
+        from gradkeel.monitor._html import run_values  # It reads overviews.
+
+        return Section("Run health", "monitor/templates/run.html", run_values(self))

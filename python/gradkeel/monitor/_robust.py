@@ -13,7 +13,7 @@ import numpy as np
 from gradkeel.monitor._causes import Cause
 from gradkeel.monitor._rules import Assessment, Finding, Mask, beyond_thresholds, has_any
 from gradkeel.monitor._settings import Settings
-from gradkeel.stats._windows import Floats, Windows, WindowStats
+from gradkeel.monitor._windows import Floats, Windows, WindowStats
 
 _MIN_PEERS = 3
 _WARM_UP = 20

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradkeel.monitor._causes import Cause
-from gradkeel.stats._windows import Floats, Windows
+from gradkeel.monitor._windows import Floats, Windows
 
 Mask = NDArray[np.bool_]
 

@@ -14,15 +14,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradkeel._backends import shards
-from gradkeel._backends.gpu_report import Download
-from gradkeel._backends.summary import FIGURES
-from gradkeel._backends.tensors import has_values
+from gradkeel._backends import FIGURES, Download, summarize_without_waiting
+from gradkeel._compat.tensors import has_values
+from gradkeel._distributed import (
+    finish_reductions,
+    is_distributed,
+    is_elsewhere,
+    layout_of,
+    local,
+    reduce_figures,
+)
 from gradkeel.monitor._layers import Layers
-from gradkeel.optim._observers import ObservedBatch
-from gradkeel.stats._across_ranks import reduce_figures
-from gradkeel.stats._summarize import summarize_without_waiting
-from gradkeel.stats._windows import Floats
+from gradkeel.monitor._windows import Floats
+from gradkeel.optim import ObservedBatch
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -56,7 +60,7 @@ class Sample:
         """Take the optimizer's figures."""
         for batch in batches:
             params, rows = batch.params(), batch.observations()
-            if shards.is_distributed(params[0]):
+            if is_distributed(params[0]):
                 figures, betas = rows[:, : len(FIGURES)], rows[:, len(FIGURES) :]
                 whole = reduce_figures(figures, cast("list[DTensor]", params))
                 rows = torch.cat([whole, betas], dim=1)
@@ -90,13 +94,13 @@ class Sample:
         """Read the gradients of the layers that have no figures yet."""
         unread = np.flatnonzero(self.is_watched & ~self.has_gradient).tolist()
         grads = {layer: grad for layer in unread if (grad := self.params[layer].grad) is not None}
-        if not any(map(shards.is_distributed, grads.values())):
+        if not any(map(is_distributed, grads.values())):
             self._read(grads)
             return
         by_layout: dict[Any, dict[int, Tensor]] = defaultdict(dict)
-        for layer, grad in zip(grads, shards.finish_reductions([*grads.values()]), strict=True):
-            if not shards.is_elsewhere(grad):
-                by_layout[shards.is_distributed(grad) and shards.layout_of(grad)][layer] = grad
+        for layer, grad in zip(grads, finish_reductions([*grads.values()]), strict=True):
+            if not is_elsewhere(grad):
+                by_layout[is_distributed(grad) and layout_of(grad)][layer] = grad
         self._read(by_layout.pop(False, {}))
         self._read({layer: grad for alike in by_layout.values() for layer, grad in alike.items()})
 
@@ -127,10 +131,10 @@ class Sample:
         if not grads:
             return
         layers, tensors = np.array(list(grads)), tuple(grads.values())
-        is_sharded = shards.is_distributed(tensors[0])
-        if not has_values(shards.local(tensors[0])):
+        is_sharded = is_distributed(tensors[0])
+        if not has_values(local(tensors[0])):
             return  # a dry run on meta or fake tensors
-        own_parts = tuple(map(shards.local, tensors)) if is_sharded else tensors
+        own_parts = tuple(map(local, tensors)) if is_sharded else tensors
         for indices, rows in summarize_without_waiting(own_parts):
             if is_sharded:
                 rows = reduce_figures(rows, cast("list[DTensor]", [tensors[i] for i in indices]))

@@ -9,7 +9,7 @@ from gradkeel._errors import reading_saved_data
 from gradkeel.monitor._conditions import are_causes
 from gradkeel.monitor._names import describe_misfit, match_names
 from gradkeel.monitor._settings import Settings
-from gradkeel.stats._windows import Floats
+from gradkeel.monitor._windows import Floats
 
 FORMAT_VERSION = 1
 

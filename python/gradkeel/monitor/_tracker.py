@@ -20,7 +20,7 @@ from gradkeel.monitor._results import HEALTHS, Alert, LayerHealth, MonitorResult
 from gradkeel.monitor._robust import RobustRules
 from gradkeel.monitor._rules import Finding, Mask, Rules, has_any
 from gradkeel.monitor._settings import Settings
-from gradkeel.stats._windows import Floats
+from gradkeel.monitor._windows import Floats
 
 NO_FLOW_STEPS = 10
 ELEMENT_FIELDS = ("mean", "std", "min", "max", "zero_fraction", "entropy")

@@ -1,6 +1,7 @@
 """The BGE-Adam optimizer."""
 
 from gradkeel.optim._bge_adam import BGEAdam
+from gradkeel.optim._observers import ObservedBatch as ObservedBatch
 from gradkeel.optim._reports import EntropyStats, MemoryUsage, PerformanceStats
 
 __all__ = ["BGEAdam", "EntropyStats", "MemoryUsage", "PerformanceStats"]

@@ -11,8 +11,8 @@ import torch
 from gradkeel._backends.native import NativeBatch
 from gradkeel._backends.plain import PlainBatch
 from gradkeel._backends.rule import Magnitudes, Reading, name_of_mix
-from gradkeel._backends.wrappers import Peers
-from gradkeel.stats._across_ranks import reduce_norm, reduce_shards
+from gradkeel._compat.wrappers import Peers
+from gradkeel._distributed import reduce_norm, reduce_shards
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

@@ -13,10 +13,10 @@ from gradkeel._backends import native
 from gradkeel._backends.choice import check_gpus_of, is_on_gpu, why_no_kernel
 from gradkeel._backends.gpu_report import Report, is_capturing
 from gradkeel._backends.rule import HISTORY_START, State, name_of_mix
-from gradkeel._backends.shards import local
-from gradkeel._backends.step_hooks import run_eagerly, wrap_step
-from gradkeel._backends.tensors import has_values
-from gradkeel._backends.wrappers import Peers, is_flattened_by_fsdp1, zero_redundancy_peers
+from gradkeel._compat.optimizers import run_eagerly, wrap_step
+from gradkeel._compat.tensors import has_values
+from gradkeel._compat.wrappers import Peers, is_flattened_by_fsdp1, zero_redundancy_peers
+from gradkeel._distributed import local
 from gradkeel._looking import is_looking
 from gradkeel.optim import _checkpoint, _fsdp1
 from gradkeel.optim._capture import check_capturable

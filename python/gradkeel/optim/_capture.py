@@ -11,7 +11,7 @@ from gradkeel._backends import gpu_report
 from gradkeel._backends.choice import is_on_gpu
 from gradkeel._backends.gpu_report import Download, Report
 from gradkeel._backends.rule import State
-from gradkeel._backends.shards import local
+from gradkeel._distributed import local
 from gradkeel._errors import UnusableError
 from gradkeel.optim._parameters import describe
 from gradkeel.optim._settings import Group, Policy, read_rule_of

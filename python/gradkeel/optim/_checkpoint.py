@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from gradkeel._backends.rule import Rule, State
-from gradkeel._backends.tensors import has_float64
 from gradkeel._errors import reading_saved_data, warn
+from gradkeel._tensors import has_float64
 from gradkeel.optim._matching import match_parameters
 from gradkeel.optim._parameters import ParameterFault, describe
 from gradkeel.optim._settings import SETTINGS, Group, read_policy, read_rule_of, without_numpy

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradkeel._backends.wrappers import is_flattened_by_fsdp1
+from gradkeel._compat.wrappers import is_flattened_by_fsdp1
 from gradkeel._errors import warn
 from gradkeel.optim._state import EXTRA_KEYS
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from gradkeel._backends.cuda import CudaBatch
 from gradkeel._backends.gpu_report import Report
 from gradkeel._backends.rule import CLIP_EPS, Reading, found_nonfinite, name_of_mix
-from gradkeel._backends.wrappers import Peers
+from gradkeel._compat.wrappers import Peers
+from gradkeel._distributed import reduce_norm, reduce_shards
 from gradkeel.optim._batches import Batch
 from gradkeel.optim._settings import Policy
-from gradkeel.stats._across_ranks import reduce_norm, reduce_shards
 
 
 class GpuBatch(Protocol):

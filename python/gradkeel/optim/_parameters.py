@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from gradkeel._backends.choice import why_no_kernel
-from gradkeel._backends.shards import local
-from gradkeel._backends.tensors import KERNEL_DTYPES, is_freed, overlaps_itself
-from gradkeel._backends.wrappers import model_of_calling_trainer
-from gradkeel._tracing.names import named_tensors
+from gradkeel._compat.wrappers import model_of_calling_trainer
+from gradkeel._distributed import local
+from gradkeel._tensors import KERNEL_DTYPES, is_freed, overlaps_itself
+from gradkeel._tracing import named_tensors
 from gradkeel.optim._settings import Group
 
 

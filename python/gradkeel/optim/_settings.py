@@ -12,7 +12,7 @@ from torch import Tensor
 from gradkeel._arguments import check_count
 from gradkeel._backends.choice import is_on_gpu
 from gradkeel._backends.rule import LIVE_SETTINGS, Rule
-from gradkeel._backends.tensors import KERNEL_DTYPES
+from gradkeel._tensors import KERNEL_DTYPES
 
 Group = dict[str, Any]
 

@@ -10,14 +10,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradkeel._backends import shards
 from gradkeel._backends.choice import announce_fallback, is_on_gpu, why_no_kernel, why_no_kernels_on
 from gradkeel._backends.cuda import CudaBatch
 from gradkeel._backends.foreach import ForeachBatch
 from gradkeel._backends.native import NativeBatch
 from gradkeel._backends.plain import PlainBatch
 from gradkeel._backends.rule import Part, Rule, State
-from gradkeel._backends.tensors import has_values
+from gradkeel._compat.tensors import has_values
+from gradkeel._distributed import (
+    finish_reductions,
+    is_distributed,
+    is_elsewhere,
+    layout_of,
+    local,
+    shard_like,
+    shards_if_alike,
+)
 from gradkeel._errors import UnusableError
 from gradkeel.optim._batches import Batch, MixedBatch, ShardedBatch
 from gradkeel.optim._parameters import ParameterFault, check_steppable, describe, takes_kernel
@@ -105,9 +113,9 @@ class Sorting:
 
         checked = []
         for param in params:
-            if (grad := param.grad) is None or shards.is_elsewhere(param):
+            if (grad := param.grad) is None or is_elsewhere(param):
                 continue
-            if shards.is_distributed(param) and (ready := self._ready_shard(rule_for, param, grad)):
+            if is_distributed(param) and (ready := self._ready_shard(rule_for, param, grad)):
                 checked.append(ready)
                 continue
             try:
@@ -131,7 +139,7 @@ class Sorting:
         if self._backend == "torch" or not isinstance(state, dict):
             return None
         keys = [key for key in ELEMENT_KEYS if key in state]
-        found = shards.shards_if_alike(param, [param, grad, *(state[key] for key in keys)])
+        found = shards_if_alike(param, [param, grad, *(state[key] for key in keys)])
         if not found or why_no_kernel(found[0]):
             return None
         values, local_grad, *elements = found
@@ -144,19 +152,19 @@ class Sorting:
 
     def _route(self, param: Tensor, grad: Tensor) -> _Route:
         is_native = takes_kernel(param, grad, self._backend)
-        values = shards.local(param)
-        gpu = values.device if is_on_gpu(values) and is_on_gpu(shards.local(grad)) else None
+        values = local(param)
+        gpu = values.device if is_on_gpu(values) and is_on_gpu(local(grad)) else None
         if gpu and self._backend != "torch":
             announce_fallback(gpu)
-        return _Route(gpu, is_native, shards.is_distributed(param))
+        return _Route(gpu, is_native, is_distributed(param))
 
     @torch.no_grad()
     def _prepare(self, checked: list[_Checked]) -> None:
-        grads = shards.finish_reductions([item.grad for item in checked])
+        grads = finish_reductions([item.grad for item in checked])
         by_layout: dict[Any, list[tuple[Part, _Route]]] = defaultdict(list)
         for (rule, param, unreduced, route, ready), grad in zip(checked, grads, strict=True):
             if part := ready if ready and grad is unreduced else self._fit(rule, param, grad):
-                layout = shards.layout_of(param) if shards.is_distributed(param) else None
+                layout = layout_of(param) if is_distributed(param) else None
                 by_layout[layout].append((part, route))
         for alike in by_layout.values():
             for part, route in alike:
@@ -166,15 +174,15 @@ class Sorting:
         """Make or refit the state. Return this rank's part, unless it has no values."""
         state = self._state.setdefault(param, {})
         fit_state(param, state, rule)
-        if not has_values(values := shards.local(param)):
+        if not has_values(values := local(param)):
             return None
-        local_state = {key: shards.local(value) for key, value in state.items()}
-        return Part(rule, param, values, shards.shard_like(param, grad), local_state)
+        local_state = {key: local(value) for key, value in state.items()}
+        return Part(rule, param, values, shard_like(param, grad), local_state)
 
     def _add_part(self, part: Part, route: _Route) -> None:
         if route.gpu:
             self._gpu_batch(route).add(part)
-        elif shards.is_distributed(part.param):
+        elif is_distributed(part.param):
             batch = self._shard_batches[not route.is_native]
             batch.add(part)
             self._host_shards[batch].append(part.param)

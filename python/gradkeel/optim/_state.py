@@ -10,15 +10,14 @@ from torch import Tensor
 
 from gradkeel._backends.choice import is_on_gpu
 from gradkeel._backends.rule import HISTORY_START, UNMEASURED, Rule, State
-from gradkeel._backends.shards import is_placed_like, local, shard_like
-from gradkeel._backends.tensors import (
+from gradkeel._compat.tensors import has_values, is_plain
+from gradkeel._distributed import is_placed_like, local, shard_like
+from gradkeel._tensors import (
     arithmetic_dtype,
     copy_values,
     dense_layout,
     has_float64,
-    has_values,
     is_freed,
-    is_plain,
     same_order,
 )
 from gradkeel.optim._parameters import ParameterFault

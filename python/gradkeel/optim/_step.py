@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gradkeel._backends.gpu_report import Report
 from gradkeel._backends.native import NativeBatch
 from gradkeel._backends.rule import Reading, clip_factor, found_nonfinite
-from gradkeel._backends.wrappers import Peers
+from gradkeel._compat.wrappers import Peers
 from gradkeel.optim._batches import Batch, PartitionedBatch
 from gradkeel.optim._gpu_step import step_on_gpus
 from gradkeel.optim._observers import ObservedBatch

@@ -1,33 +1,18 @@
 """Any results, as one HTML page that needs no network."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jinja2
 from markupsafe import Markup
 
 from gradkeel._files import PathLike, replacing
+from gradkeel._results import Result
 from gradkeel._text import source_line
-from gradkeel.audit import AuditReport, FunctionAudit, ModelAudit
-from gradkeel.graph import GraphAnalysis
-from gradkeel.losses import LossReport
-from gradkeel.monitor._overview import Overview
-from gradkeel.report._audit_html import audit_values
-from gradkeel.report._graph_html import graph_values
-from gradkeel.report._run_html import run_values
-
-# For each kind of result: its template, its title, and the maker of the template's values.
-_SECTIONS: dict[type, tuple[str, str, Callable[[Any], dict[str, Any]]]] = {
-    Overview: ("run.html", "Run health", run_values),
-    LossReport: ("losses.html", "Loss diagnosis", lambda report: {"report": report}),
-    GraphAnalysis: ("graph.html", "Graph", graph_values),
-    ModelAudit: ("model_audit.html", "Model audit", lambda audit: {"audit": audit}),
-    AuditReport: ("audit.html", "Audit of operations", audit_values),
-    FunctionAudit: ("audit.html", "Audit", lambda x: audit_values(AuditReport({x.name: x}))),
-}
 
 _templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("gradkeel.report", "templates"),
+    loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
@@ -35,15 +20,44 @@ _templates = jinja2.Environment(
 _templates.globals["source_line"] = source_line
 
 
-def write_report(results: Sequence[object], title: str | None, path: PathLike) -> None:
-    """Without a title, the page has that of its first section."""
-    parts, has_charts = [], False
-    for result in results:
-        template, name, values_of = _SECTIONS[type(result)]
-        values = values_of(result)
-        has_charts |= bool(values.get("chart_data"))
-        parts.append((name, Markup(_templates.get_template(template).render(values))))
-    page = _templates.get_template("page.html").render(
+class Section(NamedTuple):
+    """One result's part of a page.
+
+    Attributes:
+        title: Its name in the page's navigation.
+        template: A Jinja template's path within the gradkeel package.
+        values: What the template is given. With ``chart_data``, the page includes Plotly.
+    """
+
+    title: str
+    template: str
+    values: Mapping[str, Any]
+
+
+class Reportable:
+    """Something that supplies a section."""
+
+    def _section(self) -> Section:
+        raise NotImplementedError
+
+    def save_report(self, path: PathLike) -> None:
+        """Write it as one HTML page that needs no network."""
+        write_report([self], None, path)
+
+
+class ReportableResult(Result, Reportable):
+    """A result that has a page of its own."""
+
+
+def write_report(results: Sequence[Reportable], title: str | None, path: PathLike) -> None:
+    """Write a page with a section for each result. Its title defaults to the first section's."""
+    sections = [result._section() for result in results]
+    has_charts = any(section.values.get("chart_data") for section in sections)
+    parts = [
+        (section.title, Markup(_templates.get_template(section.template).render(section.values)))
+        for section in sections
+    ]
+    page = _templates.get_template("report/templates/page.html").render(
         title=title or parts[0][0], parts=parts, plotly=_plotly() if has_charts else None
     )
     with replacing(path) as file:

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradkeel._backends.summary import FIGURES
-from gradkeel._backends.tensors import has_values, is_freed
+from gradkeel._backends import FIGURES, summarize_in_place, summarize_one
+from gradkeel._compat.tensors import has_values
 from gradkeel._results import Result
-from gradkeel.stats._summarize import summarize_in_place, summarize_one
+from gradkeel._tensors import is_freed
 
 _MAX_PRINTED_ROWS = 20
 _ROWS = {name: row for row, name in enumerate(FIGURES)}

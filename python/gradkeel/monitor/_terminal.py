@@ -6,7 +6,7 @@ from rich.console import Console
 
 from gradkeel._text import printable
 from gradkeel.monitor._overview import Overview
-from gradkeel.report._verdict import events, judge
+from gradkeel.monitor._verdict import events, judge
 
 _STYLES = {"healthy": "bold green", "warning": "bold yellow", "critical": "bold red"}
 _MAX_ALERTS = 10

@@ -1,8 +1,11 @@
 """An audit of many operations, for its HTML template."""
 
-from typing import Any
+from __future__ import annotations
 
-from gradkeel.audit import AuditReport
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradkeel.audit._report import AuditReport
 
 # From the gravest, each with its colour.
 _TONES = {

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gradkeel.monitor._log_format import FIELDS
 from gradkeel.monitor._overview import DRAWN_FIELDS, Overview
 from gradkeel.monitor._results import HEALTHS, Alert
-from gradkeel.report._verdict import events, judge
+from gradkeel.monitor._verdict import events, judge
 
 _MAX_LISTED_ALERTS = 400
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from gradkeel._backends import cuda, foreach, native
 from gradkeel._backends.choice import announce_fallback, is_on_gpu, why_no_kernel, why_no_kernels_on
-from gradkeel._backends.shards import whole
 from gradkeel._backends.summary import summarize_plain
-from gradkeel._backends.tensors import arithmetic_dtype, copy_values
+from gradkeel._distributed import whole
+from gradkeel._tensors import arithmetic_dtype, copy_values
 
 
 def summarize_in_place(tensors: tuple[Tensor, ...]) -> tuple[NDArray[np.float64], list[int]]:

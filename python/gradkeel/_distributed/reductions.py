@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradkeel._backends.shards import layout_of, local
-from gradkeel._backends.wrappers import Peers
+from gradkeel._compat.wrappers import Peers
+from gradkeel._distributed.shards import layout_of, local
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gradkeel._backends import native
+from gradkeel._backends import NativeWindows
 
 Floats = NDArray[np.float64]
 
@@ -53,7 +53,7 @@ class Windows:
     def restore(self, rows: Floats) -> None:
         """Start again from rows of values, such as those of ``values()``."""
         size, series = self._shape
-        self._windows = native.Windows(series, size)
+        self._windows = NativeWindows(series, size)
         for row in rows:
             self._windows.push(row, 0)
         self.push(np.full(series, np.nan))

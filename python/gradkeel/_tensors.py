@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
+
+from gradkeel._compat.tensors import has_values, is_plain
 
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -19,20 +20,6 @@ def has_float64(device: torch.device) -> bool:
 def gradient_limit(dtype: torch.dtype) -> float:
     """Return kGradientLimit of csrc/core/element.h, for moments of this type."""
     return 2.0**63 if dtype == torch.float32 else 2.0**511
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor's values are in its own storage, unlike a wrapper subclass's."""
-    return (
-        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and not torch._is_functional_tensor(tensor)
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    )
-
-
-def has_values(tensor: Tensor) -> bool:
-    """Whether the tensor is more than a shape, as meta and fake tensors are not."""
-    return not tensor.is_meta and (is_plain(tensor) or not is_fake(tensor))
 
 
 def is_freed(tensor: Tensor) -> bool:

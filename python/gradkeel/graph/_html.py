@@ -1,13 +1,19 @@
 """A graph's analysis, for its HTML template."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradkeel.graph import Graph, GraphAnalysis, _units
+from gradkeel.graph import _units
 from gradkeel.graph._memory import timeline_of
 from gradkeel.graph._nodes import KINDS
 from gradkeel.graph._text import headline, label_of, module_rows
+
+if TYPE_CHECKING:
+    from gradkeel.graph._analysis import GraphAnalysis
+    from gradkeel.graph._graph import Graph
 
 _MAX_POINTS = 2000
 _MAX_MODULES = 1000

@@ -1,0 +1,29 @@
+"""Distributed tensors: this rank's shards, and reductions over ranks."""
+
+from gradkeel._distributed.reductions import reduce_figures, reduce_norm, reduce_shards
+from gradkeel._distributed.shards import (
+    finish_reductions,
+    is_distributed,
+    is_elsewhere,
+    is_placed_like,
+    layout_of,
+    local,
+    shard_like,
+    shards_if_alike,
+    whole,
+)
+
+__all__ = [
+    "finish_reductions",
+    "is_distributed",
+    "is_elsewhere",
+    "is_placed_like",
+    "layout_of",
+    "local",
+    "reduce_figures",
+    "reduce_norm",
+    "reduce_shards",
+    "shard_like",
+    "shards_if_alike",
+    "whole",
+]

@@ -1,0 +1,6 @@
+"""Versioned reading and writing, and keeping what earlier releases saved readable."""
+
+from gradkeel._formats.json_files import JsonFormat
+from gradkeel._formats.moved import serve_old_names
+
+__all__ = ["JsonFormat", "serve_old_names"]

@@ -1,0 +1,44 @@
+"""Private names that pickles and saved reproducers import, and where they are now."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+# For each module that is gone, its names as "module:name" within gradkeel.
+_MOVED: dict[str, dict[str, str]] = {
+    # The auditor.
+    #
+    # The graph analyzer.
+    #
+    # The loss debugger.
+    #
+    # The monitor.
+    #
+}
+
+
+class _OldModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in _MOVED:
+            return None
+        return importlib.machinery.ModuleSpec(name, self, is_package=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        for name, place in _MOVED[module.__name__].items():
+            setattr(module, name, _find(place))
+
+
+def _find(place: str) -> Any:
+    module, _, name = place.partition(":")
+    return getattr(importlib.import_module(f"gradkeel.{module}"), name)
+
+
+def serve_old_names() -> None:
+    """Let the modules that have moved be imported under their old names."""
+    sys.meta_path.append(_OldModules())

@@ -11,7 +11,7 @@ from torch.distributed.nn.functional import all_reduce
 from torch.nn.parallel import DistributedDataParallel
 
 from gradkeel import LossDebugger, NonFiniteGradientError
-from gradkeel.losses._probe import Probe
+from gradkeel.integrations._probe import Probe
 from tests.helpers import assert_identical
 from tests.losses.helpers import Heads, check, rooted, with_suspect
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from gradkeel import BGEAdam, GradkeelWarning, LossDebugger, NonFiniteGradientError
-from gradkeel.losses import _log
+from gradkeel.losses._debugger import log
 from tests.helpers import assert_identical
 from tests.losses.helpers import (
     BEHIND_SIDE,
@@ -299,7 +299,7 @@ def test_keep_grads_keeps_copies_up_to_a_limit(monkeypatch):
     assert_identical(debugger.logs[0].term_grads["fit"]["0.head.bias"], expected["0.head.bias"])
     assert not model._forward_hooks
 
-    monkeypatch.setattr(_log, "_MAX_KEPT_BYTES", 1000)
+    monkeypatch.setattr(log, "_MAX_KEPT_BYTES", 1000)
     debugger.backward(terms)
     assert [entry.grads is None for entry in debugger.logs] == [True, False, False]
 

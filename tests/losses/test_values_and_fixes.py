@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from gradkeel import LossDebugger, NonFiniteGradientError
-from gradkeel.losses._probe import Probe
+from gradkeel.integrations._probe import Probe
 from tests.helpers import assert_identical
 from tests.losses.helpers import (
     INF,

@@ -15,6 +15,9 @@ _MOVED: dict[str, dict[str, str]] = {
     # The graph analyzer.
     #
     # The loss debugger.
+    "gradkeel.losses._results": {
+        name: f"losses:{name}" for name in ("Fault", "LogEntry", "LossReport", "TermHealth")
+    },
     #
     # The monitor.
     #

@@ -1,101 +1,53 @@
 """Intercepting operators, finding their source lines, and putting state back."""
 
-from gradkeel._tracing.allocations import measure_peak
-from gradkeel._tracing.calls import Call, eagerly, intercepting, operator_name
-from gradkeel._tracing.containers import map_tensors, reachable_tensors, tensors_in
-from gradkeel._tracing.data_parallel import (
-    all_ranks,
-    bypassing,
-    find_wrappers,
-    peers_of,
-    refuse_shards,
-)
-from gradkeel._tracing.discovery import module_behind
-from gradkeel._tracing.fakes import NEEDS_VALUES, faking
-from gradkeel._tracing.gradients import (
-    add,
-    gradients,
-    is_reentrant,
-    leaves_among,
-    nodes_behind,
-    refuses_backward,
-    saves_its_result,
-    vector_picked_from,
-    with_written_gradients,
-    without_accumulation_hooks,
-)
-from gradkeel._tracing.journal import Journal, leaving_unchanged
-from gradkeel._tracing.lineage import Cut, Lineage
-from gradkeel._tracing.names import named_modules, named_tensors, trainable
-from gradkeel._tracing.patches import (
-    noticing_functions,
-    noticing_host_reads,
-    noticing_inner_backwards,
-)
-from gradkeel._tracing.reachable import walk
-from gradkeel._tracing.sites import Locator, Site, is_differentiated
-from gradkeel._tracing.snapshots import RandomState, Snapshot, keeping_random_state
-from gradkeel._tracing.storages import (
-    StorageNotes,
-    identity_of,
-    is_readable,
-    place_of,
-    storage_of,
-    stored_count,
-    stored_values,
-)
-from gradkeel._tracing.swaps import swapping_tensors
-
-__all__ = [
-    "NEEDS_VALUES",
-    "Call",
-    "Cut",
-    "Journal",
-    "Lineage",
-    "Locator",
-    "RandomState",
-    "Site",
-    "Snapshot",
-    "StorageNotes",
-    "add",
-    "all_ranks",
-    "bypassing",
-    "eagerly",
-    "faking",
-    "find_wrappers",
-    "gradients",
-    "identity_of",
-    "intercepting",
-    "is_differentiated",
-    "is_readable",
-    "is_reentrant",
-    "keeping_random_state",
-    "leaves_among",
-    "leaving_unchanged",
-    "map_tensors",
-    "measure_peak",
-    "module_behind",
-    "named_modules",
-    "named_tensors",
-    "nodes_behind",
-    "noticing_functions",
-    "noticing_host_reads",
-    "noticing_inner_backwards",
-    "operator_name",
-    "peers_of",
-    "place_of",
-    "reachable_tensors",
-    "refuse_shards",
-    "refuses_backward",
-    "saves_its_result",
-    "storage_of",
-    "stored_count",
-    "stored_values",
-    "swapping_tensors",
-    "tensors_in",
-    "trainable",
-    "vector_picked_from",
-    "walk",
-    "with_written_gradients",
-    "without_accumulation_hooks",
-]
+from gradkeel._compat.autograd_graph import add as add
+from gradkeel._compat.autograd_graph import gradients as gradients
+from gradkeel._compat.autograd_graph import is_reentrant as is_reentrant
+from gradkeel._compat.autograd_graph import leaves_among as leaves_among
+from gradkeel._compat.autograd_graph import nodes_behind as nodes_behind
+from gradkeel._compat.autograd_graph import refuses_backward as refuses_backward
+from gradkeel._compat.autograd_graph import saves_its_result as saves_its_result
+from gradkeel._compat.autograd_graph import vector_picked_from as vector_picked_from
+from gradkeel._compat.autograd_graph import with_written_gradients as with_written_gradients
+from gradkeel._compat.autograd_graph import without_accumulation_hooks as without_accumulation_hooks
+from gradkeel._compat.call_sites import Locator as Locator
+from gradkeel._compat.call_sites import Site as Site
+from gradkeel._compat.call_sites import is_differentiated as is_differentiated
+from gradkeel._compat.dispatch import Call as Call
+from gradkeel._compat.dispatch import eagerly as eagerly
+from gradkeel._compat.dispatch import intercepting as intercepting
+from gradkeel._compat.dispatch import map_tensors as map_tensors
+from gradkeel._compat.dispatch import operator_name as operator_name
+from gradkeel._compat.dispatch import tensors_in as tensors_in
+from gradkeel._compat.fake_tensors import NEEDS_VALUES as NEEDS_VALUES
+from gradkeel._compat.fake_tensors import faking as faking
+from gradkeel._compat.modules import module_behind as module_behind
+from gradkeel._compat.modules import named_modules as named_modules
+from gradkeel._compat.modules import named_tensors as named_tensors
+from gradkeel._compat.modules import swapping_tensors as swapping_tensors
+from gradkeel._compat.modules import trainable as trainable
+from gradkeel._compat.patches import noticing_functions as noticing_functions
+from gradkeel._compat.patches import noticing_host_reads as noticing_host_reads
+from gradkeel._compat.patches import noticing_inner_backwards as noticing_inner_backwards
+from gradkeel._compat.peak_memory import measure_peak as measure_peak
+from gradkeel._compat.storages import StorageNotes as StorageNotes
+from gradkeel._compat.storages import identity_of as identity_of
+from gradkeel._compat.storages import place_of as place_of
+from gradkeel._compat.storages import storage_of as storage_of
+from gradkeel._compat.storages import stored_count as stored_count
+from gradkeel._compat.storages import stored_values as stored_values
+from gradkeel._tracing.data_parallel import all_ranks as all_ranks
+from gradkeel._tracing.data_parallel import bypassing as bypassing
+from gradkeel._tracing.data_parallel import find_wrappers as find_wrappers
+from gradkeel._tracing.data_parallel import peers_of as peers_of
+from gradkeel._tracing.data_parallel import refuse_shards as refuse_shards
+from gradkeel._tracing.journal import Journal as Journal
+from gradkeel._tracing.journal import leaving_unchanged as leaving_unchanged
+from gradkeel._tracing.lineage import Cut as Cut
+from gradkeel._tracing.lineage import Lineage as Lineage
+from gradkeel._tracing.reachable import reachable_tensors as reachable_tensors
+from gradkeel._tracing.reachable import walk as walk
+from gradkeel._tracing.saved_tensors import is_readable as is_readable
+from gradkeel._tracing.snapshots import RandomState as RandomState
+from gradkeel._tracing.snapshots import Snapshot as Snapshot
+from gradkeel._tracing.snapshots import keeping_random_state as keeping_random_state

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gradkeel._compat.dispatch import map_tensors
 from gradkeel._compat.wrappers import Peers, is_flattened_by_fsdp1
 from gradkeel._distributed import is_distributed
-from gradkeel._tracing.containers import map_tensors
 
 
 def find_wrappers(model: nn.Module) -> list[DistributedDataParallel]:

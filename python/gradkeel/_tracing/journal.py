@@ -11,16 +11,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import _disable_current_modes
 
+from gradkeel._compat.dispatch import Call, tensors_in
+from gradkeel._compat.storages import StorageNotes, identity_of, storage_of
 from gradkeel._errors import warn
 from gradkeel._looking import looking
 from gradkeel._text import some_of
-from gradkeel._tracing.calls import Call
-from gradkeel._tracing.containers import tensors_in
 from gradkeel._tracing.interrupts import deferring_interrupts
 from gradkeel._tracing.saved_state import SavedState
 from gradkeel._tracing.saved_tensors import SavedTensors
 from gradkeel._tracing.snapshots import RandomState
-from gradkeel._tracing.storages import StorageNotes, identity_of, storage_of
 
 
 class Journal:

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gradkeel._tracing.calls import Call
-from gradkeel._tracing.containers import tensors_in
-from gradkeel._tracing.sites import Site, is_differentiated
-from gradkeel._tracing.storages import StorageNotes, identity_of
+from gradkeel._compat.call_sites import Site, is_differentiated
+from gradkeel._compat.dispatch import Call, tensors_in
+from gradkeel._compat.storages import StorageNotes, identity_of
 
 _PHRASES = {
     "detach": "detach()",

@@ -27,8 +27,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradkeel._compat.call_sites import LIBRARY_FOLDERS
 from gradkeel._compat.tensors import is_plain
-from gradkeel._tracing.sites import LIBRARY_FOLDERS
 
 # A collection with more objects than this, counting nested ones, is taken for a dataset.
 _MAX_ITEMS = 4096
@@ -292,3 +292,24 @@ def _names_in(code: CodeType) -> _Names:
             for own, further in zip(names, _names_in(inner), strict=True):
                 own |= further
     return names
+
+
+def reachable_tensors(value: Any) -> list[Tensor]:
+    """Return, in order, the tensors in any containers and objects, but not those in modules."""
+    found, pending, seen = [], [value], {}
+    while pending:
+        if id(item := pending.pop()) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, Mapping):
+            pending += list(item.values())[::-1]
+        elif isinstance(item, list | tuple):
+            pending += item[::-1]
+        elif not isinstance(item, nn.Module | type | ModuleType | FunctionType):
+            slots = [
+                getattr(item, name, None) for name in getattr(item, "__dataclass_fields__", ())
+            ]
+            pending += [*slots, *getattr(item, "__dict__", {}).values()][::-1]
+    return found

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradkeel._compat.tensors import is_plain
+from gradkeel._compat.storages import place_of, storage_of
+from gradkeel._compat.tensors import has_values, is_plain
+from gradkeel._tensors import is_freed
 from gradkeel._tracing.snapshots import overwrite
-from gradkeel._tracing.storages import is_readable, place_of, storage_of
 
 # Small tensors are copied at once, since numpy and extensions write without calling an operator.
 _SMALL_BYTES = 64 << 10
@@ -161,3 +162,15 @@ def _restore_autograd_state(
 
 def _hooks_of(tensor: Tensor) -> list[dict[int, Any]]:
     return [dict(getattr(tensor, name) or {}) for name in _HOOKS]
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether a dense tensor has elements that may be read from below autograd."""
+    return (
+        not tensor.is_nested
+        and tensor.numel() > 0
+        and is_plain(tensor)
+        and has_values(tensor)
+        and not tensor._is_zerotensor()
+        and not is_freed(tensor)
+    )

@@ -7,8 +7,8 @@ from typing import Protocol
 
 import torch
 
+from gradkeel._compat import op_db
 from gradkeel._importing import import_target
-from gradkeel._tracing import op_db
 from gradkeel.audit._auditor import GradientAuditor, get_auditor
 from gradkeel.audit._config import AuditConfig
 from gradkeel.audit._function import audit_subjects

@@ -13,8 +13,7 @@ from gradkeel._tracing import bypassing, find_wrappers, leaving_unchanged, refus
 from gradkeel.audit._model_results import Kind, ModelAudit, ModelFinding
 from gradkeel.audit._probe import Reason, SortedParams, probe
 from gradkeel.audit._unregistered import held_by, judge_unregistered
-from gradkeel.losses._diagnosis import diagnose
-from gradkeel.losses._terms import TermsFunction
+from gradkeel.losses import TermsFunction, diagnose
 
 # Each round of small steps wakes what lies behind one more layer that starts at zero.
 _MAX_ROUNDS, _STEP = 8, 1e-2

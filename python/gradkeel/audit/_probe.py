@@ -32,8 +32,7 @@ from gradkeel._tracing import (
 from gradkeel.audit._flow import Flow, is_zero
 from gradkeel.audit._outcomes import describe
 from gradkeel.audit._unregistered import Unregistered, UnregisteredFinder
-from gradkeel.losses._norms import norms_of
-from gradkeel.losses._terms import TermsFunction, evaluate
+from gradkeel.losses import TermsFunction, evaluate, norms_of
 
 _CUTTERS: dict[Any, str] = {
     **dict.fromkeys((Tensor.detach, Tensor.detach_, torch.detach, torch.detach_), "detach"),

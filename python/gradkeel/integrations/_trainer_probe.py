@@ -8,7 +8,7 @@ from torch import nn
 
 from gradkeel._errors import needing_extra
 from gradkeel._tracing import map_tensors
-from gradkeel.losses._probe import Probe
+from gradkeel.integrations._probe import Probe
 
 with needing_extra("transformers"):
     from transformers import TrainerCallback, TrainerControl, TrainerState

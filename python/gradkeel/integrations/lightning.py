@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from gradkeel._errors import needing_extra
 from gradkeel._looking import is_looking
-from gradkeel.losses._probe import Probe
+from gradkeel.integrations._probe import Probe
 from gradkeel.monitor import GradientMonitor
 from gradkeel.monitor._hooks import unwrap
 from gradkeel.monitor._layers import OfOptimizer, named_parameters

@@ -1,7 +1,12 @@
 """Which loss term, operation and line made a gradient NaN; and terms that do not."""
 
-from gradkeel.losses._debugger import LossDebugger
-from gradkeel.losses._likelihood import likelihood_terms
-from gradkeel.losses._results import Fault, LogEntry, LossReport, TermHealth
+from gradkeel.losses._debugger.debugger import LossDebugger
+from gradkeel.losses._debugger.debugger import check_on_all_ranks as check_on_all_ranks
+from gradkeel.losses._debugger.diagnosis import diagnose as diagnose
+from gradkeel.losses._debugger.norms import norms_of as norms_of
+from gradkeel.losses._debugger.results import Fault, LogEntry, LossReport, TermHealth
+from gradkeel.losses._debugger.terms import TermsFunction as TermsFunction
+from gradkeel.losses._debugger.terms import evaluate as evaluate
+from gradkeel.losses._likelihood.terms import likelihood_terms
 
 __all__ = ["Fault", "LogEntry", "LossDebugger", "LossReport", "TermHealth", "likelihood_terms"]

@@ -14,8 +14,8 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradkeel._tracing.calls import Call
-from gradkeel._tracing.swaps import swapping_tensors
+from gradkeel._compat.dispatch import Call
+from gradkeel._compat.modules import swapping_tensors
 
 NEEDS_VALUES = (
     DataDependentOutputException,

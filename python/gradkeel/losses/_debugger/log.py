@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradkeel._tracing import reachable_tensors
-from gradkeel.losses._results import LogEntry
+from gradkeel.losses._debugger.results import LogEntry
 
 _MAX_KEPT_BYTES = 1 << 30
 

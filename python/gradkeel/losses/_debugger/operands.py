@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gradkeel._tracing import Call
-from gradkeel.losses._blame import Blame, Part, floats_of, nonfinite
+from gradkeel.losses._debugger.blame import Blame, Part, floats_of, nonfinite
 
 _ORDINARY = 0.5
 # Each takes a run. The elements that later suspects made go to the first of those.

@@ -2,7 +2,7 @@
 
 import torch
 
-from gradkeel.losses._blame import DATA, OTHER_RANK, Blame, Origin
+from gradkeel.losses._debugger.blame import DATA, OTHER_RANK, Blame, Origin
 
 _ROOT = "Keep the argument above zero: x.clamp_min(1e-12).sqrt()."
 _ARC = "Keep the argument inside (-1, 1): x.clamp(-1 + 1e-6, 1 - 1e-6)."

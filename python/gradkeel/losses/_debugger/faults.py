@@ -6,9 +6,9 @@ from typing import Any
 
 from gradkeel._text import some_of
 from gradkeel._tracing import Cut, Site
-from gradkeel.losses._blame import OTHER_RANK, Blame, Origin
-from gradkeel.losses._fixes import CUT, UNTRACED, fix_for
-from gradkeel.losses._results import Fault, Kind
+from gradkeel.losses._debugger.blame import OTHER_RANK, Blame, Origin
+from gradkeel.losses._debugger.fixes import CUT, UNTRACED, fix_for
+from gradkeel.losses._debugger.results import Fault, Kind
 
 
 def nonfinite_fault(

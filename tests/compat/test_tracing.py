@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gradkeel._tracing.calls import intercepting
-from gradkeel._tracing.names import named_tensors
-from gradkeel._tracing.sites import Locator
-from gradkeel._tracing.storages import StorageNotes
+from gradkeel._compat.call_sites import Locator
+from gradkeel._compat.dispatch import intercepting
+from gradkeel._compat.modules import named_tensors
+from gradkeel._compat.storages import StorageNotes
 
 
 def traced(model, run):

@@ -14,7 +14,7 @@ from torch.distributions import (
     Weibull,
 )
 
-from gradkeel.losses._laws import Law, wide
+from gradkeel.losses._likelihood.generic import Law, wide
 
 # The exponential of this is near the largest float64.
 _MAX_EXPONENT = 709.0

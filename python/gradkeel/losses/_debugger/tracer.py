@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from gradkeel._tracing import Call, Locator, Site, StorageNotes, named_tensors, tensors_in
-from gradkeel.losses._batch import Batch, Rows
-from gradkeel.losses._blame import (
+from gradkeel.losses._debugger.batch import Batch, Rows
+from gradkeel.losses._debugger.blame import (
     DATA,
     OTHER_RANK,
     Blame,
@@ -22,7 +22,7 @@ from gradkeel.losses._blame import (
     nonfinite,
     spell,
 )
-from gradkeel.losses._operands import Operands
+from gradkeel.losses._debugger.operands import Operands
 
 
 @dataclass

@@ -12,15 +12,29 @@ from gradkeel._arguments import check_count, check_flag
 from gradkeel._compat.optimizers import run_eagerly
 from gradkeel._compat.wrappers import Peers
 from gradkeel._errors import NonFiniteGradientError
-from gradkeel._tracing import add, bypassing, find_wrappers, leaving_unchanged, peers_of, trainable
-from gradkeel.losses._diagnosis import Diagnosis, Gradients, diagnose, fault_of_no_term
-from gradkeel.losses._failure import explain_failure, has_bad_gradient, starting_point
-from gradkeel.losses._fixes import SUM_OVERFLOWS
-from gradkeel.losses._log import add_entry, last_outputs, with_copies
-from gradkeel.losses._norms import norms_of, total_norm
-from gradkeel.losses._ranks import is_first_rank, on_any_rank, shared_report
-from gradkeel.losses._results import LogEntry, LossReport
-from gradkeel.losses._terms import TermsFunction, check_callable, evaluate
+from gradkeel._tracing import (
+    add,
+    all_ranks,
+    bypassing,
+    find_wrappers,
+    leaving_unchanged,
+    peers_of,
+    trainable,
+)
+from gradkeel.losses._debugger.diagnosis import Diagnosis, Gradients, diagnose, fault_of_no_term
+from gradkeel.losses._debugger.fixes import SUM_OVERFLOWS
+from gradkeel.losses._debugger.log import add_entry, last_outputs, with_copies
+from gradkeel.losses._debugger.norms import norms_of, total_norm
+from gradkeel.losses._debugger.replay import (
+    explain_failure,
+    has_bad_gradient,
+    is_first_rank,
+    on_any_rank,
+    shared_report,
+    starting_point,
+)
+from gradkeel.losses._debugger.results import LogEntry, LossReport
+from gradkeel.losses._debugger.terms import TermsFunction, check_callable, evaluate
 
 
 class LossDebugger:
@@ -201,6 +215,11 @@ class LossDebugger:
             error = NonFiniteGradientError(f"stopped at step {self.logs[-1].step}.\n{faults}")
             error.report = report
             raise error
+
+
+def check_on_all_ranks(debugger: LossDebugger, terms: TermsFunction, step: int, epoch: int) -> None:
+    """Check a batch on every rank, and stop them all if any finds a bad gradient."""
+    debugger._stop_at(debugger._check(terms, step, epoch, all_ranks(debugger._model)))
 
 
 def _check_arguments(terms: object, step: int | None, epoch: int | None) -> None:

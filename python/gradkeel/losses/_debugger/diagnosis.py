@@ -28,12 +28,12 @@ from gradkeel._tracing import (
     refuse_shards,
     trainable,
 )
-from gradkeel.losses._faults import cut_fault, kind_of_value, nonfinite_fault
-from gradkeel.losses._norms import cosine, norms_of, total_norm
-from gradkeel.losses._results import Fault, Kind, LossReport, TermHealth
-from gradkeel.losses._stacks import Stacks
-from gradkeel.losses._terms import Terms, TermsFunction, evaluate
-from gradkeel.losses._tracer import Tracer
+from gradkeel.losses._debugger.faults import cut_fault, kind_of_value, nonfinite_fault
+from gradkeel.losses._debugger.norms import cosine, norms_of, total_norm
+from gradkeel.losses._debugger.results import Fault, Kind, LossReport, TermHealth
+from gradkeel.losses._debugger.stacked_terms import Stacks
+from gradkeel.losses._debugger.terms import Terms, TermsFunction, evaluate
+from gradkeel.losses._debugger.tracer import Tracer
 
 Gradients = dict[str, Tensor]
 

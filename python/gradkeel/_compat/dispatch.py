@@ -15,9 +15,9 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.jit._fuser import optimized_execution
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gradkeel._tracing.containers import map_tensors, tensors_in
-from gradkeel._tracing.patches import plain_control_flow
+from gradkeel._compat.patches import plain_control_flow
 
 # These update running statistics without saying so in their schemas.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
@@ -165,3 +165,19 @@ def intercepting(handle: Callable[[Call], Any]) -> Iterator[None]:
         _Interceptor(handle),
     ):
         yield
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors in nested lists, tuples, dicts and model outputs."""
+    if isinstance(value, Tensor):
+        return [value]
+    if type(value) in (tuple, list, dict):  # The usual cases, many times faster than a pytree.
+        items = value.values() if isinstance(value, dict) else value
+        return [tensor for item in items for tensor in tensors_in(item)]
+    if value is None or isinstance(value, int | float):
+        return []
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    return tree_map_only(Tensor, function, value)

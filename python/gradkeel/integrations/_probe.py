@@ -7,9 +7,8 @@ from typing import Any
 from torch import nn
 
 from gradkeel._arguments import check_count
-from gradkeel._tracing import all_ranks, refuse_shards
-from gradkeel.losses._debugger import LossDebugger
-from gradkeel.losses._terms import TermsFunction
+from gradkeel._tracing import refuse_shards
+from gradkeel.losses import LossDebugger, TermsFunction, check_on_all_ranks
 
 
 class Probe:
@@ -41,5 +40,4 @@ class Probe:
 
     def _check(self, terms: TermsFunction, step: int, epoch: int) -> None:
         assert self.debugger
-        ranks = all_ranks(self.debugger._model)
-        self.debugger._stop_at(self.debugger._check(terms, step, epoch, ranks))
+        check_on_all_ranks(self.debugger, terms, step, epoch)

@@ -6,9 +6,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
-from gradkeel._compat.tensors import has_values, is_plain
-from gradkeel._tensors import is_freed
-
 _Note = TypeVar("_Note")
 
 
@@ -42,18 +39,6 @@ def place_of(tensor: Tensor) -> tuple[object, ...]:
 def identity_of(tensor: Tensor) -> int:
     """As ``id``, for the tensor itself: its Python object may come and go."""
     return tensor._cdata
-
-
-def is_readable(tensor: Tensor) -> bool:
-    """Whether a dense tensor has elements that may be read from below autograd."""
-    return (
-        not tensor.is_nested
-        and tensor.numel() > 0
-        and is_plain(tensor)
-        and has_values(tensor)
-        and not tensor._is_zerotensor()
-        and not is_freed(tensor)
-    )
 
 
 class StorageNotes(Generic[_Note]):

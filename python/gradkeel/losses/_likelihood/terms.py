@@ -11,8 +11,8 @@ from torch.distributions import Distribution
 
 from gradkeel._text import some_of
 from gradkeel._tracing import reachable_tensors
-from gradkeel.losses._closed_forms import law_of
-from gradkeel.losses._laws import Law
+from gradkeel.losses._likelihood.closed_forms import law_of
+from gradkeel.losses._likelihood.generic import Law
 
 Bound = Tensor | float | None
 

@@ -5,18 +5,21 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gradkeel._compat.wrappers import Peers
 from gradkeel._errors import warn
 from gradkeel._text import some_of
 from gradkeel._tracing import Snapshot, bypassing, named_tensors, peers_of, trainable
-from gradkeel.losses._diagnosis import Diagnosis, diagnose, fault_of_no_term, is_finite_at
-from gradkeel.losses._faults import kind_of_value
-from gradkeel.losses._fixes import UNTRACED
-from gradkeel.losses._ranks import on_any_rank, shared_report
-from gradkeel.losses._results import Fault, LossReport
-from gradkeel.losses._terms import TermsFunction
+from gradkeel.losses._debugger.blame import OTHER_RANK
+from gradkeel.losses._debugger.diagnosis import Diagnosis, diagnose, fault_of_no_term, is_finite_at
+from gradkeel.losses._debugger.faults import kind_of_value
+from gradkeel.losses._debugger.fixes import UNTRACED
+from gradkeel.losses._debugger.results import Fault, LossReport
+from gradkeel.losses._debugger.terms import TermsFunction
 
 # Copied before each forward pass, which may spoil running statistics that its replay reads.
 _REPLAYED_BUFFER_BYTES = 4 << 20
@@ -124,3 +127,35 @@ def _without_nans(buffers: dict[str, Tensor]) -> Iterator[tuple[str, ...]]:
     finally:
         for name, mask in masks.items():
             floats[name].masked_fill_(mask, math.nan)
+
+
+def on_any_rank(condition: bool, peers: Peers | None) -> bool:
+    if peers is None:
+        return condition
+    flag = torch.tensor(int(condition), device=peers.device)
+    dist.all_reduce(flag, dist.ReduceOp.MAX, group=peers.group)
+    return bool(flag)
+
+
+def shared_report(report: LossReport, peers: Peers | None) -> LossReport:
+    """Return every rank's faults, with the figures of the first rank that has one."""
+    if peers is None or not on_any_rank(not report.ok, peers):
+        return report
+    reports = [report] * dist.get_world_size(peers.group)
+    dist.all_gather_object(reports, report, group=peers.group)
+    ranks = dist.get_process_group_ranks(peers.group)
+    faults = [
+        dataclasses.replace(fault, rank=rank)
+        for rank, each in zip(ranks, reports, strict=True)
+        for fault in each.faults
+    ]
+    # A rank that only received the bad values is not the one to look at.
+    faults = [x for x in faults if f"came in with {OTHER_RANK}" not in x.message] or faults
+    first = min(faults, key=lambda fault: (not fault._spoils_gradient, fault.kind == "no_grad"))
+    shown = reports[ranks.index(first.rank or 0)]
+    notes = (*shown.notes, f"The figures are those of rank {first.rank}.")
+    return dataclasses.replace(shown, faults=faults, notes=notes)
+
+
+def is_first_rank(peers: Peers | None) -> bool:
+    return peers is None or dist.get_rank(peers.group) == 0

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradkeel._tracing import Site, StorageNotes, is_readable, stored_values
-from gradkeel.losses._batch import Rows
+from gradkeel.losses._debugger.batch import Rows
 
 Phase = Literal["forward", "backward", "input"]
 DATA, OTHER_RANK = "the data", "another rank"

@@ -1,0 +1,93 @@
+"""The names of a model's parts, the same with and without the wrappers around them."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+# Where torch.compile, FSDP1 and the checkpoint wrapper keep the module that they wrap.
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield each module once, in the usual order. A wrapper shares the name of what it wraps."""
+    pending, seen = [("", model)], set()
+    while pending:
+        name, module = pending.pop()
+        if id(module) in seen:
+            continue
+        seen.add(id(module))
+        yield name, module
+        is_parallel = isinstance(module, DataParallel | DistributedDataParallel)
+        for key, child in reversed(list(module.named_children())):
+            pending.append((name if is_parallel or key in _WRAPPED else _join(name, key), child))
+
+
+def named_tensors(model: nn.Module, *, buffers: bool = False) -> dict[str, Tensor]:
+    """Return the parameters, or the buffers. A shared one has the first of its names."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, module in named_modules(model):
+        own = module.named_buffers if buffers else module.named_parameters
+        for key, tensor in own(recurse=False):
+            found.setdefault(id(tensor), (_join(name, key), tensor))
+    return dict(found.values())
+
+
+def _join(prefix: str, key: str) -> str:
+    return f"{prefix}.{key}" if prefix else key
+
+
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: param for name, param in named_tensors(model).items() if param.requires_grad}
+
+
+@contextlib.contextmanager
+def swapping_tensors(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Replace the parameters, buffers and tensor attributes of a model inside the block.
+
+    Unlike with ``functional_call``, the block can take in the backward pass, in which a checkpoint
+    reads them again.
+    """
+    tables: list[Any] = [
+        table for x in model.modules() for table in (x._parameters, x._buffers, vars(x))
+    ]
+    swaps = [
+        (table, key, x) for table in tables for key, x in table.items() if isinstance(x, Tensor)
+    ]
+    try:
+        for table, key, own in swaps:
+            table[key] = replace(own)
+        yield
+    finally:
+        for table, key, own in swaps:
+            table[key] = own
+
+
+def module_behind(function: Callable[..., Any]) -> nn.Module:
+    """Return the one module that a callable is, is bound to or names; or else all, in a dict."""
+    owner = getattr(function, "__self__", function)
+    if isinstance(owner, nn.Module):
+        return owner
+    named: dict[str, Any] = {}
+    if isinstance(function, functools.partial):
+        named = {f"arg{index}": value for index, value in enumerate(function.args)}
+        named |= function.keywords | {"function": module_behind(function.func)}
+    else:
+        with contextlib.suppress(TypeError, ValueError):
+            variables = inspect.getclosurevars(inspect.unwrap(function))
+            named = {**variables.globals, **variables.nonlocals}
+        named |= getattr(owner, "__dict__", {}) if not inspect.ismodule(owner) else {}
+    found = {
+        name: value
+        for name, value in named.items()
+        if isinstance(value, nn.Module) and (value._modules or type(value) is not nn.Module)
+    }
+    if len(found) == 1:
+        return next(iter(found.values()))
+    holder = nn.Module()
+    holder._modules.update(found)  # add_module would refuse a name such as "train".
+    return holder

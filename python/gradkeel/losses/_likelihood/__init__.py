@@ -1,0 +1,1 @@
+"""Likelihoods of censored and truncated data."""

@@ -9,8 +9,8 @@ from gradkeel._errors import needing_extra
 from gradkeel._looking import is_looking
 from gradkeel.integrations._probe import Probe
 from gradkeel.monitor import GradientMonitor
-from gradkeel.monitor._hooks import unwrap
-from gradkeel.monitor._layers import OfOptimizer, named_parameters
+from gradkeel.monitor.collect.hooks import unwrap
+from gradkeel.monitor.collect.layers import OfOptimizer, named_parameters
 
 with needing_extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer

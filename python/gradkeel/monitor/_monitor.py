@@ -25,19 +25,24 @@ from gradkeel._errors import FormatError, UnusableError
 from gradkeel._files import PathLike
 from gradkeel._looking import is_looking
 from gradkeel.monitor._causes import Cause
-from gradkeel.monitor._dead_units import DeadUnits
-from gradkeel.monitor._hooks import MAX_ROUTINE_OVERFLOWS, StallHook, StepHook, unwrap
-from gradkeel.monitor._layers import Layers, NameFilter, norms_in
 from gradkeel.monitor._names import describe_misfit, match_names, rename_layers
 from gradkeel.monitor._outputs import Outputs
 from gradkeel.monitor._results import Alert, MonitorResults
 from gradkeel.monitor._rules import Finding, has_any
 from gradkeel.monitor._run_log import RunLog, to_alert
-from gradkeel.monitor._sample import Sample
 from gradkeel.monitor._saved_state import read_array, read_names
 from gradkeel.monitor._tracker import ELEMENT_FIELDS, NormTracker
 from gradkeel.monitor._windows import Floats
-from gradkeel.optim import ObservedBatch
+from gradkeel.monitor.collect.dead_units import DeadUnits
+from gradkeel.monitor.collect.gradients import GradientStats, Sample
+from gradkeel.monitor.collect.hooks import (
+    MAX_ROUTINE_OVERFLOWS,
+    Batches,
+    StallHook,
+    StepHook,
+    unwrap,
+)
+from gradkeel.monitor.collect.layers import Layers, NameFilter, norms_in
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -166,7 +171,7 @@ class GradientMonitor:
         if self._scaler is not None and self._scaler.is_enabled():
             sample.may_overflow = True
             if (scale := scale_in_gradients(self._scaler, self._optimizer)) is not None:
-                sample.unscale_by(scale)
+                sample.receive(scale.double(), sample.loss_scale, slice(None))
         return sample
 
     def _commit(self) -> list[Alert]:
@@ -340,15 +345,15 @@ class GradientMonitor:
         has_seen, self._has_seen_next_step = self._has_seen_next_step, False
         return not has_seen and self._count_step()
 
-    def _see_step(self, batches: Sequence[ObservedBatch]) -> None:
+    def _see_step(self, batches: Batches) -> None:
         if sample := self._take_held(self._count - 1):
-            sample.take_betas_from(batches)
+            GradientStats(self._layers).see_step(sample, batches)
         else:
             sample = self._take_sample(batches, self._count - 1)
             # A GradScaler leaves unscaling and skipping to a fused optimizer, by these attributes.
             sample.may_overflow = getattr(self._optimizer, "found_inf", None) is not None
             if isinstance(scale := getattr(self._optimizer, "grad_scale", None), Tensor):
-                sample.unscale_by(scale)
+                sample.receive(scale.double(), sample.loss_scale, slice(None))
         self._pending.append(sample)
         self._take_in(wait=False)
 
@@ -357,20 +362,19 @@ class GradientMonitor:
         if is_capturing() or any(map(is_distributed, self._layers.params)):
             return  # A collective could cross one of the backward pass's own.
         sample = self._take_sample((), self._count)
-        is_nonfinite = sample.finish()["nonfinite"] > 0
+        sample.wait()
+        is_nonfinite = sample.columns["nonfinite"] > 0
         if is_nonfinite.any():
             sample.is_watched &= is_nonfinite
             self._count += 1
             self._pending.append(sample)
             self._take_in(wait=True)
 
-    def _take_sample(self, batches: Sequence[ObservedBatch], count: int) -> Sample:
+    def _take_sample(self, batches: Batches, count: int) -> Sample:
         self._follow_model()
         sample = Sample(self._number(count), self._layers)
-        sample.take_from(batches)
-        if has_any(sample.is_watched & ~sample.has_gradient):
-            sample.read_the_rest()
-        sample.take_sizes()
+        GradientStats(self._layers).collect(sample, batches)
+        sample.columns["is_optimized"] = self._layers.is_optimized
         self._dead_units.look(sample)
         return sample
 
@@ -381,16 +385,19 @@ class GradientMonitor:
         return alerts
 
     def _assess(self, sample: Sample) -> list[Alert]:
-        columns, is_watched = sample.finish(), sample.is_watched
+        sample.wait()
+        columns, is_watched = sample.columns, sample.is_watched
         overflowed = sample.may_overflow and (columns["nonfinite"] > 0).any()
         self._overflows = self._overflows + 1 if overflowed else 0
         if 0 < self._overflows <= MAX_ROUTINE_OVERFLOWS:
             return []
 
-        columns["zero_fraction"] = columns["zeros"] / np.maximum(sample.sizes, 1)
+        GradientStats(self._layers).finish(sample)
         findings = [
             *self._dead_units.assess(sample, columns["zero_fraction"]),
-            Finding(Cause.NOT_OPTIMIZED, ~sample.is_optimized, self._tracker._fields["norm"], None),
+            Finding(
+                Cause.NOT_OPTIMIZED, ~columns["is_optimized"], self._tracker._fields["norm"], None
+            ),
         ]
         alerts = self._tracker._advance(
             sample.step,

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from gradkeel._distributed import local
 from gradkeel.monitor._causes import Cause
 from gradkeel.monitor._rules import Finding, has_any
-from gradkeel.monitor._sample import Sample
 from gradkeel.monitor._windows import Floats
+from gradkeel.monitor.collect.gradients import Sample
 
 # The shares of dead units at which the condition starts and ends. Healthy ReLU layers reach 0.4.
 _START_SHARE, _END_SHARE = 0.5, 0.35
@@ -57,7 +57,7 @@ class DeadUnits:
             self._streaks[layer] = samples + 1, (streak := (streak + 1) * is_zero)
             if samples + 1 >= _SAMPLES_TO_BE_DEAD:
                 share = (streak >= _SAMPLES_TO_BE_DEAD).float().mean()
-                sample.receive(share, sample.dead_fraction, layer)
+                sample.receive(share, sample.table("dead_fraction"), layer)
 
     def assess(self, sample: Sample, zero_fraction: Floats) -> list[Finding]:
         """Take in a finished sample."""
@@ -69,7 +69,7 @@ class DeadUnits:
         # A gradient that is all zeros is for the rule about no flow.
         is_suspect = self._has_units & (zero_fraction >= limit) & (zero_fraction < 1)
         np.copyto(self._is_suspect, is_suspect, where=~np.isnan(zero_fraction))
-        found = sample.dead_fraction
+        found = sample.table("dead_fraction")[:-1, 0]
         np.copyto(self.share, found * (found >= limit), where=~np.isnan(found))
         self.share *= self._is_suspect
         return [

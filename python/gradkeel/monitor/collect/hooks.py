@@ -14,6 +14,9 @@ from gradkeel._compat.tensors import is_plain
 from gradkeel._looking import is_looking
 from gradkeel.optim import BGEAdam, ObservedBatch
 
+# What BGEAdam shares of its step. Other optimizers share nothing.
+Batches = Sequence[ObservedBatch]
+
 # A GradScaler that halves its scale this often in a row is not just finding its level.
 MAX_ROUTINE_OVERFLOWS = 20
 
@@ -32,7 +35,7 @@ class StepHook:
         self,
         optimizer: Optimizer,
         wants_step: Callable[[], bool],
-        see_step: Callable[[Sequence[ObservedBatch]], None],
+        see_step: Callable[[Batches], None],
     ) -> None:
         self._optimizer, self.wants_step, self.see_step = optimizer, wants_step, see_step
         self._handle = None

@@ -1,0 +1,172 @@
+"""A step's sample of named columns, and the collector that reads the gradients into it."""
+
+import itertools
+import operator
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradkeel._backends import FIGURES, Download, summarize_without_waiting
+from gradkeel._compat.tensors import has_values
+from gradkeel._distributed import (
+    finish_reductions,
+    is_distributed,
+    is_elsewhere,
+    layout_of,
+    local,
+    reduce_figures,
+)
+from gradkeel.monitor._windows import Floats
+from gradkeel.monitor.collect.hooks import Batches
+from gradkeel.monitor.collect.layers import Layers
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+_COLUMNS = (*FIGURES, "beta1", "beta2")
+_STATS, _BETAS = np.s_[:, : len(FIGURES)], np.s_[:, len(FIGURES) :]
+_SCALED_COLUMNS = "norm", "l1", "mean", "std", "min", "max"
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+class Sample:
+    """One step's columns. From a GPU, their values are there only after ``wait``.
+
+    Attributes:
+        columns: By name, a value for each layer, or NaN where it is not known.
+        may_overflow: Whether a GradScaler is in use, to which an overflow is routine.
+        loss_scale: The factor that the gradients carried when they were read.
+    """
+
+    def __init__(self, step: int, layers: Layers) -> None:
+        self.step, self.timestamp = step, time.time()
+        self.params = params = layers.params
+        self._places = layers.places
+        self.is_watched = np.fromiter(map(_requires_grad, params), bool, len(params))
+        self.is_watched &= layers.is_here
+        self.has_gradient = np.zeros(len(params), dtype=bool)
+        self.columns: dict[str, NDArray[Any]] = {}
+        self.may_overflow, self.loss_scale = False, np.ones(1)
+        self.downloads: list[tuple[Download, Floats, Any]] = []
+        self._tables: dict[tuple[str, ...], Floats] = {}
+
+    def table(self, *names: str) -> Floats:
+        """Return these columns side by side, with a spare last row for what is not a layer."""
+        if names not in self._tables:
+            self._tables[names] = table = np.full((len(self.params) + 1, len(names)), np.nan)
+            self.columns.update(zip(names, table[:-1].T, strict=True))
+        return self._tables[names]
+
+    def layers_of(self, params: Sequence[Tensor]) -> NDArray[np.intp]:
+        """Return each parameter's row, which is -1 for one that is not watched."""
+        return np.fromiter(map(self._places.get, map(id, params), itertools.repeat(-1)), np.intp)
+
+    def receive(self, values: Tensor, destination: Floats, where: Any) -> None:
+        """Set ``destination[where]`` to the values, without waiting for their device."""
+        if values.is_cuda:
+            self.downloads.append((Download(values), destination, where))
+        else:
+            destination[where] = values.cpu().numpy()
+
+    def has_arrived(self) -> bool:
+        return all(download.has_arrived() for download, _, _ in self.downloads)
+
+    def wait(self) -> None:
+        for download, destination, where in self.downloads:
+            destination[where] = download.wait()
+
+
+class Collector:
+    """Fills some columns of each sample. It is made afresh whenever the parameters change.
+
+    Attributes:
+        memory: Arrays with a value for each layer, which follow their layers and are saved.
+    """
+
+    def __init__(self, layers: Layers) -> None:
+        self._layers = layers
+        self.memory: dict[str, Floats] = {}
+
+    def collect(self, sample: Sample, batches: Batches) -> None:
+        """Start measuring, without waiting for a GPU. Only BGEAdam's own step has batches."""
+
+    def see_step(self, sample: Sample, batches: Batches) -> None:
+        """Add what the optimizer's step tells to a sample that was collected ahead of it."""
+
+    def finish(self, sample: Sample) -> None:
+        """Work out the remaining columns, now that all values have arrived."""
+
+
+class GradientStats(Collector):
+    """The columns of ``tensor_stats`` for each gradient, its zero fraction, and BGEAdam's betas."""
+
+    def collect(self, sample: Sample, batches: Batches) -> None:
+        table = sample.table(*_COLUMNS)
+        for batch in batches:
+            params, rows = batch.params(), batch.observations()
+            if is_distributed(params[0]):
+                whole = reduce_figures(rows[_STATS], cast("list[DTensor]", params))
+                rows = torch.cat([whole, rows[_BETAS]], dim=1)
+            layers = sample.layers_of(params)
+            sample.has_gradient[layers[layers >= 0]] = True
+            sample.receive(rows, table, layers)
+        if unread := (sample.is_watched & ~sample.has_gradient).nonzero()[0].tolist():
+            _read_gradients(sample, unread)
+        self._count_elements(sample)
+
+    def see_step(self, sample: Sample, batches: Batches) -> None:
+        for batch in batches:
+            layers = sample.layers_of(batch.params())
+            sample.receive(batch.observations()[_BETAS], sample.table(*_COLUMNS)[_BETAS], layers)
+
+    def finish(self, sample: Sample) -> None:
+        columns = sample.columns
+        if sample.loss_scale[0] != 1:
+            with np.errstate(all="ignore"):
+                for name in _SCALED_COLUMNS:
+                    columns[name] /= sample.loss_scale
+        columns["zero_fraction"] = columns["zeros"] / np.maximum(columns["size"], 1)
+
+    def _count_elements(self, sample: Sample) -> None:
+        """Count at each step, because pruning changes a parameter's size in place."""
+        columns, is_needed = sample.columns, sample.has_gradient
+        if not sample.downloads:  # Only a layer with zeros, or an empty one, needs its size.
+            is_needed = (columns["zeros"] > 0) | (columns["norm"] == 0)
+        columns["size"] = sizes = self._layers.values_per_element.copy()
+        if layers := is_needed.nonzero()[0].tolist():
+            sizes[is_needed] *= [sample.params[layer].numel() for layer in layers]
+            sample.is_watched &= sizes > 0
+
+
+@torch.no_grad()
+def _read_gradients(sample: Sample, layers: list[int]) -> None:
+    grads = {layer: grad for layer in layers if (grad := sample.params[layer].grad) is not None}
+    if not any(map(is_distributed, grads.values())):
+        _read(sample, grads)
+        return
+    by_layout: dict[Any, dict[int, Tensor]] = defaultdict(dict)
+    for layer, grad in zip(grads, finish_reductions([*grads.values()]), strict=True):
+        if not is_elsewhere(grad):
+            by_layout[is_distributed(grad) and layout_of(grad)][layer] = grad
+    _read(sample, by_layout.pop(False, {}))
+    _read(sample, {layer: grad for alike in by_layout.values() for layer, grad in alike.items()})
+
+
+def _read(sample: Sample, grads: dict[int, Tensor]) -> None:
+    """Read gradients that are either all sharded or all whole."""
+    layers, tensors = np.array(list(grads)), tuple(grads.values())
+    if not (tensors and has_values(local(tensors[0]))):
+        return  # A dry run on meta or fake tensors has nothing to read.
+    is_sharded = is_distributed(tensors[0])
+    own_parts = tuple(map(local, tensors)) if is_sharded else tensors
+    for indices, rows in summarize_without_waiting(own_parts):
+        if is_sharded:
+            rows = reduce_figures(rows, cast("list[DTensor]", [tensors[i] for i in indices]))
+        sample.receive(rows, sample.table(*_COLUMNS)[_STATS], layers[indices])
+    sample.has_gradient[layers] = True

@@ -1,8 +1,9 @@
-"""The gradient of one scalar among several, with no trace left in ``.grad``."""
+"""Reading autograd's graph, and taking gradients that leave no trace in ``.grad``."""
 
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,6 +83,12 @@ def add(total: Tensor | None, grad: Tensor) -> Tensor:
     if total is None:
         return grad
     return grad + total if total.is_sparse else total + grad  # A sparse one must come second.
+
+
+def hook_tables(tensor: Tensor) -> list[dict[int, Any]]:
+    """Return the tables of a tensor's gradient hooks and of its accumulation hooks."""
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [{} if table is None else table for table in tables]
 
 
 @contextlib.contextmanager

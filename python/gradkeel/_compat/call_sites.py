@@ -114,22 +114,24 @@ def _role(module: str, function: str, file: str) -> _Role | None:
 
 
 class Locator:
-    """Finds the sites of operations that run beneath the function that made it."""
+    """Finds the sites of operations that run beneath ``root``: by default, the caller's frame."""
 
-    def __init__(self, model: nn.Module, root: FrameType | None) -> None:
-        self._root = root
+    def __init__(self, model: nn.Module, root: FrameType | None = None) -> None:
+        self._root = root or sys._getframe(1)
         self._names = {id(module): name for name, module in named_modules(model)}
         self._owners = {id(x): name.rpartition(".")[0] for name, x in named_tensors(model).items()}
-        self._forwards = Forwards()
-        self._numbers: list[int] = []
+        self._functions = _FunctionFrames()
+        self._sequence_numbers: list[int] = []
         self._makers: list[Site] = []
-        self._first_number = _get_sequence_nr()
+        self._first_sequence_number = _get_sequence_nr()
 
     def locate(self, call: Call) -> Site:
         """Return the site of a call that is being intercepted. Each must come here, in order."""
         found = self.here(call.operator.name)
         # Under torch.func, a new node is the only sign that an operation is differentiated.
-        is_maker = (found.in_function or call.operator.name != "detach") and self._claim(found)
+        is_maker = (
+            found.in_function or call.operator.name != "detach"
+        ) and self._register_new_node(found)
         has_node = is_maker or found.in_function or is_differentiated(call)
         if has_node and self._makers and not found.is_backward:
             found.maker = self._makers[-1]
@@ -157,7 +159,7 @@ class Locator:
             elif role is _Role.MODULE and found.module is None:
                 in_module = True
                 found.module = self._names.get(id(frame.f_locals["self"]))
-            elif role is _Role.FUNCTION and (function := self._forwards.function_in(frame)):
+            elif role is _Role.FUNCTION and (function := self._functions.function_in(frame)):
                 found.in_function, found.function_line = True, None
                 if found.module is None and not function.__module__.startswith("torch."):
                     found.op = function.__name__
@@ -183,7 +185,7 @@ class Locator:
         """Return the tensors given to the user's autograd Function that is running, if one is."""
         for role, frame in self._frames():
             if role is _Role.FUNCTION:
-                return list(filter(is_plain, tensors_in(self._forwards.arguments_in(frame))))
+                return list(filter(is_plain, tensors_in(self._functions.arguments_in(frame))))
             if role is _Role.MODULE or role is _Role.ENGINE or role is _Role.CHECKPOINT:
                 break
         return None
@@ -191,11 +193,11 @@ class Locator:
     def maker_of(self, node: Node) -> Site | None:
         """Return the site of the operation that an autograd node differentiates."""
         number = node._sequence_nr()
-        if not self._first_number <= number < _get_sequence_nr():
+        if not self._first_sequence_number <= number < _get_sequence_nr():
             return None
         # Writing to a view makes further nodes after the operation's, and torch.func before it.
-        place = bisect.bisect_right(self._numbers, number) - 1
-        is_exact = place >= 0 and self._numbers[place] == number
+        place = bisect.bisect_right(self._sequence_numbers, number) - 1
+        is_exact = place >= 0 and self._sequence_numbers[place] == number
         following = self._makers[place + 1 : place + 2]
         if not is_exact and following and following[0].op == _snake_case(node):
             return following[0]
@@ -209,15 +211,19 @@ class Locator:
             code = frame.f_code
             if role := _role(frame.f_globals.get("__name__") or "", code.co_name, code.co_filename):
                 yield role, frame
-            if self._forwards.has(frame):
+            if self._functions.has(frame):
                 yield _Role.FUNCTION, frame
             frame = frame.f_back
 
-    def _claim(self, maker: Site) -> bool:
+    def _register_new_node(self, maker: Site) -> bool:
         number = _get_sequence_nr() - 1
-        is_new = number >= (self._numbers[-1] + 1 if self._numbers else self._first_number)
+        is_new = number >= (
+            self._sequence_numbers[-1] + 1
+            if self._sequence_numbers
+            else self._first_sequence_number
+        )
         if is_new:
-            self._numbers.append(number)
+            self._sequence_numbers.append(number)
             self._makers.append(maker)
         return is_new
 
@@ -264,7 +270,7 @@ def _snake_case(node: Node) -> str:
 _APPLY_HAS_A_FRAME = inspect.ismethod(Function.apply)
 
 
-class Forwards:
+class _FunctionFrames:
     """The forward methods of all Functions, where they are needed to recognize one."""
 
     def __init__(self) -> None:

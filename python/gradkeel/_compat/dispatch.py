@@ -14,7 +14,7 @@ from torch._C import DispatchKey
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.jit._fuser import optimized_execution
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradkeel._compat.patches import plain_control_flow
@@ -181,3 +181,10 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return tree_map_only(Tensor, function, value)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Keep the block's operators out of any trace, and real under a fake mode."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield

@@ -24,7 +24,7 @@ NEEDS_VALUES = (
 )
 
 
-class _Lenient(TorchDispatchMode):
+class _CpuFallbacks(TorchDispatchMode):
     """Lets through what real tensors on the CPU could do, and fake ones refuse."""
 
     supports_higher_order_operators = True
@@ -58,17 +58,17 @@ def faking(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
         if real.layout != torch.strided or real.is_nested:
             raise ValueError("fake=True takes dense tensors only: capture with fake=False")
         if id(real) not in made:
-            twin = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device="cpu")
+            result = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device="cpu")
             if isinstance(real, nn.Parameter):
-                twin = nn.Parameter(twin, real.requires_grad)
-            made[id(real)] = real, twin.requires_grad_(real.requires_grad)
+                result = nn.Parameter(result, real.requires_grad)
+            made[id(real)] = real, result.requires_grad_(real.requires_grad)
         return made[id(real)][1]
 
     is_on_meta = torch.get_default_device().type == "meta"
     with (
         torch.device("cpu") if is_on_meta else contextlib.nullcontext(),
         FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False),
-        _Lenient(fake),
+        _CpuFallbacks(fake),
         swapping_tensors(model, torch.inference_mode(False)(fake)),
     ):
         yield fake

@@ -1,4 +1,4 @@
-"""The names of a model's parts, the same with and without the wrappers around them."""
+"""A model's parts: their names without those of wrappers, and the tables that hold them."""
 
 import contextlib
 import functools
@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit._script import RecursiveScriptModule
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 # Where torch.compile, FSDP1 and the checkpoint wrapper keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+# The attributes in which a module registers its children and its tensors.
+REGISTRIES = ("_modules", "_parameters", "_buffers")
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -45,6 +48,35 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
     return {name: param for name, param in named_tensors(model).items() if param.requires_grad}
 
 
+def tensor_tables(module: nn.Module) -> list[Any]:
+    """Return the mappings that hold a module's own parameters, buffers and other attributes."""
+    return [module._parameters, module._buffers, vars(module)]
+
+
+def has_lazy_tensors(module: nn.Module) -> bool:
+    """Whether its own parameters or buffers wait for a first input. It may be half built."""
+    tables = (vars(module).get(name, {}) for name in ("_parameters", "_buffers"))
+    return any(nn.parameter.is_lazy(x) for table in tables for x in table.values())
+
+
+def scripted_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return the tensors and numbers that a scripted module keeps in C++. Others have none."""
+    if not issubclass(type(module), RecursiveScriptModule):
+        return {}
+    scripted: Any = module
+    values = {name: scripted._c.getattr(name) for name in scripted._concrete_type.get_attributes()}
+    return {name: x for name, x in values.items() if isinstance(x, Tensor | int | float | None)}
+
+
+def set_scripted_attribute(module: Any, name: str, value: object) -> None:
+    module._c.setattr(name, value)
+
+
+def is_joining(wrapper: DistributedDataParallel) -> bool:
+    """Whether the wrapper is under ``join()``, which lets ranks run out of data."""
+    return bool(wrapper._join_config.enable)
+
+
 @contextlib.contextmanager
 def swapping_tensors(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Replace the parameters, buffers and tensor attributes of a model inside the block.
@@ -52,9 +84,7 @@ def swapping_tensors(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> I
     Unlike with ``functional_call``, the block can take in the backward pass, in which a checkpoint
     reads them again.
     """
-    tables: list[Any] = [
-        table for x in model.modules() for table in (x._parameters, x._buffers, vars(x))
-    ]
+    tables = [table for module in model.modules() for table in tensor_tables(module)]
     swaps = [
         (table, key, x) for table in tables for key, x in table.items() if isinstance(x, Tensor)
     ]

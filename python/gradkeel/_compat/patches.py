@@ -28,8 +28,8 @@ def noticing_host_reads(notice: Callable[[str, Tensor], None]) -> Iterator[None]
 
     with contextlib.ExitStack() as patches:
         for name in ("tolist", "numpy"):
-            stand_in = partial(read_on_host, name, getattr(Tensor, name))
-            patches.enter_context(_replacing(Tensor, name, stand_in))
+            replacement = partial(read_on_host, name, getattr(Tensor, name))
+            patches.enter_context(_replacing(Tensor, name, replacement))
         yield
 
 
@@ -52,8 +52,8 @@ def noticing_functions(notice: Callable[[Any, tuple[Any, ...], Any], None]) -> I
         notice(nn.Parameter, args[1:], result := make(*args, **kwargs))
         return result
 
-    stand_in = partial(make_subclass, Tensor._make_subclass)
-    with _replacing(Tensor, "_make_subclass", stand_in), Watcher():
+    replacement = partial(make_subclass, Tensor._make_subclass)
+    with _replacing(Tensor, "_make_subclass", replacement), Watcher():
         yield
 
 
@@ -84,20 +84,20 @@ def _branch(condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
     return (if_true if condition else if_false)(*operands)
 
 
-def _loop(goes_on: Any, body: Any, carried: Any, fixed: Any) -> Any:
-    while goes_on(*carried, *fixed):
+def _loop(condition: Any, body: Any, carried: Any, fixed: Any) -> Any:
+    while condition(*carried, *fixed):
         carried = body(*carried, *fixed)
     return carried
 
 
 @contextlib.contextmanager
-def _replacing(owner: object, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+def _replacing(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
     """Other threads, and whoever keeps a reference past the block, get the original."""
     original, is_own = getattr(owner, name), name in vars(owner)
     threads = {threading.get_ident()}
 
     def choose(*args: Any, **kwargs: Any) -> Any:
-        return (stand_in if threading.get_ident() in threads else original)(*args, **kwargs)
+        return (replacement if threading.get_ident() in threads else original)(*args, **kwargs)
 
     is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
     setattr(owner, name, staticmethod(choose) if is_static else choose)

@@ -1,4 +1,4 @@
-"""Notes about memory, which all views of it share and which go when it does."""
+"""A tensor's memory: its storage, its version counter, and notes that all its views share."""
 
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
@@ -36,9 +36,27 @@ def place_of(tensor: Tensor) -> tuple[object, ...]:
     return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), lazy
 
 
-def identity_of(tensor: Tensor) -> int:
+def identity_of(tensor: Tensor | torch.Generator) -> int:
     """As ``id``, for the tensor itself: its Python object may come and go."""
     return tensor._cdata
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether this is one of the zeros without memory that forward-mode autograd makes."""
+    return tensor._is_zerotensor()
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return autograd's count of in-place writes. An inference tensor keeps none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 class StorageNotes(Generic[_Note]):

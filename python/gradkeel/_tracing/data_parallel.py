@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradkeel._compat.dispatch import map_tensors
+from gradkeel._compat.modules import is_joining
 from gradkeel._compat.wrappers import Peers, is_flattened_by_fsdp1
 from gradkeel._distributed import is_distributed
 
@@ -32,7 +33,7 @@ def peers_of(model: nn.Module, wrappers: list[DistributedDataParallel]) -> Peers
     """Return the ranks that run each backward pass of the model in step with this one."""
     for wrapper in wrappers:
         # Under join(), ranks that are out of data answer DDP's own collectives only.
-        if wrapper._join_config.enable:
+        if is_joining(wrapper):
             return None
         return Peers(wrapper.process_group, wrapper.device)
     ranks = all_ranks(model)

@@ -1,31 +1,118 @@
 """Telling whether an object has changed, when it is too large to copy or cannot be copied."""
 
+import array
 import contextlib
 import gc
+import math
 import operator
 import warnings
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import numpy as np
+from torch import Tensor, nn
 
-from gradkeel._tracing.reachable import attributes_of
+from gradkeel._compat.storages import version_of
+from gradkeel._tracing.reachable import (
+    ATOMS,
+    attributes_of,
+    container_type,
+    contents_of,
+    is_infrastructure,
+    read_slots,
+    slots_of,
+)
 
-_SAMPLED_ELEMENTS = 4096
+# A few seconds of work. An object takes about as long as _BYTES_PER_OBJECT bytes of an array.
+_MAX_BYTES = 4 << 30
+_BYTES_PER_OBJECT = 512
 
 
-def checksum(buffer: Any, is_whole: bool) -> tuple[int, int]:
-    values = np.asarray(buffer)
-    if not (is_whole and values.flags.c_contiguous) or values.dtype.hasobject:
-        places = np.linspace(0, values.size - 1, min(values.size, _SAMPLED_ELEMENTS), dtype=int)
-        return values.size, zlib.crc32(values.flat[places].tobytes())
-    return values.size, zlib.crc32(values.reshape(-1).view(np.uint8).data)
+class TooLarge(Exception):
+    """The budget for fingerprints is used up."""
 
 
-def position_of(item: Any, depth: int = 4) -> list[Any]:
+class Fingerprints:
+    """Hashes of all that is inside some objects, within one budget for them all."""
+
+    def __init__(self) -> None:
+        self._bytes_left: float = _MAX_BYTES
+
+    def watch(self, item: object) -> Callable[[], bool]:
+        """Return a function that tells whether the object has changed, or raise TooLarge."""
+        before = self._hash(item, set())
+
+        def has_changed() -> bool:
+            self._bytes_left = math.inf
+            return self._hash(item, set()) != before
+
+        return has_changed
+
+    def _hash(self, item: Any, seen: set[int], depth: int = 0) -> int:
+        kind: Any = type(item)
+        if issubclass(kind, Tensor):
+            is_lazy = nn.parameter.is_lazy(item)
+            return hash((id(item), item.requires_grad, is_lazy or version_of(item)))
+        if issubclass(kind, np.ndarray | bytearray | array.array):
+            if (values := np.asarray(item)).dtype != object:
+                return self._checksum(values)
+            parts = tuple(values.flat)
+        else:
+            parts = _parts_of(item)
+        # This breaks cycles. Remembering each small row of a dataset would take much memory.
+        if len(parts) > 16 or depth > 2:
+            if id(item) in seen:
+                return id(item)
+            seen.add(id(item))
+        self._spend(len(parts) * _BYTES_PER_OBJECT)
+        hashes = [x if type(x) in ATOMS else self._hash(x, seen, depth + 1) for x in parts]
+        # A set that has been put back may iterate in another order.
+        return hash((id(item), frozenset(hashes) if kind is set else tuple(hashes)))
+
+    def _checksum(self, values: np.ndarray[Any, Any]) -> int:
+        self._spend(values.nbytes)
+        checksum = 0
+        chunks: Any = np.nditer(values, ["external_loop", "buffered", "zerosize_ok", "refs_ok"])
+        for chunk in chunks:
+            checksum = zlib.crc32(chunk.tobytes(), checksum)
+        return checksum
+
+    def _spend(self, size: int) -> None:
+        if size > self._bytes_left:
+            raise TooLarge
+        self._bytes_left -= size
+
+
+def _parts_of(item: object) -> tuple[Any, ...]:
+    """Return an object's items and the values of its attributes."""
+    kind: Any = type(item)
+    base = container_type(kind)
+    items = contents_of(item, base) if base else ()
+    if kind is base or is_infrastructure(item):
+        return items
+    attributes = (attributes_of(item) or {}) | read_slots(item, slots_of(kind))
+    return (*items, *attributes.values())
+
+
+def watch_position(iterator: object) -> Callable[[], bool]:
+    """Return a function that tells whether an iterator, a queue or the like has moved on."""
+    before = _position_of(iterator)
+
+    def has_changed() -> bool:
+        now = _position_of(iterator)
+        return len(now) != len(before) or not all(map(_is_same, now, before))
+
+    return has_changed
+
+
+def _is_same(x: object, y: object) -> bool:
+    return x is y or (type(x) is type(y) and type(x) in (int, float, range) and x == y)
+
+
+def _position_of(item: Any, depth: int = 4) -> list[Any]:
     """Return numbers and objects of which some will differ once an iterator has moved on."""
     if (attributes := attributes_of(item)) is not None:
         values = list(attributes.values())
@@ -33,7 +120,7 @@ def position_of(item: Any, depth: int = 4) -> list[Any]:
     frame = getattr(item, "gi_frame", None)  # Asking for it adds it to the referents.
     found = gc.get_referents(item)
     inner = [x for x in found if issubclass(type(x), Iterator | FrameType)] if depth else []
-    found += [part for x in inner for part in position_of(x, depth - 1)]
+    found += [part for x in inner for part in _position_of(x, depth - 1)]
     if frame:
         return [x for x in found if type(x) is not FrameType] + [frame.f_lasti]
     # Built-in iterators tell their index only to pickle, and some warn that this will end.
@@ -46,10 +133,3 @@ def position_of(item: Any, depth: int = 4) -> list[Any]:
     with contextlib.suppress(TypeError):
         found.append(operator.length_hint(item))
     return found
-
-
-def is_same_position(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(
-        x is y or (type(x) is type(y) and type(x) in (int, float, range) and x == y)
-        for x, y in zip(first, second, strict=True)
-    )

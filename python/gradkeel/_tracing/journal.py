@@ -3,23 +3,36 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import _disable_current_modes
 
-from gradkeel._compat.dispatch import Call, tensors_in
+from gradkeel._compat.dispatch import Call, tensors_in, unobserved
 from gradkeel._compat.storages import StorageNotes, identity_of, storage_of
 from gradkeel._errors import warn
 from gradkeel._looking import looking
 from gradkeel._text import some_of
 from gradkeel._tracing.interrupts import deferring_interrupts
-from gradkeel._tracing.saved_state import SavedState
+from gradkeel._tracing.saved_objects import SavedObjects
 from gradkeel._tracing.saved_tensors import SavedTensors
 from gradkeel._tracing.snapshots import RandomState
+
+_NOT_RESTORED = (
+    "running the function changed {}, which gradkeel cannot put back. "
+    "If that matters, give the function a copy, or take its batch before the call"
+)
+_APPENDED = (
+    "running the function appended to {}. gradkeel left the new items there, in case they are "
+    "results that you collect; remove them if they are not"
+)
+_NOT_CHECKED = (
+    "gradkeel cannot tell whether running the function changed {}, because it is too large to "
+    "check. If that matters, give the function only the part that it needs"
+)
 
 
 class Journal:
@@ -37,22 +50,21 @@ class Journal:
         self.tensors = SavedTensors()
         self.optimizers: list[Optimizer] = []
         self._may_stop, self._keeps_grads = may_stop, keeps_grads
-        self._objects = SavedState()
+        self._objects = SavedObjects()
         self._leaf_ids: set[int] = set()
         self._made_here = StorageNotes[bool]()
         self._just_set: set[int] = set()
-        self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
-        self._random: list[RandomState] = []
+        self._generator_ids: set[int] = set()
         self._thread = threading.get_ident()
 
     def save(self, roots: Mapping[str, Any]) -> None:
         """Save all that these objects lead to, unless it has been saved already."""
-        with _unobserved():
+        with unobserved():
             found = self._objects.add(roots)
             for name, tensor in found:
                 if not self.is_made_here(tensor):
                     self.tensors.keep(name, tensor)
-            self._random.append(RandomState(tensor for _, tensor in found))
+            self._objects.generators.append(RandomState(tensor for _, tensor in found).restore)
 
     def save_optimizer(self, optimizer: Optimizer, *_: object) -> None:
         """A hook for each step, which finds the optimizers that no root leads to."""
@@ -74,10 +86,12 @@ class Journal:
             self._made_here[call.inputs[0]] = True  # This is how deepcopy fills new memory.
         for tensor in call.written:
             if not self.is_made_here(tensor):
-                self.tensors.keep_layout(tensor)
-                self.tensors.keep_values(tensor)
-        if call.operator.is_random and (generator := call.arguments.get("generator")):
-            self._generators.setdefault(generator._cdata, (generator, generator.get_state()))
+                with unobserved():  # A fake mode lets some writes through to real tensors.
+                    self.tensors.keep_values(tensor)
+        generator = call.arguments.get("generator") if call.operator.is_random else None
+        if generator and identity_of(generator) not in self._generator_ids:
+            self._generator_ids.add(identity_of(generator))
+            self._objects.generators.append(partial(generator.set_state, generator.get_state()))
 
     def note(self, call: Call, result: object) -> None:
         name = call.operator.name
@@ -121,31 +135,26 @@ class Journal:
         self._restore(is_thorough=is_thorough)
 
     def undo(self) -> list[str]:
-        """Go back for good, and return the names of what could not be put back."""
+        """Go back for good, and return a warning for each kind of thing that did not."""
         self._restore(is_thorough=True)
         self._restore_randomness()
-        return list(dict.fromkeys(self._objects.unrestored() + self.tensors.finish()))
+        names = {
+            _NOT_RESTORED: self.tensors.finish() + self._objects.unrestored(),
+            _APPENDED: self._objects.grown_lists(),
+            _NOT_CHECKED: self._objects.unchecked,
+        }
+        return [text.format(some_of([*dict.fromkeys(own)])) for text, own in names.items() if own]
 
     def _restore(self, *, is_thorough: bool) -> None:
-        self._objects.restore(is_thorough=is_thorough)
-        with _unobserved():
+        self._objects.restorers.run(is_thorough=is_thorough)
+        with unobserved():
             self.tensors.restore(is_thorough=is_thorough)
         torch.clear_autocast_cache()
 
     def _restore_randomness(self) -> None:
         # Where a generator was saved twice, the earlier state must win.
-        for generator, state in self._generators.values():
-            generator.set_state(state)
-        self._objects.restore_generators()
-        for earlier in reversed(self._random):
-            earlier.restore()
-
-
-@contextlib.contextmanager
-def _unobserved() -> Iterator[None]:
-    """Keep the journal's own copies out of the trace, and real under a fake mode."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
+        for rewind in reversed(self._objects.generators):
+            rewind()
 
 
 @contextlib.contextmanager
@@ -179,9 +188,6 @@ def leaving_unchanged(
             with register_optimizer_step_pre_hook(journal.save_optimizer):
                 yield journal
         finally:
-            unrestored = journal.undo()
-    if unrestored:
-        warn(
-            f"running the function changed {some_of(unrestored)}, which gradkeel cannot put back. "
-            "If that matters, give the function a copy, or take its batch before the call"
-        )
+            messages = journal.undo()
+    for message in messages:
+        warn(message)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradkeel._compat.call_sites import Site, is_differentiated
 from gradkeel._compat.dispatch import Call, tensors_in
-from gradkeel._compat.storages import StorageNotes, identity_of
+from gradkeel._compat.storages import StorageNotes, identity_of, is_view
 
 _PHRASES = {
     "detach": "detach()",
@@ -41,27 +41,27 @@ class Cut(NamedTuple):
         return _PHRASES[self.kind].format(op=self.site.op)
 
 
-class _Descent(NamedTuple):
+class _Sources(NamedTuple):
     """Parameters, as one bit each: those still in the graph, and those lost at each cut."""
 
     attached: int = 0
     lost: tuple[tuple[Cut, int], ...] = ()
 
-    def cut_by(self, cut: Cut) -> _Descent:
+    def cut_by(self, cut: Cut) -> _Sources:
         """An earlier cut was harmless to a parameter that also got here in the graph."""
         earlier = ((own, bits & ~self.attached) for own, bits in self.lost)
-        return _Descent(0, tuple(x for x in (*earlier, (cut, self.attached)) if x[1]))
+        return _Sources(0, tuple(x for x in (*earlier, (cut, self.attached)) if x[1]))
 
 
-def _merged(descents: Iterable[_Descent]) -> _Descent:
+def _merged(several: Iterable[_Sources]) -> _Sources:
     """A parameter keeps one cut. A mask or an index is the least likely to be the mistake."""
     attached, distinct = 0, {}
-    for descent in descents:
-        attached |= descent.attached
-        if descent.lost:
-            distinct[id(descent.lost)] = descent.lost
+    for sources in several:
+        attached |= sources.attached
+        if sources.lost:
+            distinct[id(sources.lost)] = sources.lost
     if len(distinct) < 2:
-        return _Descent(attached, next(iter(distinct.values()), ()))
+        return _Sources(attached, next(iter(distinct.values()), ()))
     lost: dict[Cut, int] = {}
     seen = 0
     pairs = (pair for own in distinct.values() for pair in own)
@@ -69,15 +69,15 @@ def _merged(descents: Iterable[_Descent]) -> _Descent:
         if bits & ~seen:
             lost[cut] = lost.get(cut, 0) | bits & ~seen
             seen |= bits
-    return _Descent(attached, tuple(lost.items()))
+    return _Sources(attached, tuple(lost.items()))
 
 
 @dataclasses.dataclass
-class _Note:
+class _StorageState:
     """What is in a storage. Whether a tensor of it is in the graph shows only when it is used."""
 
-    descent: _Descent = dataclasses.field(default_factory=_Descent)
-    suspect: Cut | None = None  # To blame if it then has no grad_fn.
+    sources: _Sources = dataclasses.field(default_factory=_Sources)
+    likely_cut: Cut | None = None  # To blame if it then has no grad_fn.
     aliases: dict[int, Cut] = dataclasses.field(default_factory=dict)  # Those that were cut loose.
 
 
@@ -87,12 +87,12 @@ class Lineage:
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self._names = list(parameters)
         self._bits = {id(param): 1 << index for index, param in enumerate(parameters.values())}
-        self._notes = StorageNotes[_Note]()
+        self._states = StorageNotes[_StorageState]()
         for param in parameters.values():  # Several may share a storage.
-            note = self._note(param)
-            note.descent = _Descent(note.descent.attached | self._bits[id(param)])
-        self._numbers: dict[object, _Descent] = {}
-        self._host_reads: list[_Descent] = []
+            state = self._state_of(param)
+            state.sources = _Sources(state.sources.attached | self._bits[id(param)])
+        self._numbers: dict[object, _Sources] = {}
+        self._host_reads: list[_Sources] = []
         self._first_uses: list[tuple[Site, int]] = []
         self._used = 0
 
@@ -104,42 +104,42 @@ class Lineage:
             self._follow_view(call, site, result)
         else:
             numbers = (self._read_as(x) for x in call.args if type(x) is float)
-            descent = _merged([*(self._descent(x, site) for x in call.inputs), *numbers])
-            if fresh := descent.attached & ~self._used:
+            sources = _merged([*(self._sources_of(x, site) for x in call.inputs), *numbers])
+            if fresh := sources.attached & ~self._used:
                 self._first_uses.append((site, fresh))
                 self._used |= fresh
             if isinstance(result, float | int | complex):
-                self._read_on_host(descent.cut_by(Cut(site, "item")), result)
+                self._read_on_host(sources.cut_by(Cut(site, "item")), result)
             for tensor in call.results(result):
-                self._write(tensor, descent, call, site)
+                self._write(tensor, sources, call, site)
 
     def note_number(self, number: float, tensor: Tensor) -> None:
         """Take in a tensor that was made of a Python number."""
-        self._note(tensor).descent = self._read_as(number)
+        self._state_of(tensor).sources = self._read_as(number)
 
-    def name_cut(self, cut: Cut, sources: list[Tensor], result: object) -> None:
+    def name_cut(self, cut: Cut, inputs: list[Tensor], result: object) -> None:
         """Take in a function that cuts, which its operators alone do not tell from another."""
         if cut.site.in_function and not cut.site.in_checkpoint:
             return
-        descent = _merged(self._descent(source, cut.site) for source in sources)
+        sources = _merged(self._sources_of(source, cut.site) for source in inputs)
         if not isinstance(result, Tensor):
-            self._read_on_host(descent.cut_by(cut), result)
-        elif (note := self._note(result)) is not self._note(sources[0]):
-            note.descent = descent.cut_by(cut)
+            self._read_on_host(sources.cut_by(cut), result)
+        elif (state := self._state_of(result)) is not self._state_of(inputs[0]):
+            state.sources = sources.cut_by(cut)
         elif (
-            sources[0].requires_grad
+            inputs[0].requires_grad
             or cut.site.in_function
-            or not descent.lost
-            or result is sources[0]
+            or not sources.lost
+            or result is inputs[0]
         ):
-            note.aliases[identity_of(result)] = cut
+            state.aliases[identity_of(result)] = cut
 
     def cuts_behind(self, value: Tensor | float) -> dict[str, Cut]:
         """Return the parameters that a value came from without a gradient, each with its cut."""
-        descent = self._descent(value, Site("")) if isinstance(value, Tensor) else _Descent()
-        if not any(descent):
-            descent = self._read_as(value.item() if isinstance(value, Tensor) else value)
-        return self._by_name(descent.lost)
+        sources = self._sources_of(value, Site("")) if isinstance(value, Tensor) else _Sources()
+        if not any(sources):
+            sources = self._read_as(value.item() if isinstance(value, Tensor) else value)
+        return self._by_name(sources.lost)
 
     def cuts_to_the_host(self) -> dict[str, Cut]:
         """Return the same for what was read into Python, where values cannot be followed."""
@@ -150,60 +150,60 @@ class Lineage:
 
     def _follow_view(self, call: Call, site: Site, result: object) -> None:
         source = call.inputs[0]
-        note = self._note(source)
-        cut = note.aliases.get(identity_of(source))
+        state = self._state_of(source)
+        cut = state.aliases.get(identity_of(source))
         if cut is None and source.requires_grad and not site.in_function:
             # Autograd detaches what it saves, but then nothing uses the alias.
             cut = Cut(site, "alias") if call.operator.name == "detach" else _untracked(call, site)
         for view in tensors_in(result):
-            if (own := self._note(view)) is not note:  # As of a sparse tensor.
-                own.descent = self._descent(source, site)
+            if (own := self._state_of(view)) is not state:  # As of a sparse tensor.
+                own.sources = self._sources_of(source, site)
             own.aliases.pop(identity_of(view), None)
             if cut:
                 own.aliases[identity_of(view)] = cut
 
-    def _write(self, tensor: Tensor, descent: _Descent, call: Call, site: Site) -> None:
-        if not any(descent) or id(tensor) in self._bits:
+    def _write(self, tensor: Tensor, sources: _Sources, call: Call, site: Site) -> None:
+        if not any(sources) or id(tensor) in self._bits:
             return
-        note = self._note(tensor)
+        state = self._state_of(tensor)
         is_continuous = tensor.is_floating_point() or tensor.is_complex()
         if not is_continuous and (site.in_checkpoint or not site.in_function):
             kind = "cast" if call.operator.name == "to_copy" else "discrete"
-            descent = descent.cut_by(Cut(site, kind))
-        suspect = note.aliases.get(identity_of(tensor)) or _untracked(call, site)
-        note.descent, note.suspect = descent, suspect or Cut(site, "dropped")
+            sources = sources.cut_by(Cut(site, kind))
+        likely_cut = state.aliases.get(identity_of(tensor)) or _untracked(call, site)
+        state.sources, state.likely_cut = sources, likely_cut or Cut(site, "dropped")
 
-    def _descent(self, tensor: Tensor, user: Site) -> _Descent:
+    def _sources_of(self, tensor: Tensor, user: Site) -> _Sources:
         if bit := self._bits.get(id(tensor)):
-            return _Descent(bit)
-        note = self._notes.get(tensor)
-        if note is None or not note.descent.attached:
-            return note.descent if note else _Descent()
-        cut = note.aliases.get(identity_of(tensor))
+            return _Sources(bit)
+        state = self._states.get(tensor)
+        if state is None or not state.sources.attached:
+            return state.sources if state else _Sources()
+        cut = state.aliases.get(identity_of(tensor))
         if user.in_function:  # Whether its result is in the graph shows after it.
-            return note.descent.cut_by(cut) if cut else note.descent
-        if tensor.grad_fn is not None and (cut is None or tensor._base is None):
-            return note.descent
-        suspect = note.suspect
+            return state.sources.cut_by(cut) if cut else state.sources
+        if tensor.grad_fn is not None and (cut is None or not is_view(tensor)):
+            return state.sources
+        likely_cut = state.likely_cut
         # An operator that drops its gradient does not return a leaf that wants one.
-        if suspect is None or (suspect.kind == "dropped" and tensor.requires_grad):
-            suspect = Cut(user, "rewrap")
-        return note.descent.cut_by(cut or suspect)
+        if likely_cut is None or (likely_cut.kind == "dropped" and tensor.requires_grad):
+            likely_cut = Cut(user, "rewrap")
+        return state.sources.cut_by(cut or likely_cut)
 
-    def _note(self, tensor: Tensor) -> _Note:
-        if (note := self._notes.get(tensor)) is None:
-            note = self._notes[tensor] = _Note()
-        return note
+    def _state_of(self, tensor: Tensor) -> _StorageState:
+        if (state := self._states.get(tensor)) is None:
+            state = self._states[tensor] = _StorageState()
+        return state
 
-    def _read_on_host(self, descent: _Descent, value: object) -> None:
-        if descent.lost:
-            self._host_reads.append(descent)
+    def _read_on_host(self, sources: _Sources, value: object) -> None:
+        if sources.lost:
+            self._host_reads.append(sources)
             if type(value) is float and not value.is_integer():  # Others turn up by chance.
-                self._numbers[value] = descent
+                self._numbers[value] = sources
 
-    def _read_as(self, number: object) -> _Descent:
+    def _read_as(self, number: object) -> _Sources:
         """Python's arithmetic cannot be followed, but a number may come back as it was read."""
-        return self._numbers.get(number, _Descent())
+        return self._numbers.get(number, _Sources())
 
     def _by_name(self, lost: Iterable[tuple[Cut, int]]) -> dict[str, Cut]:
         return {name: cut for cut, bits in lost for name in self._names_in(bits)}

@@ -1,6 +1,7 @@
 """Finding the objects that a function can reach, before it is called."""
 
 import contextlib
+import dataclasses
 import dis
 import functools
 import io
@@ -12,7 +13,6 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping
 from types import (
     BuiltinMethodType,
-    CellType,
     CodeType,
     FunctionType,
     MemberDescriptorType,
@@ -28,17 +28,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradkeel._compat.call_sites import LIBRARY_FOLDERS
+from gradkeel._compat.modules import REGISTRIES, has_lazy_tensors
 from gradkeel._compat.tensors import is_plain
 
 # A collection with more objects than this, counting nested ones, is taken for a dataset.
 _MAX_ITEMS = 4096
 _MAX_OBJECTS = 500_000
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _CONTAINERS = (OrderedDict, dict, list, deque, set, tuple, frozenset)
 _RESOURCES = (threading.Thread, io.IOBase, type(threading.Lock()), type(threading.RLock()))
 # The rest of the standard library keeps books on threads, files and sockets, which do not go back.
-_STANDARD_DATA = ("builtins", "types", "abc", "collections", "argparse", "functools", "random")
+_STANDARD_DATA = {"builtins", "types", "abc", "collections", "argparse", "functools", "random"}
+_STANDARD_DATA |= {"array", "queue", "weakref", "_weakrefset"}
 # These keep books on compiled code or on other processes. The monitor ignores a look by itself.
 _INFRASTRUCTURE = ("torch._", "torch.fx", "torch.jit", "torch.distributed", "triton", "numba")
 _COLLECTING = ("append", "extend")
@@ -47,11 +49,26 @@ _OUR_STATE = ("gradkeel.optim", "gradkeel._backends")
 _Children = list[tuple[str, Any]]
 
 
-class Variable(NamedTuple):
+@dataclasses.dataclass
+class Variable:
     """A global variable that a function names. It may not exist yet."""
 
     namespace: dict[str, Any]
     name: str
+
+
+@dataclasses.dataclass
+class ResultList:
+    """A list that a function only appends to, which is how its caller collects results."""
+
+    items: list[Any]
+
+
+@dataclasses.dataclass
+class Unvisited:
+    """An object with too much inside it to walk through, such as a dataset."""
+
+    item: object
 
 
 def walk(
@@ -60,31 +77,38 @@ def walk(
     """Yield each object that is not yet in ``seen``, nearest first, with an expression for it.
 
     With ``follows_code``, that includes the variables of the user's functions and classes.
+    Among the objects are instances of the three classes above.
     No property or ``__getattr__`` of an object is run.
     """
     pending = deque((name, root, 1) for name, root in roots.items())
-    while pending and len(seen) < _MAX_OBJECTS:
+    while pending:
         name, item, width = pending.popleft()
         kind = type(item)
-        if kind in _ATOMS or id(item) in seen:
+        if kind in ATOMS or id(item) in seen:
             continue
         seen[id(item)] = item
+        if kind in (Variable, ResultList, Unvisited):
+            yield name, item
+            continue
         if issubclass(kind, nn.Module | Optimizer):
             width = 1
         elif is_infrastructure(item):
             continue
+        if len(seen) > _MAX_OBJECTS:
+            yield name, Unvisited(item)
+            continue
         yield name, item
-        if cannot_go_back(item):
+        if is_irreversible(item):
             continue
         inside = _items(name, item)
         if inside and _is_part_of_model(inside[0][1]):
             pending.extend((*child, width) for child in inside)
-        elif inside and width * len(inside) <= _MAX_ITEMS:
+        elif inside is None or width * len(inside) > _MAX_ITEMS:
+            yield name, Unvisited(item)
+        else:
             pending.extend((*child, width * len(inside)) for child in inside)
         if kind not in _CONTAINERS:
-            children = _attributes(name, item)
-            if follows_code:
-                children += _behind_code(name, item)
+            children = _attributes(name, item) + (_behind_code(name, item) if follows_code else [])
             pending.extend((*child, width) for child in children)
 
 
@@ -96,10 +120,11 @@ def container_type(kind: type) -> Any:
 
 def attributes_of(item: object) -> dict[str, Any] | None:
     """Return an instance's ``__dict__``, if it has one."""
-    if issubclass(type(item), type | ModuleType) or not type(item).__dictoffset__:
+    base: Any = threading.local if issubclass(type(item), threading.local) else object
+    if issubclass(type(item), type | ModuleType):
         return None
     with contextlib.suppress(AttributeError, TypeError):
-        found = object.__getattribute__(item, "__dict__")
+        found = base.__getattribute__(item, "__dict__")
         return found if isinstance(found, dict) else None
     return None
 
@@ -110,7 +135,21 @@ def slots_of(kind: type) -> list[MemberDescriptorType]:
     return [x for table in tables for x in table.values() if type(x) is MemberDescriptorType]
 
 
-def is_users(code: Any) -> bool:
+def read_slots(item: object, slots: list[Any]) -> dict[Any, Any]:
+    """Return the values of those descriptors that have one."""
+    values = {}
+    for slot in slots:
+        with contextlib.suppress(AttributeError, ValueError):
+            values[slot] = slot.__get__(item)
+    return values
+
+
+def contents_of(container: Any, base: Any) -> tuple[Any, ...]:
+    """Return the items, or the keys followed by the values."""
+    return (*base.__iter__(container), *(base.values(container) if issubclass(base, dict) else ()))
+
+
+def is_user_code(code: Any) -> bool:
     """Whether a function, a class or a Python module is from outside all installed packages."""
     module: object
     file: str | None
@@ -127,41 +166,38 @@ def is_users(code: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users_class(kind: type) -> bool:
-    return is_users(kind)
+def _is_user_class(kind: type) -> bool:
+    return is_user_code(kind)
 
 
 def is_infrastructure(item: object) -> bool:
     """Whether a library's object stands for something outside the computation, as a logger does."""
     kind: Any = type(item)
-    if kind in _CONTAINERS or issubclass(kind, Tensor | Variable | torch.Generator):
+    if kind in _CONTAINERS or issubclass(kind, Tensor | torch.Generator):
         return False
     if issubclass(kind, _RESOURCES):
         return True
     if issubclass(kind, type | ModuleType):
-        return not is_users(item)
-    if _is_users_class(kind) or issubclass(kind, Iterator | weakref.ref):
+        return not is_user_code(item)
+    if _is_user_class(kind) or issubclass(kind, Iterator | weakref.ref):
         return False
     module = str(kind.__module__)
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names:
-        return package not in (*_STANDARD_DATA, "array", "queue")
+        return package not in _STANDARD_DATA and kind is not threading.local
     if package == "gradkeel":
         return not module.startswith(_OUR_STATE)
     return module.startswith(_INFRASTRUCTURE) or _holds(item, _RESOURCES)
 
 
-def cannot_go_back(item: object) -> bool:
+def is_irreversible(item: Any) -> bool:
     """Whether putting an object's attributes back would not undo its changes, or would break it."""
     kind = type(item)
     if kind in _CONTAINERS:
         return False
     if issubclass(kind, nn.Module):
-        tensors = itertools.chain(
-            *(vars(item).get(x, {}).values() for x in ("_parameters", "_buffers"))
-        )
-        return any(map(nn.parameter.is_lazy, tensors))
-    if issubclass(kind, Iterator) and not _is_users_class(kind):
+        return has_lazy_tensors(item)
+    if issubclass(kind, Iterator) and not _is_user_class(kind):
         return True
     return kind.__module__ == "queue" or _holds(item, (threading.Thread,))
 
@@ -175,24 +211,24 @@ def _is_part_of_model(item: object) -> bool:
     return issubclass(type(item), nn.Module | nn.Parameter)
 
 
-def _items(name: str, item: Any) -> _Children:
+def _items(name: str, item: Any) -> _Children | None:
+    """Return the objects in a container, or None if there are too many."""
     kind: Any = type(item)
-    base = container_type(kind)
-    if base is None or not (size := base.__len__(item)) or kind is Variable:
+    if (base := container_type(kind)) is None:
         return []
-    if size > _MAX_ITEMS and not _is_part_of_model(next(base.__iter__(item))):
-        return []
+    if base.__len__(item) > _MAX_ITEMS and not _is_part_of_model(next(base.__iter__(item))):
+        return None
     if not issubclass(base, dict):
         values = enumerate(list(base.__iter__(item)))
-        return [(f"{name}[{index}]", x) for index, x in values if type(x) not in _ATOMS]
+        return [(f"{name}[{index}]", x) for index, x in values if type(x) not in ATOMS]
     # A module's children, parameters and buffers are known by their own names.
     owner, _, table = name.rpartition(".")
-    is_registry = table in ("_modules", "_parameters", "_buffers")
+    is_registry = table in REGISTRIES
     found = []
     for key, value in list(base.items(item)):
-        if type(key) not in _ATOMS:
+        if type(key) not in ATOMS:
             found += [(f"a key of {name}", key), (f"{name}[...]", value)]
-        elif type(value) not in _ATOMS:
+        elif type(value) not in ATOMS:
             found.append((f"{owner}.{key}" if is_registry else f"{name}[{key!r}]", value))
     return found
 
@@ -205,12 +241,10 @@ def _attributes(name: str, item: Any) -> _Children:
             return []
         found["grad"] = item.grad if item.is_leaf else None
     found |= attributes_of(item) or {}
-    for slot in slots_of(kind):
-        with contextlib.suppress(AttributeError):
-            found[slot.__name__] = slot.__get__(item)
-    if type(item) is np.ndarray and item.dtype == object and item.size <= _MAX_ITEMS:
-        found["flat"] = tuple(item.flat)
-    return [(f"{name}.{key}", x) for key, x in found.items() if type(x) not in _ATOMS]
+    found |= {slot.__name__: x for slot, x in read_slots(item, slots_of(kind)).items()}
+    if kind is np.ndarray and item.dtype == object:
+        found["flat"] = tuple(item.flat) if item.size <= _MAX_ITEMS else Unvisited(item)
+    return [(f"{name}.{key}", x) for key, x in found.items() if type(x) not in ATOMS]
 
 
 def _behind_code(name: str, item: Any) -> _Children:
@@ -222,7 +256,7 @@ def _behind_code(name: str, item: Any) -> _Children:
         return [(f"{name}.__self__", item.__self__), (name, item.__func__)]
     if kind in (BuiltinMethodType, MethodWrapperType):
         is_collecting = type(item.__self__) is list and item.__name__ in _COLLECTING
-        return [] if is_collecting else [(f"{name}.__self__", item.__self__)]
+        return [(f"{name}.__self__", ResultList(item.__self__) if is_collecting else item.__self__)]
     if issubclass(kind, type):
         members = [(f"{item.__name__}.{key}", x) for key, x in vars(item).items()]
         return members + [(base.__name__, base) for base in item.__bases__]
@@ -238,10 +272,8 @@ def _behind_code(name: str, item: Any) -> _Children:
 
 
 def _variables(name: str, function: FunctionType) -> _Children:
-    code, is_own = function.__code__, is_users(function)
-    cells: dict[str, CellType] = dict(
-        zip(code.co_freevars, function.__closure__ or (), strict=True)
-    )
+    code, is_own = function.__code__, is_user_code(function)
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     values = {}
     for key, cell in cells.items():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
@@ -253,18 +285,15 @@ def _variables(name: str, function: FunctionType) -> _Children:
     names = _names_in(code)
     namespace = function.__globals__
     values |= {key: namespace[key] for key in names.globals if key in namespace}
-    found: _Children = [
-        *cells.items(),
-        *((key, Variable(namespace, key)) for key in names.assigned),
-    ]
+    found: _Children = [*cells.items(), *((x, Variable(namespace, x)) for x in names.assigned)]
     for key, value in values.items():
-        if type(value) is ModuleType and is_users(value):
+        if type(value) is ModuleType and is_user_code(value):
             for attribute in names.attributes & vars(value).keys():
                 path = f"{key}.{attribute}"
                 found += [(path, Variable(vars(value), attribute)), (path, vars(value)[attribute])]
-        # A list that the function never reads is how the caller collects its results.
-        elif type(value) is not list or key in names.read:
-            found.append((key, value))
+        else:
+            is_collecting = type(value) is list and key not in names.read
+            found.append((key, ResultList(value) if is_collecting else value))
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     return found + [(f"a default argument of {function.__name__}", x) for x in defaults]
 

@@ -3,11 +3,15 @@
 import contextlib
 import random
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from gradkeel._compat.modules import tensor_tables
+from gradkeel._tracing.reachable import container_type
+from gradkeel._tracing.saved_objects import save_container
+from gradkeel._tracing.saved_tensors import overwrite
 
 
 class RandomState:
@@ -41,22 +45,21 @@ def keeping_random_state(tensors: Iterable[Tensor] = ()) -> Iterator[None]:
 class Snapshot:
     """The random state and the modules' attributes, with the values of the smallest buffers.
 
+    Unlike a journal, it is cheap enough to take at every training step.
+
     Attributes:
-        parameters: The model's, which are found on the way.
-        buffers: Likewise.
         uncopied: The dense buffers whose values did not fit.
     """
 
-    def __init__(self, model: nn.Module, buffer_bytes: int = 0) -> None:
-        modules = _all_modules(model)
+    def __init__(self, model: nn.Module, buffer_bytes: int) -> None:
         # An attribute may describe a buffer, as the length of a cache does, so both go back.
-        tables: list[Any] = [x for module in modules for x in (vars(module), module._buffers)]
-        self._tables = [(table, table.copy()) for table in tables if isinstance(table, dict)]
-        self.parameters = _unique(x for module in modules for x in module._parameters.values())
-        self.buffers = _unique(x for module in modules for x in module._buffers.values())
-
+        tables = [table for module in model.modules() for table in tensor_tables(module)]
+        self._tables = [
+            save_container(x, base) for x in tables if (base := container_type(type(x)))
+        ]
+        self._random = RandomState(model.parameters())
         self._copies = []
-        dense = [x for x in self.buffers if type(x) is Tensor and x.layout == torch.strided]
+        dense = [x for x in model.buffers() if type(x) is Tensor and x.layout == torch.strided]
         dense.sort(key=lambda buffer: buffer.nbytes)
         for buffer in dense:
             if (buffer_bytes := buffer_bytes - buffer.nbytes) < 0:
@@ -64,39 +67,10 @@ class Snapshot:
             self._copies.append((buffer, buffer.detach().clone()))
         self.uncopied = dense[len(self._copies) :]
 
-        self._random = RandomState(self.parameters)
-
     def restore(self) -> None:
-        for table, saved in self._tables:
-            table.update(saved)
-            for key in table.keys() - saved.keys():
-                del table[key]
+        for restore_table in self._tables:
+            restore_table()
         for buffer, values in self._copies:
             if buffer.shape == values.shape:
                 overwrite(buffer, values)
         self._random.restore()
-
-
-def _all_modules(model: nn.Module) -> list[nn.Module]:
-    """As ``modules()``, in another order. That builds each one's name, which takes longer."""
-    found, seen = [model], {id(model)}
-    for module in found:
-        for child in module._modules.values():
-            if id(child) not in seen and child is not None:
-                seen.add(id(child))
-                found.append(child)
-    return found
-
-
-def _unique(tensors: Iterator[Tensor | None]) -> list[Tensor]:
-    return list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())
-
-
-def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """Write without counting a new version, which would spoil a graph that awaits its backward."""
-    with torch.inference_mode():
-        target = tensor.data
-        for dim, stride in enumerate(tensor.stride()):
-            if stride == 0 and tensor.shape[dim] > 1:  # Expanded, which copy_ refuses.
-                target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
-        target.copy_(values)

@@ -17,7 +17,6 @@ from gradkeel._tracing import (
     all_ranks,
     bypassing,
     find_wrappers,
-    leaving_unchanged,
     peers_of,
     trainable,
 )
@@ -97,8 +96,8 @@ class LossDebugger:
     ) -> LossReport:
         """Diagnose one batch. A fault raises nothing, and no other rank need take part.
 
-        ``terms`` is called once. ``.grad``, buffers and random state stay as they were.
-        ``step`` and ``epoch`` label the entry in ``logs``.
+        ``terms`` is called once. What it changes is put back, ``.grad`` and random state included,
+        and a warning names what cannot be. ``step`` and ``epoch`` label the entry in ``logs``.
         """
         return self._check(terms, step, epoch, None)
 
@@ -126,7 +125,7 @@ class LossDebugger:
             )
         (self._scaler.scale(loss) if self._scaler else loss).backward()
 
-        grads = [param.grad for param in start.parameters if param.grad is not None]
+        grads = [param.grad for param in self._model.parameters() if param.grad is not None]
         norm = total_norm(norms_of(grads).tolist())
         values = evaluated.values()
         bad_values = {name: value for name, value in values.items() if not math.isfinite(value)}
@@ -166,7 +165,6 @@ class LossDebugger:
         with (
             last_outputs(self._model if self._keep_grads else None) as outputs,
             bypassing(find_wrappers(self._model)),
-            leaving_unchanged(self._model, terms=terms),
         ):
             diagnosis = diagnose(self._model, terms)
         total: Gradients = {}

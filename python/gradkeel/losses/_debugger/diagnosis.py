@@ -3,10 +3,8 @@
 import contextlib
 import itertools
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -44,15 +42,18 @@ class Diagnosis(NamedTuple):
     is_scaled: bool  # Whether terms() used a GradScaler, whose factor was left out.
 
 
-def diagnose(model: nn.Module, terms: TermsFunction) -> Diagnosis:
-    """Return what each term does to the gradient, and leave everything as it was."""
-    with _replaying(model) as journal:
-        return _Replay(model, journal, sys._getframe()).run(terms)
+def diagnose(model: nn.Module, terms: TermsFunction, *, is_replay: bool = False) -> Diagnosis:
+    """Return what each term does to the gradient, and leave everything as it was.
+
+    A replay puts back only the model: the real pass has already changed what ``terms`` refers to.
+    """
+    with _undoing(model, None if is_replay else terms) as journal:
+        return _TracedPasses(model, journal, Locator(model)).run(terms)
 
 
 def is_finite_at(scale: float, model: nn.Module, terms: TermsFunction) -> bool:
     """Return whether the gradient of the terms' sum is finite under this loss scale."""
-    with _replaying(model) as journal, intercepting(journal.run):
+    with _undoing(model, None) as journal, intercepting(journal.run):
         if (total := evaluate(terms).total()) is None:
             return True
         params = list(trainable(model).values())
@@ -74,17 +75,20 @@ def _kind_of(norms: list[float]) -> Kind:
 
 
 @contextlib.contextmanager
-def _replaying(model: nn.Module) -> Iterator[Journal]:
+def _undoing(model: nn.Module, terms: TermsFunction | None) -> Iterator[Journal]:
     refuse_shards(model)
-    with torch.inference_mode(False), torch.enable_grad(), leaving_unchanged(model) as journal:
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        leaving_unchanged(model, terms=terms) as journal,
+    ):
         yield journal
 
 
-class _Replay:
-    def __init__(self, model: nn.Module, journal: Journal, root: FrameType) -> None:
+class _TracedPasses:
+    def __init__(self, model: nn.Module, journal: Journal, locator: Locator) -> None:
         self._params = trainable(model)
-        self._journal = journal
-        self._locator = Locator(model, root)
+        self._journal, self._locator = journal, locator
         self._tracer = Tracer(model, self._locator)
         self._lineage = Lineage(self._params)
         self._is_scaled = False

@@ -67,7 +67,7 @@ def explain_failure(
                 is_gradient_bad = on_any_rank(_is_bad_at_any_scale(model, terms), peers)
             if not (is_gradient_bad or is_value_bad):
                 return None
-            diagnosis, failure = diagnose(model, terms), None
+            diagnosis, failure = diagnose(model, terms, is_replay=True), None
     except Exception as error:  # Whatever it is, the step must stop, and no rank be left waiting.
         diagnosis, failure = Diagnosis(LossReport([], {}), {}, False), _failed(error)
     finally:

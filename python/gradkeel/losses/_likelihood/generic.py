@@ -7,12 +7,12 @@ sees: masking the result would leave 0 x inf in the gradient.
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, TransformedDistribution, transform_to
 
+from gradkeel._compat.distributions import without_validation
 from gradkeel._tracing import reachable_tensors
 
 
@@ -28,7 +28,7 @@ class Law:
 
     def log_mass(self, low: Tensor, high: Tensor, rows: Tensor) -> Tensor:
         """Return log P(low < X <= high)."""
-        with _unvalidated(self._dist):
+        with without_validation(self._dist):
             return (self._cdf(wide(high), rows) - self._cdf(wide(low), rows)).log()
 
     def contains(self, x: Tensor) -> Tensor:
@@ -107,22 +107,6 @@ class Law:
                 f"the cdf of {type(self._dist).__name__} is not differentiable in its parameters "
                 f"({error}), which censored and truncated rows need"
             ) from None
-
-
-@contextlib.contextmanager
-def _unvalidated(dist: Distribution) -> Iterator[None]:
-    """A transformed distribution declares a wider support than the one inside it accepts."""
-    chain = [dist]
-    while isinstance(base := getattr(chain[-1], "base_dist", None), Distribution):
-        chain.append(base)
-    own = [each._validate_args for each in chain]
-    try:
-        for each in chain:
-            each._validate_args = False
-        yield
-    finally:
-        for each, validates in zip(chain, own, strict=True):
-            each._validate_args = validates
 
 
 def wide(tensor: Tensor) -> Tensor:

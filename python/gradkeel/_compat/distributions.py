@@ -1,0 +1,22 @@
+"""Switching off the argument checks of torch's distributions."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch.distributions import Distribution
+
+
+@contextlib.contextmanager
+def without_validation(dist: Distribution) -> Iterator[None]:
+    """A transformed distribution declares a wider support than the one inside it accepts."""
+    chain = [dist]
+    while isinstance(base := getattr(chain[-1], "base_dist", None), Distribution):
+        chain.append(base)
+    own = [each._validate_args for each in chain]
+    try:
+        for each in chain:
+            each._validate_args = False
+        yield
+    finally:
+        for each, validates in zip(chain, own, strict=True):
+            each._validate_args = validates

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gradkeel import Graph, analyze_graph
 from gradkeel.graph import AnalysisConfig, Node
-from gradkeel.graph._allocator import reserved_bytes
+from gradkeel.graph._analysis.memory import reserved_bytes
 
 MIB = 1 << 20
 

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 from gradkeel import analyze_graph, capture_graph
 from gradkeel.graph import register_formula
-from gradkeel.graph._product_flops import product_formula
+from gradkeel.graph._costs.matmul_flops import product_formula
 from tests.graph.models import REFERENCE, gram
 
 

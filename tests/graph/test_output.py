@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from gradkeel import Graph, analyze_graph, capture_graph
 from gradkeel.cli import main
-from gradkeel.graph import Node, _format
+from gradkeel.graph import Node
+from gradkeel.graph._export import saved
 from tests.graph.models import blocks, small_gpt2, tokens
 from tests.helpers import changed_somewhere
 from tests.native.builds import needs
@@ -71,7 +72,7 @@ def test_a_bad_file_is_refused(graph, tmp_path, damage, message):
 
 def test_a_huge_file_is_refused_unread(tmp_path):
     with open(tmp_path / "graph.json", "wb") as file:
-        file.truncate(_format.FORMAT.max_bytes + 1)
+        file.truncate(saved.FORMAT.max_bytes + 1)
     with pytest.raises(ValueError, match="256 MiB"):
         Graph.load(tmp_path / "graph.json")
 

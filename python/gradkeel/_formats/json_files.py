@@ -2,25 +2,34 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gradkeel._errors import FormatError
 from gradkeel._files import PathLike, replacing
+from gradkeel._formats.migrations import Migration, migrate
 
 _Loaded = TypeVar("_Loaded")
 
 
 @dataclass(frozen=True)
 class JsonFormat:
+    """One kind of file.
+
+    Attributes:
+        noun: What errors call it.
+        name: The value of its ``"format"`` key.
+        migrations: One for each version after the first, as for :func:`migrate`.
+    """
+
     noun: str
     name: str
-    version: int
     max_bytes: int
+    migrations: Sequence[Migration] = ()
 
     def stamped(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return {"format": self.name, "format_version": self.version} | fields
+        return {"format": self.name, "format_version": len(self.migrations) + 1} | fields
 
     def save(self, path: PathLike, text: str) -> None:
         self._check_size(len(text))
@@ -36,6 +45,7 @@ class JsonFormat:
             raise FormatError(f"{path}: {error}") from None
 
     def parse(self, text: str | bytes) -> dict[str, Any]:
+        """Return the data in the current version of the format."""
         self._check_size(len(text))
         try:
             data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
@@ -45,13 +55,7 @@ class JsonFormat:
             raise ValueError(f"not a saved {self.noun}, or a damaged one: {error}") from None
         if not isinstance(data, dict) or data.get("format") != self.name:
             raise ValueError(f'not a saved {self.noun}: it lacks "format": "{self.name}"')
-        if (version := data.get("format_version")) != self.version:
-            is_newer = isinstance(version, int) and version > self.version
-            raise ValueError(
-                f"the {self.noun} has format version {version!r}, not {self.version}"
-                + ": upgrade gradkeel" * is_newer
-            )
-        return data
+        return migrate(data, data.get("format_version"), self.migrations, self.noun)
 
     def _check_size(self, size: int) -> None:
         if size > self.max_bytes:

@@ -11,8 +11,23 @@ from typing import Any
 # For each module that is gone, its names as "module:name" within gradkeel.
 _MOVED: dict[str, dict[str, str]] = {
     # The auditor.
+    "gradkeel.audit._auditor": {"GradientAuditor": "audit:GradientAuditor"},
+    "gradkeel.audit._model_results": {x: f"audit:{x}" for x in ("ModelAudit", "ModelFinding")},
+    "gradkeel.audit._registry": {"Operation": "audit._catalogs.operations:Operation"},
+    "gradkeel.audit._report": {"AuditReport": "audit:AuditReport"},
+    "gradkeel.audit._spelling": {"recall": "audit._function.source_code:recall"},
     #
     # The graph analyzer.
+    "gradkeel.graph._data_flow": {
+        x: f"graph._analysis.data_flow:{x}" for x in ("DataFlow", "Lifetime", "SharedBuffer")
+    },
+    "gradkeel.graph._flops": {"Flops": "graph._analysis.flops:Flops"},
+    "gradkeel.graph._growth": {x: f"graph._capture.growth:{x}" for x in ("Growth", "PowerLaw")},
+    "gradkeel.graph._memory": {"Memory": "graph._analysis.memory:Memory"},
+    "gradkeel.graph._paths": {
+        x: f"graph._analysis.bottlenecks:{x}" for x in ("Bottlenecks", "Branches")
+    },
+    "gradkeel.graph._statistics": {"Statistics": "graph._analysis.statistics:Statistics"},
     #
     # The loss debugger.
     "gradkeel.losses._results": {

@@ -1,12 +1,16 @@
 """Which gradients are missing or wrong: in a function, in a model, or in all of torch."""
 
-from gradkeel.audit._auditor import GradientAuditor, get_auditor
+from gradkeel.audit._catalogs.auditor import GradientAuditor, get_auditor
+from gradkeel.audit._catalogs.catalogs import BUILT_IN as BUILT_IN
+from gradkeel.audit._catalogs.catalogs import TORCH as TORCH
+from gradkeel.audit._catalogs.workers import Job as Job
+from gradkeel.audit._catalogs.workers import LoadingError as LoadingError
+from gradkeel.audit._catalogs.workers import audit_in_workers as audit_in_workers
 from gradkeel.audit._config import AuditConfig
-from gradkeel.audit._function import assert_gradients, audit_function
-from gradkeel.audit._model import audit_model
-from gradkeel.audit._model_results import ModelAudit, ModelFinding
-from gradkeel.audit._report import AuditReport
-from gradkeel.audit._results import Failure, FunctionAudit
+from gradkeel.audit._function.audit import assert_gradients, audit_function
+from gradkeel.audit._model.audit import audit_model
+from gradkeel.audit._model.results import ModelAudit, ModelFinding
+from gradkeel.audit._results import AuditReport, Failure, FunctionAudit
 
 __all__ = [
     "AuditConfig",

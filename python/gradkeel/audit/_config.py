@@ -3,14 +3,14 @@
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 import torch
 
 from gradkeel._arguments import check_count, check_flag
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-BROADCAST = "broadcast"
+BROADCAST: Final = "broadcast"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from gradkeel._importing import locate
-from gradkeel.audit import AuditReport
-from gradkeel.audit._catalogs import BUILT_IN, TORCH
-from gradkeel.audit._workers import Job, LoadingError, audit_in_workers
+from gradkeel.audit import BUILT_IN, TORCH, AuditReport, Job, LoadingError, audit_in_workers
 from gradkeel.cli._arguments import (
     Terminal,
     add_html,

@@ -26,8 +26,7 @@ from gradkeel.cli._arguments import (
 from gradkeel.cli._char_model import MIN_CHARACTERS, CharTransformer, Corpus
 from gradkeel.cli._race import Race
 from gradkeel.cli._text import MAX_BYTES, UnusableText, python_documentation, read_text
-from gradkeel.graph import analyze_graph, capture_graph
-from gradkeel.graph._text import headline
+from gradkeel.graph import analyze_graph, capture_graph, headline
 from gradkeel.losses import LossDebugger, LossReport
 from gradkeel.report import write_report
 

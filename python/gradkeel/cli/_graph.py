@@ -22,8 +22,7 @@ from gradkeel.cli._arguments import (
     whole_number,
 )
 from gradkeel.cli._loading import CommandError, load_attribute
-from gradkeel.graph import Graph, analyze_graph, capture_graph
-from gradkeel.graph._text import describe
+from gradkeel.graph import Graph, analyze_graph, capture_graph, describe
 
 SUMMARY = "count a model's FLOPs and memory, and find what to optimize"
 

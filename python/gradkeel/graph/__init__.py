@@ -1,11 +1,13 @@
 """A model's operations as a graph: FLOPs, memory, the critical path, and what to optimize."""
 
-from gradkeel.graph._analysis import GraphAnalysis, analyze_graph
-from gradkeel.graph._capture import capture_graph
+from gradkeel.graph._analysis.result import GraphAnalysis, analyze_graph
+from gradkeel.graph._analysis.result import describe as describe
+from gradkeel.graph._analysis.result import headline as headline
+from gradkeel.graph._capture.capture import capture_graph
+from gradkeel.graph._capture.growth import measure_growth
 from gradkeel.graph._config import AnalysisConfig
-from gradkeel.graph._costs import register_formula
+from gradkeel.graph._costs.formulas import register_formula
 from gradkeel.graph._graph import Graph
-from gradkeel.graph._growth import measure_growth
 from gradkeel.graph._nodes import Node
 
 __all__ = [

@@ -1,13 +1,11 @@
 """Working out for a handmade graph what a capture would have recorded."""
 
 import re
-from typing import Any
 
-from gradkeel.graph._nodes import PRODUCT_TYPES, TYPES, NodeId, Value, item_size, size_of
-from gradkeel.graph._op_types import type_of
-from gradkeel.graph._other_flops import FOR_EACH_INPUT
+from gradkeel.graph._costs.op_types import type_of
+from gradkeel.graph._costs.other_flops import FOR_EACH_INPUT
+from gradkeel.graph._nodes import PRODUCT_TYPES, TYPES, Fields, Value, item_size, size_of
 
-Fields = dict[str, Any]
 _SOURCES = ("input", "parameter", "constant")
 
 
@@ -22,8 +20,9 @@ def name_type(node: Fields) -> None:
     node["type"] = name if name in TYPES else type_of(name or "")
 
 
-def complete(nodes: list[Fields], places: dict[NodeId, int]) -> list[Value]:
+def complete(nodes: list[Fields]) -> list[Value]:
     """Fill in what follows from the shapes, and return one value for each of the ordered nodes."""
+    places = {node["id"]: node["position"] for node in nodes}
     last_uses = {places[need]: x["position"] for x in nodes for need in x["dependencies"]}
     expressions: dict[object, int] = {}
     has_outputs = any(node["op"] == "output" for node in nodes)
@@ -34,11 +33,8 @@ def complete(nodes: list[Fields], places: dict[NodeId, int]) -> list[Value]:
         _derive_costs(node, [nodes[index] for index in reads])
         node.setdefault("traits", _traits(node))
         # Two nodes that are only known as "arithmetic" may well differ.
-        if (
-            reads
-            and node["type"] != "custom"
-            and (node["op"] not in TYPES or (node["op"] == "matmul" and len(reads) > 1))
-        ):
+        is_specific = node["op"] not in TYPES or (node["op"] == "matmul" and len(reads) > 1)
+        if reads and node["type"] != "custom" and is_specific:
             key = node["op"], reads, node.get("shape"), node.get("dtype")
             node.setdefault("expression", expressions.setdefault(key, position))
 
@@ -86,7 +82,8 @@ def _derive_costs(node: Fields, inputs: list[Fields]) -> None:
 
 
 def _flops(node: Fields, size: int | None) -> int | None:
-    kind, first = node["type"], next(iter(node.get("input_shapes", ())), None)
+    kind, shapes = node["type"], node.get("input_shapes", ())
+    first = shapes[0] if shapes else None
     if "matmul_flops" in node:
         return int(node["matmul_flops"])
     if kind in ("shape", "embedding", "control_flow"):
@@ -97,9 +94,7 @@ def _flops(node: Fields, size: int | None) -> int | None:
         return None
     if kind == "matmul" and node["op"].lower() in ("matmul", "mm", "bmm", "linear", "mv", "dot"):
         # The dependencies may name the weight first.
-        left = next(
-            (x for x in node.get("input_shapes", ()) if x[:-1] == node["shape"][:-1]), first
-        )
+        left = next((x for x in shapes if x[:-1] == node["shape"][:-1]), first)
         return 2 * size * left[-1] if left and left[-1] is not None else None
     if kind in ("arithmetic", "activation"):
         return size * FOR_EACH_INPUT.get(node["op"].lower(), 1)

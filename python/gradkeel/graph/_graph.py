@@ -10,10 +10,11 @@ from typing import Any, Literal
 from gradkeel._errors import reading_saved_data
 from gradkeel._files import PathLike
 from gradkeel._results import Convertible
-from gradkeel.graph import _by_hand, _format
-from gradkeel.graph._nodes import Module, Node, NodeId, Value
-from gradkeel.graph._order import topological_order
-from gradkeel.graph._validation import checked_count, checked_fields
+from gradkeel.graph import _by_hand
+from gradkeel.graph._export import saved
+from gradkeel.graph._export.dot import to_dot
+from gradkeel.graph._nodes import Fields, Module, Node, NodeId, Value
+from gradkeel.graph._topology import Topology, invert, topological_order
 
 
 class Graph(Convertible):
@@ -39,11 +40,11 @@ class Graph(Convertible):
     """
 
     def __init__(self, nodes: Iterable[Node | dict[str, Any] | tuple[Any, ...]] = ()) -> None:
-        self._build([checked_fields(Node, node, index) for index, node in enumerate(nodes)])
+        self._build([saved.checked_fields(Node, node, index) for index, node in enumerate(nodes)])
 
     def _build(
         self,
-        nodes: list[dict[str, Any]],
+        nodes: list[Fields],
         values: list[Value] | None = None,
         modules: Iterable[Module] = (),
         measured_peak: int | None = None,
@@ -55,48 +56,24 @@ class Graph(Convertible):
         if values is not None and order != sorted(order):
             raise ValueError("a graph with values must list its nodes in the order of running")
         nodes = [nodes[index] for index in order]
-        self._places = {node["id"]: position for position, node in enumerate(nodes)}
-        self._needs = [tuple(map(self._places.__getitem__, x["dependencies"])) for x in nodes]
-        for position, (node, needs) in enumerate(zip(nodes, self._needs, strict=True)):
-            node["position"] = position
-            node["depth"] = max((nodes[need]["depth"] + 1 for need in needs), default=0)
-        self.values = tuple(_by_hand.complete(nodes, self._places) if values is None else values)
+        depths: dict[NodeId, int] = {}
+        for position, node in enumerate(nodes):
+            depths[node["id"]] = max((depths[x] + 1 for x in node["dependencies"]), default=0)
+            node["position"], node["depth"] = position, depths[node["id"]]
+        self.values = tuple(_by_hand.complete(nodes) if values is None else values)
         self.nodes = tuple(Node(**node) for node in nodes)
         self.modules = tuple(modules)
         self.measured_peak = measured_peak
         return self
 
     @functools.cached_property
-    def _users(self) -> list[list[int]]:
-        users: list[list[int]] = [[] for _ in self.nodes]
-        for position, needs in enumerate(self._needs):
-            for need in needs:
-                users[need].append(position)
-        return users
+    def _topology(self) -> Topology:
+        return Topology(self.nodes)
 
     @functools.cached_property
     def _readers(self) -> list[list[int]]:
-        readers: list[list[int]] = [[] for _ in self.values]
-        for node in self.nodes:
-            for index in node.reads:
-                readers[index].append(node.position)
-        return readers
-
-    @functools.cached_property
-    def _computing_edges(self) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
-        """What each node needs and is needed by, with the views left out and looked through."""
-        through: dict[int, list[int]] = {}
-        needs: dict[int, list[int]] = {}
-        users: dict[int, list[int]] = {}
-        for node, direct in zip(self.nodes, self._needs, strict=True):
-            own = list(dict.fromkeys(x for need in direct for x in through.get(need, (need,))))
-            if "view" in node.traits:
-                through[node.position] = sorted(own)[-1:]  # The last writer follows the others.
-                continue
-            needs[node.position], users[node.position] = own, []
-            for need in own:
-                users[need].append(node.position)
-        return needs, users
+        """For each value, the positions of the nodes that read it."""
+        return invert([node.reads for node in self.nodes], len(self.values))
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -105,40 +82,42 @@ class Graph(Convertible):
         return iter(self.nodes)
 
     def __contains__(self, node: object) -> bool:
-        return (node.id if isinstance(node, Node) else node) in self._places
+        return (node.id if isinstance(node, Node) else node) in self._topology.positions
 
     def __getitem__(self, id: NodeId) -> Node:
-        return self.nodes[self._places[id]]
+        return self.nodes[self._topology.positions[id]]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Graph) and self.to_dict() == other.to_dict()
 
     def __repr__(self) -> str:
-        return f"<Graph of {len(self):,} nodes and {sum(map(len, self._needs)):,} edges>"
+        return (
+            f"<Graph of {len(self):,} nodes and {sum(len(x.dependencies) for x in self):,} edges>"
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Return the graph as plain data, in the versioned format."""
-        return _format.pack(self.nodes, self.values, self.modules, self.measured_peak)
+        return saved.pack(
+            self.measured_peak, nodes=self.nodes, values=self.values, modules=self.modules
+        )
 
     def _json_pieces(self) -> Iterator[str]:
         yield json.dumps(self.to_dict(), allow_nan=False)
 
     def save(self, path: PathLike) -> None:
         """Write that as JSON to a file, whole or not at all."""
-        _format.FORMAT.save(path, self.to_json())
+        saved.FORMAT.save(path, self.to_json())
 
     @classmethod
     @reading_saved_data()
     def from_json(cls, text: str | bytes) -> Graph:
         """Return the graph that :meth:`to_json` gave."""
-        data = _format.FORMAT.parse(text)
-        peak = checked_count("measured_peak", data.get("measured_peak"))
-        return cls()._build(*_format.unpack(data), peak)
+        return cls()._build(*saved.unpack(text))
 
     @classmethod
     def load(cls, path: PathLike) -> Graph:
         """Return the graph that :meth:`save` wrote. A file over 256 MiB is refused."""
-        return _format.FORMAT.load(path, cls.from_json)
+        return saved.FORMAT.load(path, cls.from_json)
 
     def to_dot(
         self, depth: int | Literal["auto"] | None = "auto", *, expand: Iterable[str] = ()
@@ -150,6 +129,5 @@ class Graph(Convertible):
                 draws every node, and ``"auto"`` chooses what stays readable.
             expand: Modules to open all the same.
         """
-        from gradkeel.graph._dot import to_dot  # It builds on the analyses, which build on this.
-
-        return to_dot(self, depth, [expand] if isinstance(expand, str) else list(expand))
+        paths = [expand] if isinstance(expand, str) else list(expand)
+        return to_dot(self._topology, {x.path: x.type for x in self.modules}, depth, paths)

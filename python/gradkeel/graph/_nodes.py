@@ -1,16 +1,24 @@
-"""The parts of a graph."""
+"""The parts of a graph. Their annotations are what saved and handmade graphs are checked by."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Literal, get_args
 
 import torch
+from msgspec import Meta
 
 from gradkeel._results import Result
 
+# Far above any real amount, and far below what sums of them could overflow a float.
+MAX_COUNT = 10**40
+
+Fields = dict[str, Any]  # Of a record that is not yet complete.
+Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
+Seconds = Annotated[float, Meta(ge=0, lt=1e40, description="a number of seconds, 0 or more")]
 NodeId = str | int
 # A dimension is None where it is ragged, as in a nested tensor.
-Shape = tuple[int | None, ...]
+Shape = tuple[Count | None, ...]
 
 TYPES = (
     "arithmetic",
@@ -29,12 +37,13 @@ TYPES = (
 )
 PRODUCT_TYPES = ("matmul", "convolution", "attention")
 # The first four are there before the pass begins.
-KINDS = ("parameter", "buffer", "input", "external", "activation", "gradient", "temporary")
+Kind = Literal["parameter", "buffer", "input", "external", "activation", "gradient", "temporary"]
+KINDS = get_args(Kind)
 
 
 @dataclass(frozen=True)
 class Node(Result):
-    """One operation. A figure that is not known is None.
+    """One operation. An amount that is not known is None.
 
     Attributes:
         id: Unique in its graph.
@@ -71,22 +80,22 @@ class Node(Result):
     shape: Shape | None = None
     dtype: str | None = None
     input_shapes: tuple[Shape, ...] = ()
-    time: float | None = None
-    flops: int | None = None
-    matmul_flops: int | None = None
-    bytes: int | None = None
-    traffic: int | None = None
-    parameters: int | None = None
+    time: Seconds | None = None
+    flops: Count | None = None
+    matmul_flops: Count | None = None
+    bytes: Count | None = None
+    traffic: Count | None = None
+    parameters: Count | None = None
     module: str | None = None
-    phase: str = "forward"
+    phase: Literal["forward", "backward"] = "forward"
     file: str | None = None
-    line: int | None = None
+    line: Count | None = None
     traits: tuple[str, ...] = ()
-    reads: tuple[int, ...] = ()
-    writes: tuple[int, ...] = ()
-    expression: int | None = None
-    depth: int = 0
-    position: int = 0
+    reads: tuple[Count, ...] = ()
+    writes: tuple[Count, ...] = ()
+    expression: Count | None = None
+    depth: Count = 0
+    position: Count = 0
 
 
 @dataclass(frozen=True)
@@ -105,13 +114,13 @@ class Value(Result):
     """
 
     name: str
-    kind: str
-    bytes: int | None = None
+    kind: Kind
+    bytes: Count | None = None
     shape: Shape | None = None
     dtype: str | None = None
     module: str | None = None
-    birth: int | None = None
-    death: int | None = None
+    birth: Count | None = None
+    death: Count | None = None
     traits: tuple[str, ...] = ()
 
 
@@ -121,7 +130,7 @@ class Module(Result):
 
     path: str
     type: str
-    parameters: int = 0
+    parameters: Count = 0
 
 
 def enclosing(path: str | None) -> list[str]:
@@ -133,8 +142,7 @@ def enclosing(path: str | None) -> list[str]:
 
 
 def size_of(shape: Shape | None) -> int | None:
-    sizes = [size for size in shape or () if size is not None]
-    return math.prod(sizes) if shape is not None and len(sizes) == len(shape) else None
+    return None if shape is None or None in shape else math.prod(shape)  # type: ignore[arg-type]
 
 
 def item_size(dtype: str) -> int:

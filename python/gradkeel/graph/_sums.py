@@ -1,31 +1,41 @@
-"""Adding up figures of which some are not known."""
+"""Adding up amounts of which some are not known."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import TypeVar
 
-from gradkeel.graph._nodes import enclosing
+from gradkeel.graph._nodes import Value, enclosing
 
 _Number = TypeVar("_Number", int, float)
 
 
-def known_sum(figures: Iterable[_Number | None]) -> _Number | None:
+def known_sum(amounts: Iterable[_Number | None]) -> _Number | None:
     """Return the sum of those that are known, or None if there are some and none is."""
-    given = list(figures)
-    known = [figure for figure in given if figure is not None]
+    given = list(amounts)
+    known = [amount for amount in given if amount is not None]
     return sum(known) if known or not given else None
 
 
 def by_key(pairs: Iterable[tuple[str, _Number | None]]) -> dict[str, _Number]:
     """Return the sum for each key, the largest first."""
     sums: dict[str, _Number] = defaultdict(int)
-    for key, figure in pairs:
-        if figure is not None:
-            sums[key] += figure
+    for key, amount in pairs:
+        if amount is not None:
+            sums[key] += amount
     return dict(sorted(sums.items(), key=lambda item: -item[1]))
 
 
 def by_module(pairs: Iterable[tuple[str | None, _Number | None]]) -> dict[str, _Number]:
     """Return the sum for each module, with all that is inside it."""
-    own = by_key((path, figure) for path, figure in pairs if path is not None)
-    return by_key((outer, figure) for path, figure in own.items() for outer in enclosing(path))
+    own = by_key((path, amount) for path, amount in pairs if path is not None)
+    return by_key((outer, amount) for path, amount in own.items() for outer in enclosing(path))
+
+
+def timeline_of(values: Iterable[Value], length: int) -> list[int]:
+    """Return the bytes that are alive at each of ``length`` nodes."""
+    changes = [0] * (length + 1)
+    for value in values:
+        changes[value.birth or 0] += value.bytes or 0
+        changes[length if value.death is None else value.death + 1] -= value.bytes or 0
+    return list(itertools.accumulate(changes[:-1]))

@@ -3,12 +3,12 @@
 UNKNOWN = "-"
 
 
-def _scaled(figure: float, prefixes: tuple[str, ...]) -> str:
+def _scaled(amount: float, prefixes: tuple[str, ...]) -> str:
     for prefix in prefixes[:-1]:
-        if figure < 999.5:
-            return f"{figure:.3g} {prefix}"
-        figure /= 1000
-    return f"{figure:.3g} {prefixes[-1]}"
+        if amount < 999.5:
+            return f"{amount:.3g} {prefix}"
+        amount /= 1000
+    return f"{amount:.3g} {prefixes[-1]}"
 
 
 def in_bytes(size: float | None) -> str:

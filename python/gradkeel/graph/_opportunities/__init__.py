@@ -2,15 +2,14 @@
 
 from gradkeel.graph._config import AnalysisConfig
 from gradkeel.graph._graph import Graph
-from gradkeel.graph._opportunities import checkpoints, fusion, sizes, waste
-from gradkeel.graph._opportunities.findings import Finding, Saving, conclude
-from gradkeel.graph._opportunities.forward import Forward
+from gradkeel.graph._opportunities import fusion, memory, waste
+from gradkeel.graph._opportunities.findings import Finding, ForwardPass, Saving, findings_from
 
 __all__ = ["Finding", "Saving", "find_opportunities"]
 
 
 def find_opportunities(graph: Graph, config: AnalysisConfig) -> tuple[Finding, ...]:
-    forward = Forward(graph)
+    forward = ForwardPass(graph)
     matches = [
         *fusion.products_with_sums(forward),
         *fusion.elementwise_chains(forward),
@@ -21,8 +20,8 @@ def find_opportunities(graph: Graph, config: AnalysisConfig) -> tuple[Finding, .
         *waste.constants(forward),
         *waste.copies(forward),
         *waste.host_reads(forward),
-        *sizes.large_tensors(graph, config.size_threshold),
-        *sizes.wide_products(graph),
-        *checkpoints.blocks(graph),
+        *memory.large_tensors(graph, config.size_threshold),
+        *memory.wide_products(graph),
+        *memory.checkpoint_blocks(graph),
     ]
-    return conclude(graph, matches)
+    return findings_from(graph, matches)

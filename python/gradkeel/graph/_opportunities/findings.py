@@ -1,15 +1,14 @@
-"""From single matches to findings, with their fix and their priority."""
+"""What the searches for opportunities read, and how their matches become findings."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 from gradkeel._results import Result
 from gradkeel.graph._graph import Graph
-from gradkeel.graph._memory import timeline_of
-from gradkeel.graph._nodes import Node, NodeId
-from gradkeel.graph._sums import known_sum
+from gradkeel.graph._nodes import Node, NodeId, Value
+from gradkeel.graph._sums import known_sum, timeline_of
 from gradkeel.graph._units import in_bytes, in_flops, in_seconds
 
 # The difficulty and the fix, for each kind.
@@ -121,7 +120,7 @@ class Match(NamedTuple):
     saving: Saving
 
 
-def removing(nodes: Sequence[Node]) -> Saving:
+def saving_without(nodes: Sequence[Node]) -> Saving:
     return Saving(
         flops=known_sum(node.flops for node in nodes),
         traffic=known_sum(node.traffic for node in nodes),
@@ -129,23 +128,23 @@ def removing(nodes: Sequence[Node]) -> Saving:
     )
 
 
-def conclude(graph: Graph, matches: Iterable[Match]) -> tuple[Finding, ...]:
+def findings_from(graph: Graph, matches: Iterable[Match]) -> tuple[Finding, ...]:
     groups = defaultdict(list)
     for match in matches:
         groups[match.kind, match.message, match.nodes[0].file, match.nodes[0].line].append(match)
-    whole = removing(graph.nodes)
+    whole = saving_without(graph.nodes)
     peak = max(timeline_of(graph.values, len(graph)), default=0)
     totals = vars(whole) | {"memory": peak}
 
     findings = []
     for (kind, message, file, line), group in groups.items():
-        figures = {
+        amounts = {
             own.name: known_sum(getattr(match.saving, own.name) for match in group)
             for own in fields(Saving)
         }
         # The places may never be alive together.
-        figures["memory"] = figures["memory"] and max(x.saving.memory or 0 for x in group)
-        shares = [x / totals[name] for name, x in figures.items() if x is not None and totals[name]]
+        amounts["memory"] = amounts["memory"] and max(x.saving.memory or 0 for x in group)
+        shares = [x / totals[name] for name, x in amounts.items() if x is not None and totals[name]]
         share = max(shares, default=None)
         priority = "high" if (share or 0) >= 0.1 else "medium" if (share or 0) >= 0.01 else "low"
         difficulty, fix = _KINDS[kind]
@@ -153,7 +152,50 @@ def conclude(graph: Graph, matches: Iterable[Match]) -> tuple[Finding, ...]:
         place = len(group), file, line, group[0].nodes[0].module
         findings.append(
             Finding(
-                kind, message, fix, nodes, *place, Saving(**figures), share, priority, difficulty
+                kind, message, fix, nodes, *place, Saving(**amounts), share, priority, difficulty
             )
         )
     return tuple(sorted(findings, key=lambda finding: -(finding.share or 0)))
+
+
+class ForwardPass:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._needs, self._users = graph._topology.without_views
+        self.nodes = [x for x in graph if x.phase == "forward" and x.position in self._needs]
+        writes = Counter(index for node in graph for index in node.writes)
+        self._changed = {
+            index
+            for index, count in writes.items()
+            if count > (graph.values[index].birth is not None)
+        }
+
+    def needs(self, node: Node) -> list[Node]:
+        return [self.graph.nodes[index] for index in self._needs[node.position]]
+
+    def users(self, node: Node) -> list[Node]:
+        users = (self.graph.nodes[index] for index in self._users[node.position])
+        return [user for user in users if user.phase == "forward"]
+
+    def only_user(self, node: Node) -> Node | None:
+        """Return the one node that needs this one's result, if nothing else ever sees it."""
+        users = self.users(node)
+        if len(users) != 1 or not node.writes:
+            return None
+        is_overwritten = node.writes[0] in users[0].writes
+        return users[0] if is_overwritten or not self.escapes(node) else None
+
+    def results(self, node: Node) -> list[Value]:
+        return [self.graph.values[index] for index in node.writes]
+
+    def operands(self, node: Node) -> list[Value]:
+        return [self.graph.values[index] for index in node.reads]
+
+    def escapes(self, node: Node, ignoring: str | None = None) -> bool:
+        """Whether the model returns or keeps what the node wrote, apart from one kind of value."""
+        results = (x for x in self.results(node) if x.kind != ignoring)
+        return any(x.birth is None or {"output", "kept"} & {*x.traits} for x in results)
+
+    def is_changed(self, indices: tuple[int, ...]) -> bool:
+        """Whether any of these values is written again after it was made."""
+        return not self._changed.isdisjoint(indices)

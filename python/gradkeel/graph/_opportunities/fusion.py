@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from gradkeel._text import some_of
 from gradkeel.graph._nodes import Node, result_bytes, size_of
-from gradkeel.graph._opportunities.findings import Match, Saving, removing
-from gradkeel.graph._opportunities.forward import Forward
+from gradkeel.graph._opportunities.findings import ForwardPass, Match, Saving, saving_without
 from gradkeel.graph._sums import known_sum
 
 _PLAIN_PRODUCTS = ("mm", "bmm", "mv", "matmul")
@@ -14,7 +13,7 @@ _MAX_STEPS_IN_ATTENTION = 10
 _MAX_OPERANDS = 4
 
 
-def _round_trips(nodes: Iterable[Node]) -> int | None:
+def _write_and_read_bytes(nodes: Iterable[Node]) -> int | None:
     size = known_sum(map(result_bytes, nodes))
     return size and 2 * size
 
@@ -23,16 +22,16 @@ def _is_in_one_layer(nodes: list[Node]) -> bool:
     return all("in_layer" in node.traits and node.module == nodes[0].module for node in nodes)
 
 
-def products_with_sums(forward: Forward) -> Iterator[Match]:
+def products_with_sums(forward: ForwardPass) -> Iterator[Match]:
     for node in forward.nodes:
         user = forward.only_user(node) if node.op in _PLAIN_PRODUCTS else None
         is_whole = user and size_of(user.shape) == size_of(node.shape)
         if user and user.op == "add" and is_whole and not _is_in_one_layer([node, user]):
-            saving = Saving(traffic=_round_trips([node]), time=user.time)
+            saving = Saving(traffic=_write_and_read_bytes([node]), time=user.time)
             yield Match("fuse_matmul_add", f"{node.op} is followed by an add", (node, user), saving)
 
 
-def elementwise_chains(forward: Forward) -> Iterator[Match]:
+def elementwise_chains(forward: ForwardPass) -> Iterator[Match]:
     ends: dict[int, int] = {}
     chains: dict[int, list[Node]] = {}
     for node in reversed(forward.nodes):
@@ -45,11 +44,11 @@ def elementwise_chains(forward: Forward) -> Iterator[Match]:
     for chain in reversed(chains.values()):
         if len(chain) > 1 and size_of(chain[0].shape) != 1 and not _is_in_one_layer(chain):
             ops = some_of([node.op for node in reversed(chain)], 8)
-            saving = Saving(traffic=_round_trips(chain[1:]))
+            saving = Saving(traffic=_write_and_read_bytes(chain[1:]))
             yield Match("fuse_elementwise", f"An elementwise chain: {ops}", chain[::-1], saving)
 
 
-def convolutions_with_norms(forward: Forward) -> Iterator[Match]:
+def convolutions_with_norms(forward: ForwardPass) -> Iterator[Match]:
     for node in forward.nodes:
         user = forward.only_user(node) if node.type == "convolution" else None
         if (
@@ -58,23 +57,23 @@ def convolutions_with_norms(forward: Forward) -> Iterator[Match]:
             and "training" not in user.traits
         ):
             message = "A convolution is followed by a batch norm with fixed statistics"
-            yield Match("fuse_conv_batch_norm", message, (node, user), removing([user]))
+            yield Match("fuse_conv_batch_norm", message, (node, user), saving_without([user]))
 
 
-def handwritten_attention(forward: Forward) -> Iterator[Match]:
+def handwritten_attention(forward: ForwardPass) -> Iterator[Match]:
     # What scaled_dot_product_attention falls back on has a softmax of another name.
     for softmax in (node for node in forward.nodes if node.op == "softmax"):
         before, after = _scores_behind(forward, softmax), _weighting_after(forward, softmax)
         if before and after:
             scores = [*before, softmax, *after[:-1]]
-            saving = Saving(traffic=_round_trips(scores), memory=result_bytes(softmax))
+            saving = Saving(traffic=_write_and_read_bytes(scores), memory=result_bytes(softmax))
             message = "Attention is written out as a product, a softmax and a product"
             if any(map(forward.escapes, scores)):
                 message += ", and its weights are returned, which a fused kernel cannot do"
             yield Match("handwritten_attention", message, (*scores, after[-1]), saving)
 
 
-def _is_product_of_activations(forward: Forward, node: Node) -> bool:
+def _is_product_of_activations(forward: ForwardPass, node: Node) -> bool:
     kinds = [value.kind for value in forward.operands(node)]
     return node.type == "matmul" and "parameter" not in kinds and not node.parameters
 
@@ -83,7 +82,7 @@ def _is_in_between(node: Node) -> bool:
     return "pointwise" in node.traits or node.type == "shape" or "dropout" in node.op
 
 
-def _scores_behind(forward: Forward, softmax: Node) -> list[Node] | None:
+def _scores_behind(forward: ForwardPass, softmax: Node) -> list[Node] | None:
     paths, seen = [[softmax]], set()
     for path in paths:
         for need in forward.needs(path[0])[:_MAX_OPERANDS]:
@@ -97,7 +96,7 @@ def _scores_behind(forward: Forward, softmax: Node) -> list[Node] | None:
     return None
 
 
-def _weighting_after(forward: Forward, softmax: Node) -> list[Node] | None:
+def _weighting_after(forward: ForwardPass, softmax: Node) -> list[Node] | None:
     path = [softmax]
     while len(path) < _MAX_STEPS_IN_ATTENTION:
         # Dropout makes its mask in the shape of the weights, and MultiheadAttention their mean.

@@ -4,15 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gradkeel.graph._nodes import Node, Value
-from gradkeel.graph._opportunities.findings import Match, removing
-from gradkeel.graph._opportunities.forward import Forward
+from gradkeel.graph._opportunities.findings import ForwardPass, Match, saving_without
 
 
 def _costs_something(node: Node) -> bool:
     return bool(node.flops != 0 or node.traffic) and bool(node.dependencies or node.writes)
 
 
-def _grouped(forward: Forward, chosen: list[Node]) -> list[list[Node]]:
+def _grouped(forward: ForwardPass, chosen: list[Node]) -> list[list[Node]]:
     """Return the nodes in groups that lead to one last node each, which comes first."""
     ends: dict[int, int] = {}
     groups = defaultdict(list)
@@ -23,7 +22,7 @@ def _grouped(forward: Forward, chosen: list[Node]) -> list[list[Node]]:
     return list(reversed(groups.values()))
 
 
-def repeats(forward: Forward) -> Iterator[Match]:
+def repeats(forward: ForwardPass) -> Iterator[Match]:
     firsts: dict[int, Node] = {}
     again = []
     for node in forward.nodes:
@@ -37,10 +36,10 @@ def repeats(forward: Forward) -> Iterator[Match]:
     for group in _grouped(forward, again):
         originals = [firsts[node.expression] for node in group if node.expression is not None]
         message = f"{group[0].op} is computed again from the same operands"
-        yield Match("repeated_subexpression", message, group + originals, removing(group))
+        yield Match("repeated_subexpression", message, group + originals, saving_without(group))
 
 
-def dead_results(forward: Forward) -> Iterator[Match]:
+def dead_results(forward: ForwardPass) -> Iterator[Match]:
     graph = forward.graph
     needed = [False] * len(graph)
     for node in reversed(graph.nodes):
@@ -49,7 +48,7 @@ def dead_results(forward: Forward) -> Iterator[Match]:
         is_root = node.phase == "backward" or "effect" in node.traits or escapes
         if needed[node.position] or is_root:
             needed[node.position] = True
-            for need in graph._needs[node.position]:
+            for need in graph._topology.needs[node.position]:
                 needed[need] = True
     dead = [node for node in forward.nodes if not needed[node.position] and _costs_something(node)]
     # If part of a layer is needed, the user has no say in the rest.
@@ -59,10 +58,10 @@ def dead_results(forward: Forward) -> Iterator[Match]:
             "in_layer" in x.traits and x.module in used_layers and not x.parameters for x in group
         ):
             message = f"The result of {group[0].op} is never used"
-            yield Match("dead_result", message, group, removing(group))
+            yield Match("dead_result", message, group, saving_without(group))
 
 
-def constants(forward: Forward) -> Iterator[Match]:
+def constants(forward: ForwardPass) -> Iterator[Match]:
     is_training = any("differentiated" in node.traits for node in forward.nodes)
 
     def is_fixed(value: Value) -> bool:
@@ -90,10 +89,10 @@ def constants(forward: Forward) -> Iterator[Match]:
         is_trivial = all(node.shape == () for node in group)
         if not is_trivial and not all("in_layer" in node.traits for node in group):
             message = f"The result of {group[0].op} depends on no input tensor"
-            yield Match("recomputed_constant", message, group, removing(group))
+            yield Match("recomputed_constant", message, group, saving_without(group))
 
 
-def copies(forward: Forward) -> Iterator[Match]:
+def copies(forward: ForwardPass) -> Iterator[Match]:
     for node in forward.nodes:
         if {"in_layer", "transfer"} & {*node.traits} or not node.reads:
             continue
@@ -104,14 +103,17 @@ def copies(forward: Forward) -> Iterator[Match]:
             # To an integer and back is a way to round.
             if "float" in (node.dtype or "") and "transfer" not in user.traits:
                 message = f"{source.dtype} is cast to {node.dtype} and straight back"
-                yield Match("needless_cast", message, (node, user), removing([node, user]))
+                yield Match("needless_cast", message, (node, user), saving_without([node, user]))
         elif not is_cast and _is_needless_copy(forward, node):
             yield Match(
-                "needless_copy", f"{node.op} copies what nothing changes", (node,), removing([node])
+                "needless_copy",
+                f"{node.op} copies what nothing changes",
+                (node,),
+                saving_without([node]),
             )
 
 
-def _is_needless_copy(forward: Forward, node: Node) -> bool:
+def _is_needless_copy(forward: ForwardPass, node: Node) -> bool:
     is_copy = node.op in ("clone", "to_copy") or (node.op == "cat" and len(node.input_shapes) == 1)
     if not is_copy or forward.is_changed(node.reads + node.writes):
         return False
@@ -121,7 +123,7 @@ def _is_needless_copy(forward: Forward, node: Node) -> bool:
         return is_private and source.bytes == node.bytes and "same_layout" in node.traits
     if "same_layout" in node.traits or node.op == "cat":
         return True
-    users = [forward.graph.nodes[index] for index in forward.graph._users[node.position]]
+    users = [forward.graph.nodes[index] for index in forward.graph._topology.users[node.position]]
     users = [user for user in users if user.phase == "forward"]
     return bool(users) and all(map(_takes_any_strides, users))
 
@@ -130,8 +132,8 @@ def _takes_any_strides(node: Node) -> bool:
     return "pointwise" in node.traits or node.type == "reduction" or node.op == "clone"
 
 
-def host_reads(forward: Forward) -> Iterator[Match]:
+def host_reads(forward: ForwardPass) -> Iterator[Match]:
     for node in forward.nodes:
         if "in_loop" in node.traits:
             message = "A loop reads a tensor's values on the host"
-            yield Match("host_read_in_loop", message, (node,), removing([node]))
+            yield Match("host_read_in_loop", message, (node,), saving_without([node]))

@@ -1,0 +1,114 @@
+"""GradientAuditor and get_auditor."""
+
+import difflib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from gradkeel._arguments import as_config
+from gradkeel._text import some_of
+from gradkeel.audit._catalogs.built_ins import built_in_operations
+from gradkeel.audit._catalogs.operations import Operation, Samples, calls_in
+from gradkeel.audit._config import AuditConfig, Config
+from gradkeel.audit._function.case_results import describe
+from gradkeel.audit._results import AuditReport, Failure, FunctionAudit
+
+
+class GradientAuditor:
+    """Audits named operations: torch's common ones, and those that you register.
+
+    Args:
+        config: An :class:`~gradkeel.audit.AuditConfig`, or a dict of its fields.
+        built_ins: Start with torch's common operations.
+
+    Example:
+        >>> auditor = GradientAuditor(built_ins=False)
+        >>> auditor.register("j0", torch.special.bessel_j0, [(torch.rand(3),)], "special")
+        >>> auditor.register("cube", lambda x: x**3, [(torch.rand(3),)])
+        >>> auditor.has_gradient("j0"), auditor.audit_all().coverage
+        (False, 0.5)
+    """
+
+    def __init__(self, config: Config = None, *, built_ins: bool = True) -> None:
+        self._config = as_config(AuditConfig, config)
+        self._built_ins = {x.name: x for x in built_in_operations()} if built_ins else {}
+        self._registered: dict[str, Operation] = {}
+
+    def register(
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        samples: Samples,
+        category: str = "custom",
+        *,
+        config: Config = None,
+    ) -> None:
+        """Add an operation, or replace the one of this name.
+
+        Args:
+            name: What to call it.
+            fn: As for :func:`~gradkeel.audit_function`.
+            samples: A list of tuples of its arguments, or a function that returns one.
+            category: Any text.
+            config: Its own, in place of the auditor's.
+        """
+        _check_names(name, category)
+        if not callable(fn):
+            raise TypeError(f"fn must be a function; got {type(fn).__name__}")
+        samples = samples if callable(samples) else calls_in(samples)
+        own = None if config is None else as_config(AuditConfig, config)
+        self._registered[name] = Operation(name, category, fn, samples, own)
+
+    def register_non_differentiable(self, name: str, category: str | None = None) -> None:
+        """Declare that an operation has no gradient by design, so that it does not count."""
+        known = self._operations.get(name) if isinstance(name, str) else None
+        _check_names(name, category := category or (known.category if known else "custom"))
+        self._registered[name] = Operation(name, category)
+
+    def audit_operation(self, name: str) -> FunctionAudit:
+        """Run one operation's audit. An unknown name is a ValueError."""
+        if name not in (operations := self._operations):
+            near = difflib.get_close_matches(str(name), operations)
+            hint = f"did you mean {some_of(near)}?" if near else "register it first"
+            raise ValueError(f"no operation is named {name!r}: {hint}")
+        return operations[name].audit(self._config)
+
+    def has_gradient(self, name: str) -> bool:
+        """Whether running it gives a gradient, in some dtype, that no check finds wrong."""
+        audit = self.audit_operation(name)
+        return audit.status in ("implemented", "partial") or (
+            audit.status == "inconclusive" and bool(audit.supported_dtypes)
+        )
+
+    def audit_all(self) -> AuditReport:
+        """Run every audit. An operation whose samples do not run is inconclusive, and says why."""
+        audits = (
+            audit_or_error(x.name, x.category, functools.partial(x.audit, self._config))
+            for x in self._operations.values()
+        )
+        return AuditReport({audit.name: audit for audit in audits})
+
+    @property
+    def _operations(self) -> dict[str, Operation]:
+        return self._built_ins | self._registered
+
+
+@functools.cache
+def get_auditor() -> GradientAuditor:
+    """Return the auditor that the whole process shares."""
+    return GradientAuditor()
+
+
+def audit_or_error(name: str, category: str, audit: Callable[[], FunctionAudit]) -> FunctionAudit:
+    """One operation's error must not cost the others their results."""
+    try:
+        return audit()
+    except Exception as error:
+        failure = Failure("error", "", f"It could not be run: {describe(error)}", "")
+        return FunctionAudit(name, "inconclusive", category, failures=(failure,))
+
+
+def _check_names(name: object, category: object) -> None:
+    for label, text in (("name", name), ("category", category)):
+        if not (isinstance(text, str) and text):
+            raise ValueError(f"{label} must be some text; got {text!r}")

@@ -1,0 +1,96 @@
+"""The sets of operations that a worker process can find by a name."""
+
+import functools
+import warnings
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+
+from gradkeel._compat import op_db
+from gradkeel._importing import import_target
+from gradkeel.audit._catalogs.auditor import GradientAuditor, get_auditor
+from gradkeel.audit._config import AuditConfig
+from gradkeel.audit._function.audit import audit_samples
+from gradkeel.audit._function.samples import SampleCall
+from gradkeel.audit._results import FunctionAudit
+
+# Neither is a module's name.
+TORCH, BUILT_IN = "<op_db>", "<built in>"
+
+_SAMPLES_SEEN, _SAMPLES_RUN, _MAX_ELEMENTS = 200, 10, 2000
+
+
+class Catalog(Protocol):
+    categories: dict[str, str]
+
+    def subjects(self, name: str) -> list[SampleCall]: ...
+    def audit(self, name: str) -> FunctionAudit: ...
+
+
+@functools.cache
+def catalog_of(origin: str, seed: int | None = None) -> Catalog:
+    """The reproducers in saved reports call this, so it must keep its name and place."""
+    return _OpDb(seed or 0) if origin == TORCH else _Registered(origin, seed)
+
+
+class _Registered:
+    """What a module registers, with the shared auditor or with one among its globals."""
+
+    def __init__(self, origin: str, seed: int | None) -> None:
+        self._origin = origin
+        if origin == BUILT_IN:
+            pairs = [(x, AuditConfig()) for x in get_auditor()._built_ins.values()]
+        else:
+            own = vars(import_target(origin)).values()
+            auditors = [get_auditor(), *(x for x in own if isinstance(x, GradientAuditor))]
+            pairs = [(x, y._config) for y in auditors for x in y._registered.values()]
+        self._operations = {}
+        for operation, config in pairs:
+            config = operation.config or config
+            config = config if seed is None else replace(config, seed=seed)
+            self._operations[operation.name] = replace(operation, config=config), config
+        self.categories = {name: x.category for name, (x, _) in self._operations.items()}
+
+    def subjects(self, name: str) -> list[SampleCall]:
+        operation, config = self._operations[name]
+        return operation.subjects(config.seed)
+
+    def audit(self, name: str) -> FunctionAudit:
+        operation, config = self._operations[name]
+        return operation.audit(config, self._origin)
+
+
+class _OpDb:
+    def __init__(self, seed: int) -> None:
+        warnings.simplefilter("ignore")  # Many entries are deprecated.
+        # Torch's samples vary the shape already, and know which shapes are allowed.
+        self._config = AuditConfig(shapes=(), seed=seed)
+        self.categories = op_db.categories()
+
+    def subjects(self, name: str) -> list[SampleCall]:
+        """Return samples from all over torch's list, with a typical one first."""
+        torch.manual_seed(0)
+        subjects = [SampleCall(*x) for x in op_db.samples(name, _SAMPLES_SEEN)]
+        subjects = [x for x in subjects if _size(x) <= _MAX_ELEMENTS] or subjects[:1]
+        subjects = [x for x in subjects if _size(x)] or subjects
+        subjects = subjects[:: -(-len(subjects) // _SAMPLES_RUN) or 1]
+        subjects.sort(key=lambda x: not (x.wanted and _size(x) > 8 and x.tensors[0].dim() > 1))
+        for index, sample in enumerate(subjects):
+            sample.address = TORCH, name, index
+        return subjects
+
+    def audit(self, name: str) -> FunctionAudit:
+        category = self.categories[name]
+        if op_db.returns_garbage(name):
+            note = "Its result is uninitialized memory."
+            return FunctionAudit(name, "not_applicable", category, notes=(note,))
+        if not (subjects := self.subjects(name)):
+            note = "Torch has no sample of it for the CPU."
+            return FunctionAudit(name, "inconclusive", category, notes=(note,))
+        audit = audit_samples(name, subjects, self._config, in_depth=1)
+        return replace(audit, category=category)
+
+
+def _size(sample: SampleCall) -> int:
+    return sum(tensor.numel() for tensor in sample.tensors)

@@ -1,0 +1,218 @@
+"""The cases that an example gives: other dtypes, shapes, memory layouts and values."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gradkeel._text import dtype_name
+from gradkeel.audit._config import BROADCAST
+from gradkeel.audit._function.samples import SampleCall, is_continuous
+from gradkeel.audit._results import ShapeName
+
+CONTIGUOUS, TRANSPOSED, STRIDED, EXPANDED = "contiguous", "transposed", "strided", "expanded"
+CHANNELS_LAST = "channels_last"
+# The gradients of sum(-1) and sum(). EXPANDED is that of sum(0).
+EXPANDED_ROWS, EXPANDED_WHOLLY = "expanded along rows", "expanded from one"
+
+
+def fitted(values: Tensor, layout: str) -> Tensor:
+    """Return values that the layout can hold: an expanded tensor repeats its first slice."""
+    return lay_out(values, layout).contiguous() if layout.startswith(EXPANDED) else values
+
+
+# Reproducers include this function's source, so it may use nothing but torch. Each storage has
+# room for all elements, so a kernel that ignores strides is wrong and no worse.
+def lay_out(x: torch.Tensor, layout: str) -> torch.Tensor:
+    """Return a copy in this layout."""
+    if layout == "contiguous" or not (x.dim() and x.numel()):
+        return x.clone(memory_format=torch.contiguous_format)
+    if layout.startswith("expanded"):
+        part = x[:1] if layout == "expanded" else x[..., :1]
+        part = x[(slice(1),) * x.dim()] if layout == "expanded from one" else part
+        room = torch.cat([part.flatten(), x.new_zeros(x.numel())])
+        return room[: part.numel()].view(part.shape).expand(x.shape)
+    if layout == "strided":
+        return x.new_zeros(*x.shape, 2)[..., 1].detach().copy_(x)
+    if layout == "channels_last" and x.dim() == 4:
+        return x.clone(memory_format=torch.channels_last)
+    return x.new_zeros(x.shape[::-1]).permute(list(range(x.dim()))[::-1]).detach().copy_(x)
+
+
+# exp() overflows float16 at 11 and float32 at 89, and then float64 at 710.
+_LARGE_FACTORS = (30, 1000)
+_COMPLEX = {torch.float64: torch.complex128, torch.float32: torch.complex64}
+
+
+@dataclass(frozen=True)
+class Case:
+    """Inputs, and how to hand them and the incoming gradients over.
+
+    Attributes:
+        tensors: Contiguous, and never given out themselves.
+        wanted: The indices of those that require a gradient.
+        dtype: That of the real ones. None if they are as the user gave them.
+        layouts: Each input's in turn, over and over.
+        only_output: The one that gets a gradient, if not all do.
+        draw: Which incoming gradients it has.
+    """
+
+    tensors: tuple[Tensor, ...]
+    wanted: tuple[int, ...]
+    shape: ShapeName
+    dtype: torch.dtype | None = None
+    layouts: tuple[str, ...] = (CONTIGUOUS,)
+    grad_layout: str = CONTIGUOUS
+    only_output: int | None = None
+    factor: int = 1
+    remark: str = ""
+    draw: int = 0
+
+    @property
+    def has_plain_layout(self) -> bool:
+        return self.layouts == (CONTIGUOUS,) and self.grad_layout == CONTIGUOUS
+
+    def layout_of(self, index: int) -> str:
+        return self.layouts[index % len(self.layouts)]
+
+    def in_dtype(self, dtype: torch.dtype) -> "Case":
+        def cast(tensor: Tensor) -> Tensor:
+            if tensor.is_complex():
+                return tensor.to(_COMPLEX.get(dtype, torch.complex64))
+            return tensor.to(dtype) if is_continuous(tensor) else tensor
+
+        return replace(self, tensors=tuple(map(cast, self.tensors)), dtype=dtype)
+
+    def jittered(self, draw: int) -> "Case":
+        """Return a case nearby, where rounding falls otherwise. No value grows."""
+        generator, tensors = torch.Generator().manual_seed(draw), list(self.tensors)
+        for index in self.wanted:
+            factors = 1 - uniform(tensors[index], generator) / 16
+            tensors[index] = (tensors[index] * factors).to(tensors[index].dtype)
+        return replace(self, tensors=tuple(tensors), draw=draw)
+
+    def __str__(self) -> str:
+        shapes = " and ".join(str(tuple(self.tensors[index].shape)) for index in self.wanted[:3])
+        parts = dtype_name(self.dtype or ""), shapes, self.remark
+        return ", ".join(filter(None, parts))
+
+
+def uniform(like: Tensor, generator: torch.Generator, shape: Sequence[int] | None = None) -> Tensor:
+    shape = like.shape if shape is None else shape
+    return torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu").to(like.device)
+
+
+def example_of(sample: SampleCall) -> Case:
+    tensors = tuple(x.resolve_conj().resolve_neg().contiguous() for x in sample.tensors)
+    return Case(tensors, sample.wanted, tuple(tensors[sample.wanted[0]].shape))
+
+
+def reshaped(
+    example: Case, given: int, shapes: Sequence[Sequence[int] | str], seed: int
+) -> Iterator[Case]:
+    """Yield the example in other shapes. Only its first ``given`` tensors may change."""
+    first = example.tensors[example.wanted[0]]
+    if example.wanted[0] >= given or not all(x.numel() for x in example.tensors[:given]):
+        return
+    generator = torch.Generator().manual_seed(seed)
+    alike = [index for index in range(given) if example.tensors[index].shape == first.shape]
+
+    def with_shapes(name: ShapeName, changes: dict[int, Sequence[int]]) -> Case:
+        tensors = (
+            _resampled(x, changes[index], generator, index in example.wanted)
+            if index in changes
+            else x
+            for index, x in enumerate(example.tensors)
+        )
+        return Case(tuple(tensors), example.wanted, name)
+
+    for shape in shapes:
+        if isinstance(shape, str):
+            for lead, rest in _broadcasts(tuple(first.shape)) if len(alike) > 1 else ():
+                yield with_shapes(BROADCAST, dict.fromkeys(alike, rest) | {alike[0]: lead})
+        elif (shape := tuple(shape)) != first.shape:
+            changes = {x: _following(example.tensors[x], first, shape) for x in range(given)}
+            yield with_shapes(shape, {x: own for x, own in changes.items() if own is not None})
+
+
+def _broadcasts(shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    whole = shape if len(shape) > 1 and min(shape) > 1 else (2, 3)
+    for part in (whole[1:], (*whole[:-1], 1), (1, *whole[1:]), ()):
+        yield from ((whole, part), (part, whole))
+    yield from (((2, *whole), whole[-1:]), ((2, *whole), (2, 1, *whole[1:])))
+
+
+def _following(tensor: Tensor, first: Tensor, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """A bias has the last sizes of the first input, and a label has its first."""
+    if tensor.shape == first.shape:
+        return shape
+    if not tensor.dim():
+        return None
+    if is_continuous(tensor) and tensor.shape == first.shape[-tensor.dim() :]:
+        return shape[-tensor.dim() :]
+    return shape[: tensor.dim()] if tensor.shape == first.shape[: tensor.dim()] else None
+
+
+def _resampled(
+    tensor: Tensor, shape: Sequence[int], generator: torch.Generator, varies: bool
+) -> Tensor:
+    """Draw from the example's own values, which lie in the function's domain."""
+    if not varies:
+        return tensor.flatten()[(uniform(tensor, generator, shape) * tensor.numel()).long()]
+    if tensor.is_complex():
+        return torch.complex(
+            *(_resampled(x, shape, generator, True) for x in (tensor.real, tensor.imag))
+        )
+    # Between neighbours, so that there are no ties.
+    ordered = tensor.flatten().double().sort().values
+    places = uniform(tensor, generator, shape) * (len(ordered) - 1)
+    low, high = ordered[places.floor().long()], ordered[places.ceil().long()]
+    between = low + (high - low) * places.frac()
+    return torch.where(between.isfinite(), between, low).to(tensor.dtype)
+
+
+def layouts_of(case: Case, *, with_repeats: bool) -> Iterator[Case]:
+    """An expanded input has ties, so it is tried only where finite differences can judge."""
+    dims = max(tensor.dim() for tensor in case.tensors)
+    choices: list[tuple[str, ...]] = []
+    choices += [(STRIDED,)] * (dims > 0) + [(TRANSPOSED,)] * (dims > 1)
+    choices += [(CHANNELS_LAST,)] * (dims == 4) + [(EXPANDED,)] * (dims > 0 and with_repeats)
+    choices += [(CONTIGUOUS, TRANSPOSED)] * (dims > 1 and len(case.tensors) > 1)
+    for layouts in choices:
+        tensors = tuple(fitted(tensor, layouts[0]) for tensor in case.tensors)
+        yield replace(
+            case, tensors=tensors, layouts=layouts, remark=f"{' and '.join(layouts)} inputs"
+        )
+    for layout in (STRIDED, TRANSPOSED, EXPANDED, EXPANDED_ROWS, EXPANDED_WHOLLY):
+        yield replace(case, grad_layout=layout, remark=f"incoming gradient {layout}")
+
+
+def enlarged(case: Case) -> Iterator[Case]:
+    for factor in _LARGE_FACTORS:
+        tensors = (
+            x * factor if index in case.wanted else x for index, x in enumerate(case.tensors)
+        )
+        yield replace(case, tensors=tuple(tensors), factor=factor, remark=f"values x {factor}")
+
+
+def with_zeros(case: Case) -> Case:
+    """Return it with a zero in each input that has values on both sides of zero."""
+    tensors = list(case.tensors)
+    for index in case.wanted:
+        if (
+            not tensors[index].is_complex()
+            and (tensors[index] < 0).any()
+            and (tensors[index] > 0).any()
+        ):
+            tensors[index] = tensors[index].clone()
+            tensors[index].view(-1)[0] = 0
+    return replace(case, tensors=tuple(tensors), remark="an exact zero")
+
+
+def subsets_of(case: Case, outputs: Sequence[int], names: Sequence[str]) -> Iterator[Case]:
+    """A backward pass often has a branch for the gradients that are not needed, or not given."""
+    for index in case.wanted[:4] * (len(case.wanted) > 1):
+        yield replace(case, wanted=(index,), remark=f"only {names[index]} requires a gradient")
+    for index in outputs[:4] if len(outputs) > 1 else ():
+        yield replace(case, only_output=index, remark=f"only output {index} is used")

@@ -1,0 +1,235 @@
+"""Judging a gradient by central differences along random directions, over a ladder of steps.
+
+Agreement at any step clears a gradient, since it does not happen by chance. To convict one, three
+neighbouring steps must agree with each other and not with it, where the function is smooth.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradkeel.audit._config import AuditConfig
+from gradkeel.audit._function.interception import casts_made_by
+from gradkeel.audit._function.passes import Pass, Vector, as_vector, l2_norm, typical_size
+
+# Steps are 2^-n of the input's size: the one to try first, those that may convict, and finer ones.
+# The finer ones may be lost in a function that rounds to float32 inside, so they can only clear.
+_STEP_EXPONENTS = {
+    torch.float64: (19, (4, 7, 10, 13, 16, 19, 22), (25, 28, 31, 34)),
+    torch.float32: (9, (3, 5, 7, 9, 11), (13,)),
+    torch.float16: (4, (2, 3, 4, 5), ()),
+    torch.bfloat16: (3, (1, 2, 3), ()),
+}
+_LEAST_TOLERANCE = {
+    torch.float64: 0.0,
+    torch.float32: 1e-3,
+    torch.float16: 1e-2,
+    torch.bfloat16: 4e-2,
+}
+# How many error bars away a gradient must be.
+_MARGIN = 4
+# An error this much smaller than the incoming gradient may be the forward pass's own rounding:
+# anywhere, and where the function is flat.
+_NEGLIGIBLE, _NEGLIGIBLE_IF_FLAT = 1e-9, 1e-6
+
+
+def tolerance_for(dtype: torch.dtype, config: AuditConfig) -> float:
+    return max(config.tolerance, _LEAST_TOLERANCE[dtype])
+
+
+class Slopes(NamedTuple):
+    direction: Tensor
+    step: float
+    claimed: float
+    measured: float
+    error: float
+    allowed: float
+
+    @property
+    def found(self) -> str:
+        return f"finite differences give a slope of {self.measured:.6g} ± {self.error:.1g}"
+
+    def __str__(self) -> str:
+        return f"has a slope of {self.claimed:.6g} along a random direction, and {self.found}"
+
+
+class Comparison(NamedTuple):
+    is_settled: bool
+    difference: Slopes | None = None
+
+
+class _Estimate(NamedTuple):
+    step: float
+    slope: float
+    size: float  # Of the slope's terms, since their sum may be small by chance.
+    second_difference: Vector  # Each output's slope on one side, less that on the other.
+
+
+class _Line:
+    """The outputs, weighted by the incoming gradients, along one direction."""
+
+    def __init__(self, differences: "FiniteDifferences", direction: Tensor, grad: Vector) -> None:
+        self.differences, self.direction = differences, direction
+        terms = np.where(np.isfinite(grad), grad, 0) * as_vector([direction])
+        self.claimed, self.size = float(terms.sum()), l2_norm(terms)
+        self.estimate = functools.cache(self._measure)
+
+    def _measure(self, exponent: int) -> _Estimate | None:
+        differences, step = self.differences, 2.0**-exponent
+        up, down = (differences.weighted(sign * step * self.direction) for sign in (1, -1))
+        if up is None or down is None:
+            return None
+        terms, second_difference = (
+            (up - down) / (2 * step),
+            (up + down - 2 * differences.centre) / step,
+        )
+        return _Estimate(step, float(terms.sum()), l2_norm(terms), second_difference)
+
+    def agrees(self, tolerance: float) -> bool:
+        first, coarse, fine = self.differences.exponents
+        for exponent in (first, *coarse, *fine):
+            if estimate := self.estimate(exponent):
+                # A gradient that cancels to nothing leaves only rounding to compare.
+                rounding = self.differences.rounding / estimate.step if exponent == first else 0
+                if (
+                    abs(estimate.slope - self.claimed)
+                    <= tolerance * max(self.size, estimate.size) + rounding
+                ):
+                    return True
+        return False
+
+    def plateau(self, noise: float) -> tuple[_Estimate, float] | None:
+        """Return the slope that three steps agree on best, and its error bar."""
+        estimates, found = (
+            [self.estimate(exponent) for exponent in self.differences.exponents[1]],
+            [],
+        )
+        for large, middle, small in zip(estimates, estimates[1:], estimates[2:], strict=False):
+            if large and middle and small:
+                spread = np.ptp([large.slope, middle.slope, small.slope])
+                # Curvature bends in proportion to the step, and a kink does not.
+                kink = l2_norm(
+                    small.second_difference - middle.second_difference * small.step / middle.step
+                )
+                # Steps that are all too long for a function also agree, on a slope near zero.
+                if spread + kink <= middle.size / 4 + noise / small.step:
+                    found.append((middle, float(spread + kink + noise / small.step)))
+        return min(found, key=lambda pair: pair[1], default=None)
+
+    def is_backed_by_a_long_step(self, plateau: _Estimate) -> bool:
+        """A function that rounds coarsely is flat up close, and has the claimed slope from afar."""
+        estimates = (self.estimate(exponent) for exponent in self.differences.exponents[1])
+        gap = abs(plateau.slope - self.claimed)
+        return any(
+            x and x.step > plateau.step and abs(x.slope - self.claimed) < gap / 4 for x in estimates
+        )
+
+
+class FiniteDifferences:
+    """Differences of one pass, with respect to one of its inputs."""
+
+    def __init__(
+        self, run: Pass, index: int, config: AuditConfig, dtype: torch.dtype | None = None
+    ) -> None:
+        self._run, self._index = run, index
+        self._point = run.case.tensors[index]
+        self._generator = torch.Generator().manual_seed(config.seed + index)
+        self._counts = np.isfinite(run.values)
+        self._weights = as_vector(run.incoming)[self._counts]
+        self.centre = self._weights * run.values[self._counts]
+        self.dtype = dtype or run.precision(index)
+        self.exponents, self._tolerance = (
+            _STEP_EXPONENTS[self.dtype],
+            tolerance_for(self.dtype, config),
+        )
+        self.rounding = 4 * torch.finfo(self.dtype).eps * l2_norm(self.centre)
+
+    def weighted(self, shift: Tensor) -> Vector | None:
+        values = self._run.values_at(self._index, (self._point + shift).to(self._point.dtype))
+        if values is None or not np.isfinite(values := values[self._counts]).all():
+            return None
+        return self._weights * values
+
+    def compare(self, gradient: Tensor | None) -> Comparison:
+        """Compare the gradient's finite elements. None stands for zero."""
+        gradient = torch.zeros_like(self._point) if gradient is None else gradient
+        if not (movable := gradient.isfinite() & self._point.isfinite()).any():
+            return Comparison(not gradient.numel())
+        tolerance, grad = self._tolerance, as_vector([gradient])
+        lines = [_Line(self, self._direction(movable), grad) for _ in range(2)]
+        if all(line.agrees(tolerance) for line in lines):
+            return Comparison(True)
+        lines.append(_Line(self, lines[0].direction + lines[1].direction, grad))
+        if not (plateaus := self._linear_plateaus(lines, tolerance)):
+            return Comparison(False)
+        found = []
+        for line, (estimate, error) in zip(lines, plateaus, strict=True):
+            allowed = tolerance * max(line.size, estimate.size) + _MARGIN * error
+            allowed += self._negligible(is_flat=abs(estimate.slope) <= _MARGIN * error)
+            if abs(estimate.slope - line.claimed) > allowed and not line.is_backed_by_a_long_step(
+                estimate
+            ):
+                found.append(
+                    Slopes(
+                        line.direction, estimate.step, line.claimed, estimate.slope, error, allowed
+                    )
+                )
+        return Comparison(True, found[0]) if len(found) > 1 else Comparison(False)
+
+    def _negligible(self, *, is_flat: bool) -> float:
+        incoming = l2_norm(self._weights)
+        if self._run.case.factor > 1:  # What is left of a saturated slope is mostly rounding.
+            return self._tolerance * (incoming + l2_norm(self.centre))
+        return incoming * (_NEGLIGIBLE_IF_FLAT if is_flat else _NEGLIGIBLE)
+
+    def has_slope(self, elements: Tensor) -> bool:
+        """Whether the function is smooth in these elements, with a slope that its type can hold."""
+        first, second = self._direction(elements), self._direction(elements)
+        zeros = np.zeros_like(as_vector([first]))
+        lines = [_Line(self, direction, zeros) for direction in (first, second, first + second)]
+        plateaus = self._linear_plateaus(lines, 1e-3)
+        return bool(plateaus) and all(
+            error <= 1e-2 * estimate.size + 64 * self.rounding / estimate.step
+            and estimate.size < torch.finfo(self.dtype).max / 1e3
+            for estimate, error in plateaus
+        )
+
+    def _linear_plateaus(
+        self, lines: list[_Line], tolerance: float
+    ) -> list[tuple[_Estimate, float]]:
+        """The third direction is the sum of the others. At a tie, the slopes may not add up."""
+        again = self.weighted(torch.zeros_like(self._point))
+        if again is None:
+            return []
+        noise = self.rounding + l2_norm(again - self.centre)
+        plateaus = [found for line in lines if (found := line.plateau(noise))]
+        if len(plateaus) < len(lines):
+            return []
+        (first, second, both), errors = zip(*plateaus, strict=True)
+        excess = abs(first.slope + second.slope - both.slope)
+        return plateaus if excess <= tolerance * both.size + _MARGIN * sum(errors) else []
+
+    def _direction(self, elements: Tensor) -> Tensor:
+        wide = torch.complex128 if self._point.is_complex() else torch.float64
+        drawn = torch.randn(self._point.shape, generator=self._generator, dtype=wide, device="cpu")
+        return drawn.to(self._point.device) * elements * typical_size(self._point)
+
+
+def compare_with_differences(
+    run: Pass, index: int, gradient: Tensor | None, config: AuditConfig
+) -> Comparison:
+    """A function that computes in a narrower type is held to that type's standard."""
+    differences = FiniteDifferences(run, index, config)
+    comparison = differences.compare(gradient)
+    if gradient is None or comparison == Comparison(True):
+        return comparison
+    casts = casts_made_by(lambda: run.values_at(index, run.case.tensors[index]))
+    coarsest = max([differences.dtype, *casts], key=lambda dtype: torch.finfo(dtype).eps)
+    return (
+        comparison
+        if coarsest == differences.dtype
+        else FiniteDifferences(run, index, config, coarsest).compare(gradient)
+    )

@@ -1,0 +1,189 @@
+"""Which cases are run for one example, and the audit that their results add up to."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from gradkeel.audit._config import DTYPES, AuditConfig
+from gradkeel.audit._function import cases
+from gradkeel.audit._function.case_results import MISSING_CHECKS, CaseResult, Defect
+from gradkeel.audit._function.cases import CONTIGUOUS, Case
+from gradkeel.audit._function.checks import Checker, check_second_order
+from gradkeel.audit._function.interception import silently_untracked
+from gradkeel.audit._function.passes import Pass
+from gradkeel.audit._function.reproducers import reproducer_of
+from gradkeel.audit._function.samples import SampleCall
+from gradkeel.audit._results import Failure, FunctionAudit, Status
+
+
+class CaseMatrix:
+    def __init__(self, sample: SampleCall, config: AuditConfig) -> None:
+        self._sample, self._config = sample, config
+        self._check = Checker(sample, config).check
+
+    def run(self, in_depth: bool) -> list[CaseResult]:
+        """Run all of it, or else the example alone, in the widest dtype."""
+        sample, config = self._sample, self._config
+        if not sample.wanted:
+            return [self._check(Case(tuple(sample.tensors), (), ()), None)]
+        example = cases.example_of(sample)
+        results = self._in_each_dtype(example, config.dtypes if in_depth else config.dtypes[:1])
+        if all(result.rejection for result in results):
+            results = [self._check(example, None)]  # Its tensors may need different dtypes.
+        if not in_depth or all(result.rejection for result in results):
+            return results
+        groups = [results]
+        for case in cases.reshaped(example, sample.given, config.shapes, config.seed):
+            groups.append(self._in_each_dtype(case, config.dtypes))
+        # Layouts differ only where there is room for them.
+        multidimensional = next(filter(_is_multidimensional, groups), results)
+        extras = self._extras(results) + (
+            self._extras(multidimensional) if multidimensional is not results else []
+        )
+        return [result for group in groups for result in group] + extras
+
+    def _in_each_dtype(self, case: Case, dtypes: Sequence[torch.dtype]) -> list[CaseResult]:
+        """The widest type that works is checked by differences, and the others against it."""
+        results: list[CaseResult] = []
+        is_real = any(case.tensors[index].is_floating_point() for index in case.wanted)
+        for dtype in DTYPES if is_real else DTYPES[:2]:
+            reference = _reference_among(results)
+            if dtype.itemsize == 2:  # Too coarse to tell by itself that a derivative was dropped.
+                reference = reference or next((x for x in results if x.is_missing and x.run), None)
+            if dtype in dtypes:
+                results.append(self._check(case.in_dtype(dtype), reference))
+            elif not reference and dtype.itemsize > dtypes[0].itemsize:
+                # A wider type that was not asked for may serve as the reference, or be absent.
+                result = self._check(case.in_dtype(dtype), None)
+                results += [result] * result.has_backward
+        return results
+
+    def _extras(self, group: list[CaseResult]) -> list[CaseResult]:
+        if not (reference := _reference_among(group)) or not (run := reference.run):
+            return []
+        results = []
+        for result in (x for x in group if x.has_backward):
+            if not result.defects:  # They would show again in every layout.
+                layouts = cases.layouts_of(result.case, with_repeats=result is reference)
+                if run.has_sparse_gradient:  # Autograd cannot pass one on to a view.
+                    layouts = (case for case in layouts if case.layouts == (CONTIGUOUS,))
+                results += [self._check(case, reference) for case in layouts]
+            large = (self._check(case, reference) for case in cases.enlarged(result.case))
+            results += [_allowing_float16_overflow(x) for x in large if not x.is_missing]
+        # Zero is a kink of many functions, where nothing else can be judged.
+        at_zero = self._check(cases.with_zeros(reference.case), None)
+        results += [at_zero] * any(defect.check == "finite" for defect in at_zero.defects)
+        subsets = cases.subsets_of(reference.case, run.used, self._sample.names)
+        checked = (self._check(case, None) for case in subsets)
+        # By design, a reentrant checkpoint or a reversible layer runs no backward pass unless one
+        # of its inputs requires a gradient.
+        results += [x for x in checked if not (x.is_missing and run.has_inner_backward)]
+        if run.has_unused_outputs:
+            for index in silently_untracked(
+                lambda: Pass(self._sample, run.case, run.seed).every_output
+            ):
+                remark = f"only output {index} is used"
+                results.append(
+                    self._check(replace(run.case, only_output=index, remark=remark), None)
+                )
+        if self._config.second_order and self._config.check_numerical and not reference.defects:
+            results.append(check_second_order(run, self._sample.names, self._config))
+        return results
+
+
+def _allowing_float16_overflow(result: CaseResult) -> CaseResult:
+    """At the largest values, any square overflows float16, even one that autograd made."""
+    if result.defects and result.case.dtype == torch.float16 and result.case.factor > 100:
+        return CaseResult(result.case, note=f"{result.defects[0].message} ({result.case}).")
+    return result
+
+
+def _reference_among(results: list[CaseResult]) -> CaseResult | None:
+    return next((result for result in results if result.has_backward), None)
+
+
+def _is_multidimensional(group: list[CaseResult]) -> bool:
+    reference = _reference_among(group)
+    shape = reference.case.tensors[reference.case.wanted[0]].shape if reference else ()
+    return sum(size > 1 for size in shape) > 1
+
+
+SampleResults = list[tuple[SampleCall, CaseResult]]
+
+
+def summarize(name: str, sample_results: SampleResults, config: AuditConfig) -> FunctionAudit:
+    results = [result for _, result in sample_results]
+    counted = [x for x in results if x.with_gradient or x.defects or x.doubt]
+    # Differences may land on a step of a function that is flat everywhere else.
+    if len(counted) < len(results) and not any(x.with_gradient or x.defects for x in counted):
+        counted = []
+    working = {x.case.dtype for x in counted if x.has_backward}
+    lacking = {x.case.dtype for x in counted if x.is_missing} - working
+    failing = dict.fromkeys(x.case.shape for x in counted if x.defects)
+    # To agree with a reference whose values are wrong is no pass.
+    wrong_shapes = {
+        x.case.shape
+        for x in counted
+        for y in x.defects
+        if y.check == "values" and not x.case.remark
+    }
+    passed = [x for x in counted if not (x.defects or x.doubt or x.case.shape in wrong_shapes)]
+    return FunctionAudit(
+        name,
+        _status(counted, config),
+        supported_dtypes=tuple(dtype for dtype in config.dtypes if dtype in working),
+        missing_dtypes=tuple(dtype for dtype in config.dtypes if dtype in lacking),
+        passing_shapes=tuple({x.case.shape: x for x in passed if x.case.shape not in failing}),
+        failing_shapes=tuple(failing),
+        cases=len(counted),
+        coverage=len(passed) / len(counted) if counted else None,
+        failures=tuple(
+            sorted(_failures(sample_results), key=lambda failure: failure.check in MISSING_CHECKS)
+        ),
+        notes=tuple(_notes(results, counted)),
+    )
+
+
+def _failures(sample_results: SampleResults) -> Iterator[Failure]:
+    """Yield one for each check and input."""
+    simplest: dict[object, tuple[SampleCall, Defect]] = {}
+    for sample, result in sorted(sample_results, key=lambda pair: _complexity(pair[1].case)):
+        for defect in result.defects:
+            simplest.setdefault((defect.check, defect.input_index), (sample, defect))
+    for sample, defect in simplest.values():
+        script = reproducer_of(sample, defect)
+        yield Failure(defect.check, str(defect.case), defect.message, script)
+
+
+def _complexity(case: Case) -> tuple[bool, int]:
+    """An ordinary case makes a better reproducer than a special one, and then a small one."""
+    return bool(case.remark), sum(tensor.numel() for tensor in case.tensors)
+
+
+def _notes(results: list[CaseResult], counted: list[CaseResult]) -> Iterator[str]:
+    for doubt, count in Counter(x.doubt for x in counted if x.doubt).items():
+        yield f"No verdict in {count} of the cases: {doubt}."
+    yield from dict.fromkeys(x.note for x in results if x.note)
+    runs = (x.run for x in counted if x.run and x.with_gradient and x.case.only_output is None)
+    if any(run.has_unused_outputs for run in runs):
+        yield "Some floating-point outputs do not require a gradient, and are left out."
+    if not counted:
+        yield "No floating-point output has a slope in a floating-point input."
+
+
+def _status(results: list[CaseResult], config: AuditConfig) -> Status:
+    if not results:
+        return "not_applicable"
+    defects = [defect for result in results for defect in result.defects]
+    with_gradient = {index for result in results for index in result.with_gradient}
+    if any(defect.check not in MISSING_CHECKS for defect in defects):
+        return "wrong"
+    if defects:
+        never_given = {defect.input_index for defect in defects} - with_gradient - {None}
+        has_dead_output = any(defect.case.only_output is not None for defect in defects)
+        return "missing" if never_given or has_dead_output or not with_gradient else "partial"
+    confirmed = {index for result in results for index in result.confirmed}
+    is_confirmed = confirmed >= with_gradient or not config.check_numerical
+    return "implemented" if with_gradient and is_confirmed else "inconclusive"

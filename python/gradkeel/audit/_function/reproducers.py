@@ -1,0 +1,146 @@
+"""A defect as a script in plain torch."""
+
+import inspect
+import textwrap
+from collections.abc import Iterable
+
+from gradkeel.audit._function.case_results import Defect, Expected
+from gradkeel.audit._function.cases import CONTIGUOUS, lay_out
+from gradkeel.audit._function.checks import LOSS_SCALE, Backward
+from gradkeel.audit._function.differences import Slopes
+from gradkeel.audit._function.samples import SampleCall
+from gradkeel.audit._function.source_code import FLAT_CALL, call_source, tensor_source
+
+_IMPORTS = """\
+import random
+
+import numpy
+import torch
+from torch.utils._pytree import tree_leaves
+"""
+_RUN = """
+def run(inputs):
+    for seed in (torch.manual_seed, random.seed, numpy.random.seed):
+        seed({seed})
+    outputs = tree_leaves({call})
+    outputs = [x.to_dense() for x in outputs if isinstance(x, torch.Tensor)]
+    outputs = [x for x in outputs if x.is_floating_point() or x.is_complex()]
+    return {used}
+"""
+_SECOND = """
+forward = run
+
+
+def run(inputs):  # the backward pass, from the inputs and then the incoming gradients
+    wanted = [inputs[index].requires_grad_() for index in {wanted}]
+    outputs, incoming = forward([x.clone() for x in inputs[:{count}]]), inputs[{count}:]
+    return torch.autograd.grad(outputs, wanted, incoming, True, True, materialize_grads=True)
+"""
+_GRADIENT = """
+def copies(leaves):
+    return {copies}
+
+
+def gradient(incoming):
+    pairs = [pair for pair in zip(outputs, incoming) if pair[0].requires_grad]
+    assert pairs, "no output has a gradient"
+    tracked, incoming = zip(*pairs)
+    wanted = [leaves[index] for index in {wanted}]
+    {grad}
+    return grad if grad is None else grad.to_dense().clone()
+
+"""
+_BY_GRAD = "grad = torch.autograd.grad(tracked, wanted, incoming, True, allow_unused=True)[{place}]"
+_REENTRANT = """wanted[{place}].grad = None  # A reentrant checkpoint refuses autograd.grad().
+    torch.autograd.backward(tracked, incoming, True)
+    grad = wanted[{place}].grad"""
+_SLOPES = """\
+direction = {direction}
+step = {step!r}
+
+
+def weighted(shift):
+    moved = [x.detach().clone() for x in leaves]
+    moved[{index}] += shift
+    terms = (x * grad.conj() for x, grad in zip(run(copies(moved)), incoming))
+    return sum(x.real.nan_to_num(0, 0, 0).double().sum().item() for x in terms)
+
+
+grad = gradient(incoming)
+measured = (weighted(step * direction) - weighted(-step * direction)) / (2 * step)
+claimed = 0 if grad is None else (grad.conj() * direction).real.nan_to_num(0, 0, 0).sum().item()
+assert abs(claimed - measured) <= {allowed:.6g}, f"autograd: {{claimed}}, differences: {{measured}}"
+"""
+_EXPECTED = """\
+expected = {expected}  # from contiguous tensors of a wider type
+error = (gradient(incoming) - expected).abs().nan_to_num(0, 0, 0).norm().item()
+assert error <= {allowed:.6g}, f"the gradient is off by {{error}}, in {{expected.norm().item()}}"
+"""
+_ENDINGS = {
+    "dropped": 'assert gradient(incoming) is not None, "there is no gradient"\n',
+    "finite": "grad = gradient(incoming)\nassert grad.isfinite().all(), grad\n",
+    "incoming_gradient": f"""\
+scaled = gradient([{LOSS_SCALE} * x for x in incoming])
+torch.testing.assert_close(scaled, {LOSS_SCALE} * gradient(incoming))
+""",
+    "overwrite": """\
+before = [x.detach().clone() for x in (*inputs, *outputs, *incoming)]
+grad = gradient(incoming)
+torch.testing.assert_close([*inputs, *outputs, *incoming], before, rtol=0, atol=0, equal_nan=True)
+torch.testing.assert_close(gradient(incoming), grad, equal_nan=True)
+""",
+}
+
+
+def reproducer_of(sample: SampleCall, defect: Defect) -> str:
+    run = defect.run
+    case = run.case if run else defect.case
+    first = run.function.first if run and isinstance(run.function, Backward) else run
+    index = case.wanted[0] if defect.input_index is None else defect.input_index
+    definition, call = call_source(sample)
+
+    used = f"[outputs[index] for index in {first.used}]" if first else "outputs"
+    parts = [f"{definition}\n", _RUN.format(seed=sample.seed, call=call, used=used)]
+    if first and first is not run:
+        parts.append(_SECOND.format(wanted=list(first.case.wanted), count=len(first.case.tensors)))
+    copies = "[x.clone() for x in leaves]"
+    if not case.has_plain_layout:
+        parts.append(f"\n{inspect.getsource(lay_out)}")
+        layouts = [case.layout_of(own) for own in range(len(case.tensors))]
+        copies = f"list(map(lay_out, leaves, {layouts}))"
+    place = case.wanted.index(index)
+    template = _REENTRANT if run and run.is_reentrant else _BY_GRAD
+    differentiate = template.format(place=place)
+    parts.append(_GRADIENT.format(copies=copies, wanted=list(case.wanted), grad=differentiate))
+
+    leaves = (
+        tensor_source(tensor) + ".requires_grad_()" * (own in case.wanted)
+        for own, tensor in enumerate(case.tensors)
+    )
+    parts.append(_listing("leaves", leaves))
+    steps = ["inputs = copies(leaves)\noutputs = run(inputs)"]
+    if run:
+        steps.append(_listing("incoming", map(tensor_source, run.incoming)))
+    else:
+        steps.append("incoming = [torch.ones_like(x) for x in outputs]")
+    if case.grad_layout != CONTIGUOUS:
+        steps.append(f"incoming = [lay_out(x, {case.grad_layout!r}) for x in incoming]")
+    running = "\n".join([*steps, _ending(defect, index)])
+    if call == FLAT_CALL:  # A module must hold the script's tensors through the backward pass.
+        running = "with fn.borrowed():\n" + textwrap.indent(running, "    ")
+    body = "\n".join([*parts, running])
+    return "import base64\nimport io\n" * ("base64." in body) + f"{_IMPORTS}\n{body}"
+
+
+def _ending(defect: Defect, index: int) -> str:
+    evidence = defect.evidence
+    if isinstance(evidence, Expected):
+        return _EXPECTED.format(expected=tensor_source(evidence.gradient), allowed=evidence.allowed)
+    if isinstance(evidence, Slopes):
+        direction = tensor_source(evidence.direction)
+        return _SLOPES.format(**evidence._asdict() | {"direction": direction, "index": index})
+    return _ENDINGS.get(defect.check, "gradient(incoming)\n")
+
+
+def _listing(name: str, items: Iterable[str]) -> str:
+    return f"{name} = [\n" + "".join(f"    {item},\n" for item in items) + "]"

@@ -1,0 +1,171 @@
+"""A function under audit, as one from a flat list of tensors to a flat list of tensors."""
+
+import contextlib
+import random
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradkeel._compat.tensors import has_values
+from gradkeel._tracing import (
+    Journal,
+    RandomState,
+    intercepting,
+    leaving_unchanged,
+    map_tensors,
+    reachable_tensors,
+    swapping_tensors,
+    tensors_in,
+)
+
+
+class FlatFunction(Protocol):
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]: ...
+
+
+def is_continuous(tensor: Tensor) -> bool:
+    """Types of 8 bits or fewer have too few values to be moved by a small step."""
+    return (tensor.is_floating_point() and tensor.itemsize > 1) or tensor.is_complex()
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+class SampleCall:
+    """A function and one example of its arguments.
+
+    Attributes:
+        tensors: The dense ones among the arguments, then a module's parameters and buffers.
+        given: How many of those are arguments.
+        names: For each, a phrase.
+        wanted: The indices of those whose gradient is checked.
+        source: Code that defines ``fn``, for one that cannot be found by its name.
+        address: Its catalog, name and index, by which another process can find it.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None = None,
+        source: str | None = None,
+    ) -> None:
+        if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
+            fn = fn.apply
+        if not callable(fn):
+            raise TypeError(f"fn must be a function; got {type(fn).__name__}")
+        self.fn, self.args, self.kwargs, self.source = fn, tuple(args), dict(kwargs or {}), source
+        named = {f"input {index}": x for index, x in enumerate(self.args)} | self.kwargs
+        found = {
+            name + f"[{index}]" * (value is not tensor): tensor
+            for name, value in named.items()
+            for index, tensor in enumerate(filter(_is_dense, tensors_in(value)))
+        }
+        # As in gradcheck, marking some inputs leaves out the others.
+        marked = [
+            name for name, tensor in found.items() if tensor.requires_grad and is_continuous(tensor)
+        ]
+        marked = marked or [name for name, tensor in found.items() if is_continuous(tensor)]
+        self.given = len(found)
+        if isinstance(fn, nn.Module):
+            found |= dict(fn.named_parameters()) | dict(fn.named_buffers())
+            marked += [name for name, param in fn.named_parameters() if param.requires_grad]
+        if not all(map(has_values, found.values())):
+            raise ValueError("the examples must have values: meta and fake tensors have none")
+        self.names = list(found)
+        self.tensors = [tensor.detach() for tensor in found.values()]
+        self.wanted = tuple(self.names.index(name) for name in marked)
+        self.seed = 0
+        self.address: tuple[str, str, int] | None = None
+        self._start: RandomState | None = None
+        self._module = fn if isinstance(fn, nn.Module) else nn.Module()
+        self._own = list(found.values())[self.given :]
+        self._journal: Journal | None = None
+        self._swap = contextlib.ExitStack()
+        self._signatures: set[object] = set()
+        self._was_new = False
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Have each call in the block start from the present state, and put that back after it.
+
+        A module keeps the tensors of a call until the next one, because a checkpoint reads them
+        again in the backward pass. So differentiate a call before you make another.
+        """
+        roots = {"fn": self.fn, "args": self.args, "kwargs": self.kwargs}
+        with (
+            torch.inference_mode(False),
+            leaving_unchanged(self._module, keeps_grads=True, **roots) as journal,
+        ):
+            self._journal, self._signatures, self._was_new = journal, set(), False
+            try:
+                if journal.tensors.has_uncopied:
+                    self._find_writes(journal)
+                yield
+            finally:
+                self._journal = None
+                self._swap.close()
+
+    def _find_writes(self, journal: Journal) -> None:
+        """Trace one call, to save the large tensors that it writes to.
+
+        The other calls run untraced, since a trace is slow and would bypass compiled code.
+        """
+        with contextlib.suppress(Exception), warnings.catch_warnings(), intercepting(journal.run):
+            warnings.simplefilter("ignore")
+            self._run([tensor.clone() for tensor in self.tensors])
+        self._swap.close()
+        journal.rewind()
+
+    def start_from(self, seed: int) -> None:
+        """Have every call draw the same random numbers. This changes the global generators."""
+        for set_seed in (torch.manual_seed, random.seed, np.random.seed):
+            set_seed(seed)
+        self.seed, self._start = seed, RandomState(self.tensors)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return the outputs that are real or complex."""
+        if self._journal is None:
+            with self.borrowed():
+                return self(tensors)
+        self._swap.close()
+        # There are thousands of calls. Only a new kind of input is likely to change new objects.
+        self._journal.rewind_for_call(is_thorough=self._was_new)
+        signature = tuple((x.dtype, x.shape) for x in tensors)
+        self._was_new = signature not in self._signatures
+        self._signatures.add(signature)
+        if self._start:
+            self._start.restore()
+        return self._run(tensors)
+
+    def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        args, kwargs = self.arguments(tensors)
+        if self._own:
+            given = dict(zip(map(id, self._own), tensors[self.given :], strict=True))
+            self._swap.enter_context(swapping_tensors(self._module, lambda x: given.get(id(x), x)))
+        outputs = self.fn(*args, **kwargs)
+        found = tensors_in(outputs) or reachable_tensors(outputs)
+        found = [x.bfloat16() if x.is_floating_point() and x.itemsize == 1 else x for x in found]
+        return [x if _is_dense(x) else _densely(x) for x in found if is_continuous(x)]
+
+    def arguments(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the example with these in the places of its tensors."""
+        rest = iter(tensors)
+
+        def filled(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return next(rest) if _is_dense(value) else value
+            return map_tensors(filled, value) if tensors_in(value) else value
+
+        return tuple(map(filled, self.args)), {key: filled(x) for key, x in self.kwargs.items()}
+
+
+def _densely(tensor: Tensor) -> Tensor:
+    if tensor.is_nested:
+        return torch.cat([part.flatten() for part in tensor.unbind()])
+    return tensor.to_dense()

@@ -1,0 +1,174 @@
+"""audit_model."""
+
+import numbers
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradkeel._compat.optimizers import run_eagerly
+from gradkeel._text import some_of
+from gradkeel._tracing import bypassing, find_wrappers, leaving_unchanged, refuse_shards, trainable
+from gradkeel.audit._model.results import Kind, ModelAudit, ModelFinding
+from gradkeel.audit._model.trace import ParamsByGradient, Reason, trace_gradients
+from gradkeel.audit._model.unregistered import held_by, unregistered_findings
+from gradkeel.losses import TermsFunction, diagnose
+
+# Each round of small steps wakes what lies behind one more layer that starts at zero.
+_MAX_ROUNDS, _STEP = 8, 1e-2
+
+_IN_THE_GRAPH = "Keep the value as a tensor, and combine tensors with torch.stack or arithmetic."
+_STRAIGHT_THROUGH = "Use a smooth stand-in, or a straight-through form: x + (f(x) - x).detach()."
+_REMOVE = "Remove it, or freeze these parameters if they are not meant to learn."
+_ZERO_FOR_NOW = "Zero for now, but not once the parameters that start at zero move"
+_CUT = "The path to the loss is cut by {phrase}."
+# For each kind of reason: its cause, if that is not the operation, then the message and the fix.
+_REASONS: dict[str, tuple[str | None, str, str | None]] = {
+    "detach": ("detach", _CUT, _REMOVE),
+    "alias": ("detach", _CUT, _REMOVE),
+    "data": ("data", _CUT, _REMOVE),
+    "no_grad": ("no_grad", _CUT, f"{_REMOVE} For a distribution's sample(), use rsample()."),
+    "item": ("item", _CUT, _IN_THE_GRAPH),
+    "tolist": ("tolist", _CUT, _IN_THE_GRAPH),
+    "rewrap": ("rewrap", _CUT, _IN_THE_GRAPH),
+    "no_graph": ("no_graph", _CUT, "Pass create_graph=True to torch.autograd.grad."),
+    "cast": ("integer_cast", _CUT, _STRAIGHT_THROUGH),
+    "discrete": (None, _CUT, _STRAIGHT_THROUGH),
+    "dropped": (None, _CUT, "Give it a backward pass with an autograd Function."),
+    "function": (None, _CUT, "Pass the parameters to apply(), and return their gradients."),
+    "checkpoint": (
+        "checkpoint",
+        "They are used in a reentrant checkpoint, none of whose inputs requires a gradient.",
+        "Pass use_reentrant=False.",
+    ),
+    "zeros": (None, "The backward pass of {op} gets a gradient, and passes on zeros.", None),
+    "nothing": (None, "The backward pass of {op} gets a gradient, and returns None.", None),
+    "raises": (None, "The backward pass of {op} raises {phrase}", None),
+    "discarded": ("unused", "They are used, but the result does not reach the loss.", None),
+    "unused": ("unused", "The forward pass does not use them.", "Use, freeze or remove them."),
+    "unknown": (None, "No gradient reaches the operations that use them.", None),
+}
+
+
+@run_eagerly
+def audit_model(model: nn.Module, loss: Callable[[], Any], optimizer: Any = None) -> ModelAudit:
+    """Name the trainable parameters that will not learn, and the line that is to blame.
+
+    The model runs in its present mode. Whatever ``loss`` changes is put back, and a warning names
+    what cannot be.
+
+    Args:
+        model: Put several models in a ``ModuleDict``.
+        loss: Runs the forward pass, and returns the loss or a dict of its terms. It is called
+            again if a gradient is zero or not finite.
+        optimizer: One, or a list of them, which should hold every trainable parameter.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+        >>> loss = lambda: model[1](model[0](torch.ones(2)).detach()).sum()
+        >>> (finding,) = audit_model(model, loss).findings
+        >>> finding.kind, finding.cause, finding.params
+        ('absent', 'detach', ('0.weight', '0.bias'))
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    if not callable(loss):
+        raise TypeError(
+            "loss must be a function that runs the forward pass: pass lambda: ..., not a "
+            + type(loss).__name__
+        )
+    if not ((params := trainable(model)) or held_by(model)):
+        raise ValueError("the model has no parameter that requires a gradient")
+    refuse_shards(model, "audit_model")
+    held = None if optimizer is None else _held_by_optimizers(optimizer)
+    unoptimized = [] if held is None else list(_not_optimized(model, params, held))
+
+    terms = _as_terms(loss)
+    with bypassing(find_wrappers(model)):
+        first = trace_gradients(model, terms, {})
+        zero = _lasting_zeros(model, terms, first)
+        findings = [*_grouped("absent", first.absent), *_grouped("zero", zero)]
+        findings += _nonfinite(model, terms, first.nonfinite)
+    unregistered, notes = unregistered_findings(first.unregistered, held)
+    if temporary := [name for name in first.zero if name not in zero]:
+        notes.append(f"{_ZERO_FOR_NOW}: {some_of(temporary)}.")
+    return ModelAudit(findings + unoptimized + unregistered, len(params), tuple(notes))
+
+
+def _as_terms(loss: Callable[[], Any]) -> TermsFunction:
+    def terms() -> Any:
+        value = loss()
+        if isinstance(value, Tensor | numbers.Real):
+            return {"loss": value}
+        if not isinstance(value, Mapping):
+            raise TypeError(f"loss() must return a scalar; got {type(value).__name__}")
+        # A model's whole output has the loss as an attribute.
+        return value if getattr(value, "loss", None) is None else {"loss": value["loss"]}
+
+    return terms
+
+
+def _lasting_zeros(
+    model: nn.Module, terms: TermsFunction, first: ParamsByGradient
+) -> dict[str, Reason]:
+    """LoRA's first matrix has a zero gradient only until the second has taken a step."""
+    zero, latest = first.zero, first
+    shifts: dict[str, Tensor] = {}
+    for _ in range(_MAX_ROUNDS):
+        if not (zero and latest.zero_param_signs):
+            break
+        shifts |= {name: -_STEP * sign for name, sign in latest.zero_param_signs.items()}
+        latest = trace_gradients(model, terms, shifts)
+        zero = {name: latest.zero[name] for name in zero if name in latest.zero}
+    return zero
+
+
+def _grouped(kind: Kind, reasons: dict[str, Reason]) -> Iterator[ModelFinding]:
+    groups = defaultdict(list)
+    for name, reason in reasons.items():
+        why, site, _ = reason
+        groups[why, site and site.user_line, _REASONS[why][0] or (site and site.op)].append(name)
+    for names in groups.values():
+        why, site, phrase = reasons[names[0]]
+        cause, message, fix = _REASONS[why]
+        op = site.op if site else None
+        file, line = (site and site.user_line) or (None, None)
+        message = message.format(phrase=phrase, op=op or "an operation")
+        yield ModelFinding(
+            kind, tuple(names), cause or op, file, line, site.module if site else None, message, fix
+        )
+
+
+def _nonfinite(model: nn.Module, terms: TermsFunction, names: list[str]) -> Iterator[ModelFinding]:
+    if not (rest := dict.fromkeys(names)):
+        return
+    with leaving_unchanged(model, loss=terms):
+        faults = diagnose(model, terms).report.faults
+    for x in faults:
+        if x.kind != "no_grad":
+            rest = {name: None for name in rest if name not in x.params}
+            place = x.file, x.line, x.module
+            yield ModelFinding("nonfinite", x.params, x.op or "input", *place, x.message, x.fix)
+    if rest:
+        yield ModelFinding("nonfinite", tuple(rest), message="Each term's is finite by itself.")
+
+
+def _held_by_optimizers(optimizer: Any) -> set[int]:
+    held = set()
+    for each in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
+        if not hasattr(each, "param_groups"):
+            raise TypeError(f"optimizer must be a torch optimizer; got {type(each).__name__}")
+        held |= {id(param) for group in each.param_groups for param in group["params"]}
+    return held
+
+
+def _not_optimized(
+    model: nn.Module, params: dict[str, Tensor], held: set[int]
+) -> Iterator[ModelFinding]:
+    if names := tuple(name for name, param in params.items() if id(param) not in held):
+        message = "The optimizer does not hold them."
+        if foreign := len(held - set(map(id, model.parameters()))):
+            message += f" It holds {foreign} that the model does not: were they replaced?"
+        fix = "Make the optimizer after the last change to the model, or use add_param_group()."
+        yield ModelFinding("not_optimized", names, "optimizer", message=message, fix=fix)

@@ -1,0 +1,284 @@
+"""One traced forward and backward pass of a model, and why a parameter got no gradient in it."""
+
+import contextlib
+import math
+import sys
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from gradkeel._tracing import (
+    Call,
+    Cut,
+    Journal,
+    Lineage,
+    Locator,
+    Site,
+    gradients,
+    intercepting,
+    is_reentrant,
+    leaves_among,
+    leaving_unchanged,
+    nodes_behind,
+    noticing_functions,
+    noticing_inner_backwards,
+    stored_values,
+    tensors_in,
+    trainable,
+)
+from gradkeel.audit._function.case_results import describe
+from gradkeel.audit._model.unregistered import Unregistered, UnregisteredFinder
+from gradkeel.losses import TermsFunction, evaluate, norms_of
+
+_CUTTERS: dict[Any, str] = {
+    **dict.fromkeys((Tensor.detach, Tensor.detach_, torch.detach, torch.detach_), "detach"),
+    **dict.fromkeys((torch.tensor, Tensor.new_tensor, nn.Parameter), "rewrap"),
+    Tensor.data.__get__: "data",  # type: ignore[attr-defined]
+    Tensor.tolist: "tolist",
+    Tensor.__float__: "item",
+}
+# These copy the tensors in a list, and pass on a single one as it is.
+_CONVERTERS = (torch.as_tensor, torch.asarray)
+_HOST_READERS = (Tensor.numpy, Tensor.__array__)
+
+
+class Reason(NamedTuple):
+    """Why a gradient is absent or zero. The kind is that of a cut, or one in _model.py."""
+
+    kind: str
+    site: Site | None = None
+    phrase: str = ""
+
+
+class ParamsByGradient(NamedTuple):
+    """The names of the parameters with each kind of gradient.
+
+    Attributes:
+        wakers: For each parameter that is all zeros and has a gradient, the sign of that.
+        unregistered: The trainable tensors that are not among the parameters.
+    """
+
+    absent: dict[str, Reason]
+    zero: dict[str, Reason]
+    nonfinite: list[str]
+    zero_param_signs: dict[str, Tensor]
+    unregistered: list[Unregistered]
+
+
+def trace_gradients(
+    model: nn.Module, loss: TermsFunction, shifts: Mapping[str, Tensor]
+) -> ParamsByGradient:
+    """Run the model with some of its parameters shifted, and leave it as it was."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        leaving_unchanged(model, loss=loss) as journal,
+    ):
+        locator = Locator(model, sys._getframe())
+        finder = UnregisteredFinder(model, loss, locator)
+        return _Trace(model, journal, locator, finder).trace_gradients(loss, shifts)
+
+
+class _Trace:
+    def __init__(
+        self, model: nn.Module, journal: Journal, locator: Locator, finder: UnregisteredFinder
+    ) -> None:
+        self._finder = finder
+        self._params, self._journal, self._locator = trainable(model), journal, locator
+        self._lineage, self._watcher = Lineage(self._params), BackwardWatcher()
+        self._is_forward = False
+        self._last_site: Site | None = None
+        self._unnumbered: dict[Node, Site | None] = {}  # Such as that of a missing derivative.
+        # If the backward pass raises: why, for those behind that node, and None for the others.
+        self._failures: dict[int, Reason | None] = {}
+
+    def trace_gradients(
+        self, loss: TermsFunction, shifts: Mapping[str, Tensor]
+    ) -> ParamsByGradient:
+        with intercepting(self._journal.run):
+            for name, shift in shifts.items():
+                self._params[name].data.add_(shift)
+        with self._forward():
+            terms = evaluate(loss)
+        grads = self._backward(terms.total())
+
+        cuts = self._lineage.cuts_to_the_host()
+        for term in terms.present.values():
+            cuts |= self._lineage.cuts_behind(term)
+        uses = self._lineage.first_uses()
+        found = ParamsByGradient({}, {}, [], {}, [])
+        norms = dict(zip(grads, norms_of(list(grads.values())).tolist(), strict=True))
+        for name, param in self._params.items():
+            if id(param) in self._failures:
+                found.absent.update({name: why} if (why := self._failures[id(param)]) else {})
+            elif name not in grads:
+                found.absent[name] = self._why_absent(param, cuts.get(name), uses.get(name))
+            elif not math.isfinite(norms[name]):
+                found.nonfinite.append(name)
+            elif param.numel() and is_zero(grads[name]):
+                found.zero[name] = self._stop_before(param) or Reason("unknown")
+            elif is_zero(param):
+                found.zero_param_signs[name] = grads[name].to_dense().sgn()
+        leaves = self._watcher.leaves()
+        # A Parameter that wraps an activation is reported as the cut that it is.
+        has_rewrap = any(cut.kind == "rewrap" for cut in cuts.values())
+        made_here = set() if has_rewrap else set(filter(self._journal.is_made_here, leaves))
+        found.unregistered.extend(self._finder.among(leaves, made_here))
+        return found
+
+    @contextlib.contextmanager
+    def _forward(self) -> Iterator[None]:
+        self._is_forward = True
+        with intercepting(self._handle), noticing_functions(self._notice):
+            yield
+        self._is_forward = False
+
+    def _backward(self, total: Tensor | None) -> dict[str, Tensor]:
+        if total is None:
+            return {}
+        nodes, params = nodes_behind(total.grad_fn), list(self._params.values())
+        for leaf in leaves_among(nodes):
+            self._journal.set_grad_aside(leaf)
+        with contextlib.closing(self._watcher), noticing_inner_backwards(self._watcher.watch):
+            self._watcher.watch(None, total)
+            if not params:
+                return {}
+            try:
+                with intercepting(self._handle):
+                    reentrant = any(map(is_reentrant, nodes))
+                    found = gradients(total, params, self._journal.leaves, reentrant)
+            except Exception as error:
+                if not (node := self._watcher.running):
+                    raise
+                site = self._locator.maker_of(node) or self._unnumbered.get(node)
+                reason = Reason("raises", site, describe(error))
+                self._failures = dict.fromkeys(map(id, leaves_among(nodes)))
+                self._failures |= dict.fromkeys(map(id, leaves_among(nodes_behind(node))), reason)
+                return {}
+        return {name: x for name, x in zip(self._params, found, strict=True) if x is not None}
+
+    def _handle(self, call: Call) -> Any:
+        site = self._last_site = self._locator.locate(call)
+        result = self._journal.run(call)
+        self._finder.see(call, site)
+        if self._is_forward:
+            self._lineage.follow(call, site, result)
+        return result
+
+    def _notice(self, function: Any, args: tuple[Any, ...], result: Any) -> None:
+        if (
+            isinstance(result, Tensor)
+            and (node := result.grad_fn)
+            and not self._locator.maker_of(node)
+        ):
+            self._unnumbered.setdefault(node, self._last_site)
+        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            function, args, result = Tensor.data.__get__, args[1:], args[0]  # type: ignore[attr-defined]
+        given = args[1:] if function is Tensor.new_tensor else args
+        is_conversion = function in _CONVERTERS and not isinstance(given[0], Tensor)
+        kind = "tolist" if function in _HOST_READERS else _CUTTERS.get(function)
+        if not (kind := "rewrap" if is_conversion else kind):
+            return
+        if sources := tensors_in(given[0]):
+            self._lineage.name_cut(Cut(self._locator.here(kind), kind), sources, result)
+        elif type(given[0]) is float:
+            self._lineage.note_number(given[0], result)
+
+    def _why_absent(self, param: Tensor, cut: Cut | None, use: Site | None) -> Reason:
+        if stop := self._stop_before(param):
+            return stop
+        if cut:
+            return Reason(cut.kind, cut.site, cut.cause)
+        return Reason("discarded", use) if use else Reason("unused")
+
+    def _stop_before(self, param: Tensor) -> Reason | None:
+        if not (stop := self._watcher.stop_before(param)):
+            return None
+        site = self._locator.maker_of(stop.node)
+        if site and site.function_line:
+            site = replace(site, user_line=site.function_line)
+        return Reason("zeros" if stop.gave_zeros else "nothing", site)
+
+
+class Stop(NamedTuple):
+    """A node that was given a gradient, and passed on zeros, or nothing."""
+
+    node: Node
+    gave_zeros: bool
+
+
+def is_zero(grad: Tensor) -> bool:
+    values = stored_values(grad)
+    return not (grad.to_dense() if values is None else values).any()
+
+
+class BackwardWatcher:
+    """Watches every node behind some tensors, until it is closed.
+
+    Attributes:
+        running: The last node to begin.
+    """
+
+    def __init__(self) -> None:
+        self.running: Node | None = None
+        self._senders: dict[Node, list[tuple[Node, int | None]]] = defaultdict(list)
+        self._accumulators: dict[int, Node] = {}
+        self._passed: dict[Node, list[bool | None]] = {}  # Whether each result was not zero.
+        self._fed: set[Node] = set()
+        self._handles: dict[Node, list[Any]] = {}
+
+    def watch(self, outer: Node | None, roots: object) -> None:
+        """``outer`` is the node that runs this pass inside another, as a checkpoint does."""
+        for root in tensors_in(roots):
+            if outer and root.grad_fn:
+                self._senders[root.grad_fn].append((outer, None))
+            for node in nodes_behind(root.grad_fn) - self._handles.keys():
+                self._watch(node)
+
+    def leaves(self) -> list[Tensor]:
+        """Return the tensors that the watched passes end in."""
+        return leaves_among(set(self._accumulators.values()))
+
+    def close(self) -> None:
+        for handles in self._handles.values():
+            for handle in handles:
+                handle.remove()
+
+    def stop_before(self, param: Tensor) -> Stop | None:
+        """Return the nearest node to a parameter that a gradient reached."""
+        start = self._accumulators.get(id(param))
+        pending, seen = deque([start] if start else []), {start}
+        while pending:
+            for sender, place in self._senders[pending.popleft()]:
+                if sender in self._fed:
+                    passed = False if place is None else self._passed[sender][place]
+                    return Stop(sender, passed is not None)
+                if sender not in seen:
+                    seen.add(sender)
+                    pending.append(sender)
+        return None
+
+    def _watch(self, node: Node) -> None:
+        for leaf in leaves_among({node}):
+            self._accumulators[id(leaf)] = node
+        for place, (following, _) in enumerate(node.next_functions):
+            if following:
+                self._senders[following].append((node, place))
+        self._handles[node] = [
+            node.register_prehook(partial(self._begin, node)),
+            node.register_hook(partial(self._end, node)),
+        ]
+
+    def _begin(self, node: Node, given: Iterable[Tensor | None]) -> None:
+        self.running, self._passed[node] = node, [False] * len(node.next_functions)
+        if any(grad is not None and not is_zero(grad) for grad in given):
+            self._fed.add(node)
+
+    def _end(self, node: Node, results: Iterable[Tensor | None], _: object) -> None:
+        self._passed[node] = [None if grad is None else not is_zero(grad) for grad in results]

@@ -1,0 +1,113 @@
+"""When each value is needed, and which could take turns in one buffer."""
+
+import bisect
+import heapq
+import itertools
+from dataclasses import dataclass, field
+
+from gradkeel._results import Result
+from gradkeel.graph._analysis.memory import is_alive
+from gradkeel.graph._graph import Graph
+from gradkeel.graph._nodes import NodeId, Value
+
+
+@dataclass(frozen=True)
+class Lifetime(Result):
+    """The life of one value.
+
+    Attributes:
+        birth: The node that made it. None if it was there before the pass.
+        uses: The nodes that read it.
+        death: The last node that it was alive for. None if it outlives the pass.
+    """
+
+    birth: NodeId | None
+    uses: tuple[NodeId, ...]
+    death: NodeId | None
+
+
+@dataclass(frozen=True)
+class SharedBuffer(Result):
+    """Values of which each has its last use before the next is made, and the largest's size."""
+
+    values: tuple[str, ...]
+    bytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class DataFlow(Result):
+    """How values pass between nodes.
+
+    Attributes:
+        dependencies: Each node's.
+        lifetimes: By the value's name.
+        live_counts: How many values are alive at each node. :meth:`live_at` names them.
+        shared_buffers: A plan for the values that do not outlive the pass.
+        bytes_saved: By that plan, over a buffer for each value. None if no size is known.
+    """
+
+    dependencies: dict[NodeId, tuple[NodeId, ...]]
+    lifetimes: dict[str, Lifetime]
+    live_counts: dict[NodeId, int]
+    shared_buffers: tuple[SharedBuffer, ...]
+    bytes_saved: int | None
+    _graph: Graph = field(compare=False)
+
+    def live_at(self, node: NodeId) -> tuple[Value, ...]:
+        """Return the values that are alive while a node runs."""
+        position = self._graph[node].position
+        return tuple(value for value in self._graph.values if is_alive(value, position))
+
+    def __repr__(self) -> str:
+        return f"<DataFlow of {len(self.lifetimes):,} values, bytes_saved={self.bytes_saved}>"
+
+
+def analyze_data_flow(graph: Graph) -> DataFlow:
+    ids = [node.id for node in graph]
+    changes = [0] * (len(ids) + 1)
+    lifetimes = {}
+    for value, uses in zip(graph.values, graph._readers, strict=True):
+        changes[value.birth or 0] += 1
+        changes[len(ids) if value.death is None else value.death + 1] -= 1
+        birth, death = (None if step is None else ids[step] for step in (value.birth, value.death))
+        lifetimes[value.name] = Lifetime(birth, tuple(map(ids.__getitem__, uses)), death)
+
+    plans = [plan for plan in _share(graph) if len(plan) > 1]
+    sizes = [[value.bytes or 0 for value in plan] for plan in plans]
+    is_sized = not graph.values or any(value.bytes is not None for value in graph.values)
+    return DataFlow(
+        {node.id: tuple(node.dependencies) for node in graph},
+        lifetimes,
+        dict(zip(ids, itertools.accumulate(changes), strict=False)),
+        tuple(
+            SharedBuffer(tuple(value.name for value in plan), max(own))
+            for plan, own in zip(plans, sizes, strict=True)
+        ),
+        sum(sum(own) - max(own) for own in sizes) if is_sized else None,
+        graph,
+    )
+
+
+def _share(graph: Graph) -> list[list[Value]]:
+    """Give each value in turn the smallest free buffer that fits, or else grow the largest."""
+    lives = [
+        (value.birth, max(uses, default=value.birth), value)
+        for value, uses in zip(graph.values, graph._readers, strict=True)
+        if value.bytes and value.birth is not None and value.death is not None
+        if "output" not in value.traits
+    ]
+    plans: list[list[Value]] = []
+    free: list[tuple[int, int]] = []  # Size and plan, in order.
+    busy: list[tuple[int, int, int]] = []  # Last use, size and plan.
+    for birth, last_use, value in sorted(lives, key=lambda life: life[0]):
+        while busy and busy[0][0] < birth:
+            bisect.insort(free, heapq.heappop(busy)[1:])
+        wanted = value.bytes or 0
+        if free:
+            size, plan = free.pop(min(bisect.bisect_left(free, (wanted, 0)), len(free) - 1))
+        else:
+            size, plan = 0, len(plans)
+            plans.append([])
+        plans[plan].append(value)
+        heapq.heappush(busy, (last_use, max(size, wanted), plan))
+    return plans

@@ -1,0 +1,161 @@
+"""Memory over the length of a pass, from the lifetimes of storages."""
+
+import bisect
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gradkeel._results import Result
+from gradkeel.graph._graph import Graph
+from gradkeel.graph._nodes import NodeId, Value
+from gradkeel.graph._sums import by_key, by_module, known_sum, timeline_of
+
+
+@dataclass(frozen=True)
+class Memory(Result):
+    """In bytes, over all devices. Figures are None if no value's size is known.
+
+    Attributes:
+        total: Of all values, as if none were ever freed.
+        peak: The most that is alive at once, with the parameters and the inputs.
+        resident: The part of that which is there before the pass.
+        measured_peak: With ``profile=True``, ``resident`` plus the allocator's own peak.
+        peak_node: The first node that runs at the peak.
+        by_kind: What is alive then: parameters, activations, gradients and so on.
+        by_type: The same by the type of node that made it, or by kind if none did.
+        by_module: The same by module, each with all that is inside it.
+        largest: The ten largest values alive then.
+        saved: The activations that autograd keeps for the backward pass.
+        saved_by_module: The same by module.
+        reserved: What a simulated caching allocator takes from the device.
+        fragmentation: The share of that which is not in use even at the peak.
+        timeline: What is alive at each node.
+        unsized: The values that are left out, since their size is not known.
+    """
+
+    total: int | None
+    peak: int | None
+    resident: int | None
+    measured_peak: int | None
+    peak_node: NodeId | None
+    by_kind: dict[str, int]
+    by_type: dict[str, int]
+    by_module: dict[str, int]
+    largest: tuple[Value, ...]
+    saved: int | None
+    saved_by_module: dict[str, int]
+    reserved: int | None
+    fragmentation: float | None
+    timeline: tuple[int, ...] = field(repr=False)
+    unsized: tuple[str, ...] = field(repr=False)
+
+
+def is_alive(value: Value, position: int) -> bool:
+    return (value.birth or 0) <= position and (value.death is None or position <= value.death)
+
+
+def analyze_memory(graph: Graph) -> Memory:
+    sized = [value for value in graph.values if value.bytes]
+    total = known_sum(value.bytes for value in graph.values)
+    is_known = total is not None
+    resident = sum(value.bytes or 0 for value in sized if value.birth is None)
+    timeline = timeline_of(sized, len(graph)) if is_known else []
+    peak = max(timeline, default=resident)
+    position = timeline.index(peak) if timeline else 0
+    alive = [value for value in sized if is_alive(value, position)]
+    saved = [value for value in sized if "saved" in value.traits]
+    reserved = reserved_bytes(_events(sized))
+    # A handmade graph does not say what autograd keeps.
+    knows_autograd = not graph.nodes or bool(graph.modules)
+    return Memory(
+        total=total,
+        peak=peak if is_known else None,
+        resident=resident if is_known else None,
+        measured_peak=None if graph.measured_peak is None else resident + graph.measured_peak,
+        peak_node=graph.nodes[position].id if timeline else None,
+        by_kind=by_key((value.kind, value.bytes) for value in alive),
+        by_type=by_key(
+            (value.kind if value.birth is None else graph.nodes[value.birth].type, value.bytes)
+            for value in alive
+        ),
+        by_module=by_module((value.module, value.bytes) for value in alive),
+        largest=tuple(heapq.nlargest(10, alive, key=lambda value: value.bytes or 0)),
+        saved=sum(value.bytes or 0 for value in saved) if knows_autograd else None,
+        saved_by_module=by_module((value.module, value.bytes) for value in saved),
+        reserved=reserved if is_known else None,
+        fragmentation=1 - peak / reserved if reserved else None,
+        timeline=tuple(timeline),
+        unsized=tuple(value.name for value in graph.values if value.bytes is None),
+    )
+
+
+def _events(values: list[Value]) -> list[tuple[int, int]]:
+    """A node takes its results before it lets go of its operands."""
+    timed = [(-1 if x.birth is None else x.birth, 0, key) for key, x in enumerate(values)]
+    timed += [(x.death, 1, key) for key, x in enumerate(values) if x.death is not None]
+    return [(key, values[key].bytes or 0) for _, _, key in sorted(timed)]
+
+
+_MIB = 1 << 20
+_ALIGNMENT = 512
+
+
+def _rounded(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment
+
+
+class _Pool:
+    """Best fit, with splitting and merging. Its segments lie apart, and are never given back."""
+
+    def __init__(self, smallest_remainder: int) -> None:
+        self.reserved = 0
+        self._smallest_remainder = smallest_remainder
+        self._end = 0
+        self._free: list[tuple[int, int]] = []  # Size and address, in order.
+        self._free_from: dict[int, int] = {}
+        self._free_until: dict[int, int] = {}
+
+    def allocate(self, size: int, segment: int) -> tuple[int, int]:
+        place = bisect.bisect_left(self._free, (size, 0))
+        if place < len(self._free):
+            found, address = self._free[place]
+            self._remove(found, address)
+        else:
+            found, address = segment, self._end
+            self._end += segment + 1
+            self.reserved += segment
+        if found - size < self._smallest_remainder:
+            return found, address
+        self.free(found - size, address + size)
+        return size, address
+
+    def free(self, size: int, address: int) -> None:
+        if after := self._free_from.get(address + size):
+            self._remove(after, address + size)
+            size += after
+        if before := self._free_until.get(address):
+            self._remove(before, address - before)
+            size, address = size + before, address - before
+        bisect.insort(self._free, (size, address))
+        self._free_from[address] = self._free_until[address + size] = size
+
+    def _remove(self, size: int, address: int) -> None:
+        del self._free[bisect.bisect_left(self._free, (size, address))]
+        del self._free_from[address], self._free_until[address + size]
+
+
+def reserved_bytes(events: Iterable[tuple[int, int]]) -> int:
+    """Each event is a key and a size. The second event with a key frees it."""
+    small, large = _Pool(_ALIGNMENT), _Pool(_MIB + 1)
+    held: dict[int, tuple[_Pool, tuple[int, int]]] = {}
+    for key, wanted in events:
+        size = _rounded(wanted, _ALIGNMENT)
+        if key in held:
+            pool, block = held.pop(key)
+            pool.free(*block)
+        elif size <= _MIB:
+            held[key] = small, small.allocate(size, 2 * _MIB)
+        else:
+            segment = 20 * _MIB if size < 10 * _MIB else _rounded(size, 2 * _MIB)
+            held[key] = large, large.allocate(size, segment)
+    return small.reserved + large.reserved

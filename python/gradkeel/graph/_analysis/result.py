@@ -1,0 +1,232 @@
+"""analyze_graph, and its result as data, as text and as a page."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradkeel._arguments import as_config, check_count
+from gradkeel._text import some_of, text_table, wrapped
+from gradkeel.graph import _units
+from gradkeel.graph._analysis.bottlenecks import Bottlenecks, analyze_bottlenecks
+from gradkeel.graph._analysis.data_flow import DataFlow, analyze_data_flow
+from gradkeel.graph._analysis.flops import Flops, analyze_flops
+from gradkeel.graph._analysis.memory import Memory, analyze_memory
+from gradkeel.graph._analysis.statistics import Statistics, analyze_statistics
+from gradkeel.graph._config import AnalysisConfig
+from gradkeel.graph._graph import Graph
+from gradkeel.graph._nodes import KINDS, Node, enclosing
+from gradkeel.graph._opportunities import Finding, find_opportunities
+from gradkeel.graph._sums import by_module, known_sum, timeline_of
+from gradkeel.graph._units import UNKNOWN, in_bytes, in_flops, in_full, in_seconds
+from gradkeel.report import ReportableResult, Section
+
+# How much is shown in a terminal, and on a page.
+_SCREEN_ROWS, _SCREEN_FINDINGS = 40, 8
+_PAGE_ROWS, _PAGE_FINDINGS, _CHART_POINTS = 1000, 200, 2000
+
+
+@dataclass(frozen=True, repr=False)
+class GraphAnalysis(ReportableResult):
+    """All that is known of a graph. Printed, it is a table by module and the main findings.
+
+    Attributes:
+        parameters: How many elements the model's have, with a tied one counted once.
+        time: The sum of the nodes' times, in seconds.
+        opportunities: The largest share of the pass first.
+    """
+
+    parameters: int | None
+    time: float | None
+    flops: Flops | None
+    memory: Memory | None
+    data_flow: DataFlow | None
+    bottlenecks: Bottlenecks | None
+    opportunities: tuple[Finding, ...] | None
+    statistics: Statistics | None
+    _graph: Graph = field(compare=False)
+
+    @property
+    def recommendations(self) -> tuple[str, ...]:
+        """The opportunities, in words."""
+        return tuple(map(str, self.opportunities or ()))
+
+    def table(self, depth: int | None = None) -> str:
+        """Return the table by module, down to this depth or by default as far as fits a screen."""
+
+        return module_table(self, depth)
+
+    def __str__(self) -> str:
+
+        return describe(self)
+
+    __repr__ = __str__
+
+    def _section(self) -> Section:
+        return Section("Graph", "graph/templates/graph.html", graph_values(self))
+
+
+def analyze_graph(
+    graph: Graph, config: AnalysisConfig | Mapping[str, Any] | None = None
+) -> GraphAnalysis:
+    """Work out a graph's FLOPs, memory, data flow, bottlenecks, opportunities and statistics.
+
+    Args:
+        graph: Captured, loaded or made by hand.
+        config: An :class:`~gradkeel.graph.AnalysisConfig`, or a dict of its fields.
+
+    Example:
+        >>> from gradkeel import capture_graph
+        >>> analysis = analyze_graph(capture_graph(torch.nn.Linear(4, 2), torch.ones(8, 4)))
+        >>> analysis.parameters, analysis.flops.matmul, analysis.memory.peak
+        (10, 128, 232)
+    """
+    if not isinstance(graph, Graph):
+        raise TypeError(f"graph must be a Graph, as from capture_graph; got {type(graph).__name__}")
+    config = as_config(AnalysisConfig, config)
+    return GraphAnalysis(
+        known_sum(part.parameters for part in graph.modules or graph.nodes),
+        known_sum(node.time for node in graph) if graph.nodes else None,
+        analyze_flops(graph) if config.flops else None,
+        analyze_memory(graph) if config.memory else None,
+        analyze_data_flow(graph) if config.data_flow else None,
+        analyze_bottlenecks(graph, config.time_threshold) if config.bottlenecks else None,
+        find_opportunities(graph, config) if config.opportunities else None,
+        analyze_statistics(graph) if config.statistics else None,
+        graph,
+    )
+
+
+class ModuleRow(NamedTuple):
+    path: str
+    depth: int
+    cells: list[str]
+
+
+def describe(analysis: GraphAnalysis, depth: int | None = None) -> str:
+    amounts = [line for name, text in headline(analysis) for line in wrapped(text, f"{name:<15}")]
+    findings = analysis.opportunities or ()
+    advice = [
+        line for x in findings[:_SCREEN_FINDINGS] for line in wrapped(str(x), f"{x.priority:<8}")
+    ]
+    if len(findings) > _SCREEN_FINDINGS:
+        advice.append(f"... and {len(findings) - _SCREEN_FINDINGS:,} smaller opportunities")
+    parts = module_table(analysis, depth), "\n".join(amounts), "\n".join(advice)
+    return "\n\n".join(filter(None, parts))
+
+
+def headline(analysis: GraphAnalysis) -> list[tuple[str, str]]:
+    """Return the main figures that are known, each with its name."""
+    flops, memory, paths = analysis.flops, analysis.memory, analysis.bottlenecks
+    lines = [("Nodes", in_full(len(analysis._graph))), ("Parameters", in_full(analysis.parameters))]
+    if flops and flops.total is not None:
+        text = f"{flops.total:,}, of which {in_full(flops.matmul)} in matrix products"
+        lines.append(
+            ("FLOPs", text + (f"; {flops.intensity:.3g} a byte" if flops.intensity else ""))
+        )
+    if flops and flops.uncounted:
+        ops = [f"{op} ({count:,})" for op, count in flops.uncounted.items()]
+        lines.append(("Uncounted", some_of(ops, 10)))
+    if memory and memory.peak:
+        kinds = ", ".join(f"{kind} {in_bytes(size)}" for kind, size in memory.by_kind.items())
+        lines.append(("Peak memory", f"{in_bytes(memory.peak)}: {kinds}"))
+        lines.append(("Measured peak", in_bytes(memory.measured_peak)))
+        lines.append(("Autograd saves", in_bytes(memory.saved or None)))
+    lines.append(("Time", in_seconds(analysis.time)))
+    if paths and paths.critical_path:
+        lengths = {"time": in_seconds(paths.length), "flops": f"{in_flops(paths.length)}FLOPs"}
+        length = f", {lengths[paths.measure]}" if paths.measure in lengths else ""
+        lines.append(("Critical path", f"{len(paths.critical_path):,} nodes{length}"))
+    if paths and paths.slow_nodes:
+        slow = [f"{label_of(x)} ({in_seconds(x.time)})" for x in paths.slow_nodes]
+        lines.append(("Slow nodes", some_of(slow, 3)))
+    return [(name, text) for name, text in lines if text != UNKNOWN]
+
+
+def label_of(node: Node) -> str:
+    return f"{node.id} in {node.module}" if node.module else str(node.id)
+
+
+def module_table(analysis: GraphAnalysis, depth: int | None) -> str:
+    if depth is not None:
+        check_count("depth", depth, 0)
+    titles, rows = module_rows(analysis, depth, _SCREEN_ROWS)
+    lines = [["  " * row.depth + (row.path or "(model)"), *row.cells] for row in rows]
+    return "\n".join(text_table([["module", *titles], *lines], 2)) if rows else ""
+
+
+def module_rows(
+    analysis: GraphAnalysis, depth: int | None, limit: int
+) -> tuple[list[str], list[ModuleRow]]:
+    """Return the titles and a row for each module, as deep as ``limit`` rows allow by default."""
+    graph, flops, memory = analysis._graph, analysis.flops, analysis.memory
+    types = {module.path: module.type for module in graph.modules}
+    parameters = by_module((x.path, x.parameters) for x in graph.modules) or by_module(
+        (node.module, node.parameters) for node in graph
+    )
+    counts, times = flops.by_module if flops else {}, by_module((x.module, x.time) for x in graph)
+    total = flops.total if flops else None
+    columns = {
+        "parameters": {path: in_full(count) for path, count in parameters.items()},
+        "FLOPs": {path: in_flops(count).strip() for path, count in counts.items()},
+        "share": {path: f"{count / total:.1%}" for path, count in counts.items()} if total else {},
+        "at peak": {k: in_bytes(x) for k, x in memory.by_module.items()} if memory else {},
+        "saved": {k: in_bytes(x) for k, x in memory.saved_by_module.items()} if memory else {},
+        "time": {path: in_seconds(seconds) for path, seconds in times.items()},
+    }
+    columns = {"type": types} | {title: column for title, column in columns.items() if column}
+
+    depths = {path: len(enclosing(path)) - 1 for path in _paths_in(graph)}
+    if depth is None:
+        sizes = Counter(depths.values())
+        totals = itertools.accumulate(sizes[level] for level in range(len(sizes)))
+        depth = max(sum(size <= limit for size in totals) - 1, 1)
+    return list(columns), [
+        ModuleRow(path, level, [column.get(path, UNKNOWN) for column in columns.values()])
+        for path, level in depths.items()
+        if level <= depth
+    ]
+
+
+def _paths_in(graph: Graph) -> list[str]:
+    """Return all modules, each followed by those inside it."""
+    named = [module.path for module in graph.modules] + [node.module for node in graph]
+    paths = dict.fromkeys(outer for path in dict.fromkeys(named) for outer in enclosing(path))
+    places = {path: index for index, path in enumerate(paths)}
+    return sorted(paths, key=lambda path: [places[outer] for outer in enclosing(path)])
+
+
+def graph_values(analysis: GraphAnalysis) -> dict[str, Any]:
+    graph, memory = analysis._graph, analysis.memory
+    titles, rows = module_rows(analysis, None, _PAGE_ROWS)
+    return {
+        "name": graph.modules[0].type if graph.modules else "Graph",
+        "analysis": analysis,
+        "headline": headline(analysis),
+        "titles": titles,
+        "modules": rows,
+        "findings": (analysis.opportunities or ())[:_PAGE_FINDINGS],
+        "chart_data": _timeline(graph, memory.timeline) if memory and memory.timeline else None,
+        "units": _units,
+    }
+
+
+def _timeline(graph: Graph, totals: tuple[int, ...]) -> dict[str, Any]:
+    """A long pass is drawn by the fullest node of each stretch, so that no peak is lost."""
+    spans = np.array_split(np.arange(len(totals)), min(len(totals), _CHART_POINTS))
+    drawn = [max(span.tolist(), key=totals.__getitem__) for span in spans]
+    series = []
+    for kind in KINDS:
+        alive = timeline_of((value for value in graph.values if value.kind == kind), len(graph))
+        if any(alive):
+            series.append((kind, [alive[position] for position in drawn]))
+    return {
+        "positions": drawn,
+        "labels": [label_of(graph.nodes[position]) for position in drawn],
+        "series": series,
+        "peak": (totals.index(max(totals)), max(totals), _units.in_bytes(max(totals))),
+        "backward": next((node.position for node in graph if node.phase == "backward"), None),
+    }

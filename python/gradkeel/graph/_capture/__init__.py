@@ -1,0 +1,1 @@
+"""Running a model, and recording its operators and storages."""

@@ -1,0 +1,233 @@
+"""capture_graph."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradkeel._arguments import check_flag
+from gradkeel._compat.optimizers import run_eagerly
+from gradkeel._compat.tensors import has_values
+from gradkeel._errors import warn
+from gradkeel._tracing import (
+    NEEDS_VALUES,
+    Journal,
+    Locator,
+    bypassing,
+    eagerly,
+    faking,
+    find_wrappers,
+    intercepting,
+    leaving_unchanged,
+    map_tensors,
+    measure_peak,
+    module_behind,
+    named_modules,
+    named_tensors,
+    noticing_host_reads,
+    reachable_tensors,
+    without_accumulation_hooks,
+)
+from gradkeel.graph._capture.recorder import Recorder
+from gradkeel.graph._capture.storages import StorageTracker
+from gradkeel.graph._graph import Graph
+from gradkeel.graph._nodes import Module
+
+
+@run_eagerly
+def capture_graph(
+    model: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backward: bool = False,
+    loss: Callable[[Any], Tensor] | None = None,
+    fake: bool = False,
+    profile: bool = False,
+) -> Graph:
+    """Run a model, and return every operator that it called as a graph.
+
+    The model runs in its present mode, and under the caller's ``no_grad`` or ``autocast``. Whatever
+    it changes is put back, an optimizer's step included. A warning names what cannot be.
+
+    Args:
+        model: A module, one of its methods, or any function of tensors.
+        args: A tuple or list of its arguments, or a single one.
+        kwargs: Its keyword arguments.
+        backward: Take in the backward pass too.
+        loss: From the model's output to a scalar. By default, the sum of the first output.
+        fake: Compute and allocate nothing. This is implied for a model on the meta device.
+        profile: Measure each node's time and the allocator's peak, in two further runs.
+
+    Example:
+        >>> graph = capture_graph(torch.nn.Linear(4, 2), torch.ones(8, 4))
+        >>> [(node.op, node.shape, node.matmul_flops) for node in graph]
+        [('t', (4, 2), 0), ('addmm', (8, 2), 128)]
+    """
+    for name, flag in (("backward", backward), ("fake", fake), ("profile", profile)):
+        check_flag(name, flag)
+    call = _ModelCall.checked(model, args, kwargs, backward, loss)
+    fake = fake or lacks_values(call.module, (call.args, call.kwargs))
+    if fake and profile:
+        raise ValueError("profile=True needs real tensors: fake and meta ones take no time")
+
+    peak = None
+    with contextlib.ExitStack() as contexts:
+        if backward:
+            contexts.enter_context(torch.inference_mode(False))
+            contexts.enter_context(torch.enable_grad())
+        contexts.enter_context(bypassing(find_wrappers(call.module)))
+        roots = {"function": model, "args": call.args, "kwargs": call.kwargs, "loss": loss}
+        journal = contexts.enter_context(
+            leaving_unchanged(call.module, keeps_grads=not backward, **roots)
+        )
+        call = call.on(contexts.enter_context(_faking(call.module)) if fake else _detaching())
+        recorder = _record(call, journal, profile)
+        if profile:
+            journal.rewind()
+            with eagerly():
+                peak = measure_peak(lambda: call.run(journal))
+            journal.rewind()
+            recorder = _faster_of(recorder, _record(call, journal, profile))
+    if fake and journal.optimizers:
+        warn(
+            f"the graph may lack the step of {type(journal.optimizers[0]).__name__}, whose real "
+            "parameters get no gradient from fake tensors: capture with fake=False"
+        )
+    nodes, values = recorder.finish()
+    return Graph()._build(nodes, values, _modules(call, recorder.storages), peak)
+
+
+def lacks_values(model: nn.Module, inputs: object) -> bool:
+    tensors = (*model.parameters(), *model.buffers(), *reachable_tensors(inputs))
+    return not all(map(has_values, tensors))
+
+
+@dataclass(frozen=True)
+class _ModelCall:
+    function: Callable[..., Any]
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    backward: bool
+    loss: Callable[[Any], Tensor] | None
+
+    @staticmethod
+    def checked(model: Any, args: Any, kwargs: Any, backward: bool, loss: Any) -> "_ModelCall":
+        if not callable(model) or isinstance(model, type):
+            raise TypeError(f"model must be a module or a function; got {model!r}")
+        if not (kwargs is None or isinstance(kwargs, Mapping)):
+            raise TypeError(f"kwargs must be a dict; got {type(kwargs).__name__}")
+        if not (loss is None or callable(loss)):
+            raise TypeError(f"loss must be a function of the output; got {type(loss).__name__}")
+        module = module_behind(model)
+        args = () if args is None else tuple(args) if type(args) in (tuple, list) else (args,)
+        return _ModelCall(model, module, args, dict(kwargs or {}), backward, loss)
+
+    def inputs(self) -> dict[str, Tensor]:
+        named = {f"args[{index}]": x for index, x in enumerate(self.args)} | self.kwargs
+        return {
+            name + (f".{index}" if index else ""): tensor
+            for name, value in named.items()
+            for index, tensor in enumerate(reachable_tensors(value))
+        }
+
+    def on(self, convert: Callable[[Tensor], Tensor]) -> "_ModelCall":
+        """Return the same call on converted tensors. Other arguments keep their identity."""
+
+        def converted(value: Any) -> Any:
+            is_same = all(convert(tensor) is tensor for tensor in reachable_tensors(value))
+            return value if is_same else map_tensors(convert, value)
+
+        kwargs = {key: converted(value) for key, value in self.kwargs.items()}
+        return replace(self, args=tuple(map(converted, self.args)), kwargs=kwargs)
+
+    def run(self, journal: Journal, recorder: Recorder | None = None) -> None:
+        output = self.function(*self.args, **self.kwargs)
+        scalar = self._scalar(output) if self.backward or self.loss else None
+        if recorder:
+            recorder.end_forward(output, scalar, self.module)
+        del output  # What is still alive after this, autograd has saved.
+        if self.backward and scalar is not None:
+            with without_accumulation_hooks(journal.leaves):
+                scalar.backward()
+        del scalar
+        if recorder:
+            recorder.end_pass(journal.leaves)
+
+    def _scalar(self, output: Any) -> Tensor:
+        if self.loss:
+            scalar = self.loss(output)
+        elif tensors := reachable_tensors(output):
+            scalar = tensors[0].sum()
+        else:
+            raise ValueError(
+                f"found no tensor in the output, a {type(output).__name__}: pass loss="
+            )
+        if not isinstance(scalar, Tensor) or scalar.numel() != 1:
+            got = f"shape {tuple(scalar.shape)}" if isinstance(scalar, Tensor) else repr(scalar)
+            raise ValueError(f"loss must return a tensor with one element; got {got}")
+        if self.backward and not scalar.requires_grad:
+            raise ValueError(
+                "there is no backward pass: the loss depends on nothing that requires a gradient"
+                + ("" if self.loss else ". It is the sum of the first output unless you pass loss=")
+            )
+        return scalar
+
+
+def _record(call: _ModelCall, journal: Journal, is_timed: bool) -> Recorder:
+    recorder = Recorder(Locator(call.module, sys._getframe()), journal, is_timed)
+    given = (*call.args, *call.kwargs.values())
+    recorder.scalars.add([x for x in given if type(x) in (int, float)])
+    recorder.storages.add_model(call.module, call.inputs())
+    with intercepting(recorder.run), noticing_host_reads(recorder.read_on_host):
+        call.run(journal, recorder)
+    return recorder
+
+
+def _faster_of(first: Recorder, second: Recorder) -> Recorder:
+    """Give each node the lesser of its two times: noise only adds, and so does a cold start."""
+    if [node["op"] for node in first.nodes] == [node["op"] for node in second.nodes]:
+        for earlier, node in zip(first.nodes, second.nodes, strict=True):
+            node["time"] = node["time"] and min(node["time"], earlier["time"])
+    return second
+
+
+def _detaching() -> Callable[[Tensor], Tensor]:
+    """Return a function that takes an input out of the caller's own autograd graph."""
+    made: dict[int, Tensor] = {}
+
+    def detached(tensor: Tensor) -> Tensor:
+        if tensor.grad_fn is None:
+            return tensor
+        return made.setdefault(id(tensor), tensor.detach().requires_grad_().clone())
+
+    return detached
+
+
+@contextlib.contextmanager
+def _faking(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
+    try:
+        with faking(model) as fake:
+            yield fake
+    except NEEDS_VALUES as error:
+        raise ValueError(
+            f"the model needs the values of a tensor, in {error.func}, and fake ones have none: "
+            "capture it on real tensors"
+        ) from error
+
+
+def _modules(call: _ModelCall, storages: StorageTracker) -> list[Module]:
+    model, counts = call.module, storages.packed_parameters()
+    counts[""] += storages.stray_parameters
+    for name, param in named_tensors(model).items():
+        counts[name.rpartition(".")[0]] += param.numel()
+    # Of a wrapper and the module in it, the second comes later.
+    types = {path: type(module).__name__ for path, module in named_modules(model)}
+    if type(model) is nn.Module:
+        types[""] = getattr(call.function, "__name__", "function")
+    return [Module(path, kind, counts[path]) for path, kind in types.items()]

@@ -1,0 +1,208 @@
+"""The life of each storage during a capture."""
+
+import dataclasses
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradkeel._compat.packed_weights import PackedWeights, is_packed, read_packed
+from gradkeel._text import dtype_name
+from gradkeel._tracing import (
+    StorageNotes,
+    named_modules,
+    named_tensors,
+    reachable_tensors,
+    storage_of,
+)
+from gradkeel.graph._costs.formulas import distinct_bytes
+from gradkeel.graph._nodes import Shape, Value
+
+
+@dataclasses.dataclass(eq=False)
+class Storage:
+    """A :class:`Value` in the making."""
+
+    name: str
+    kind: str
+    bytes: int
+    shape: Shape
+    dtype: str
+    module: str | None = None
+    birth: int | None = None
+    death: int | None = None
+    traits: set[str] = dataclasses.field(default_factory=set)
+    # The last node to write it, and what it holds since: equal for equal computations.
+    writer: int | None = None
+    content: object = dataclasses.field(default_factory=object)
+    # The nodes that made its views, by each view's identity.
+    views: dict[int, int] = dataclasses.field(default_factory=dict)
+    # The storage that, outside a trace, would have been written in place of making this one.
+    merged_into: "Storage | None" = None
+
+    def value(self) -> Value:
+        fields = self.bytes, self.shape, self.dtype, self.module, self.birth, self.death
+        return Value(self.name, self.kind, *fields, tuple(sorted(self.traits)))
+
+
+class StorageTracker:
+    def __init__(self, count_nodes: Callable[[], int]) -> None:
+        self.tracked: list[Storage] = []
+        self.stray_parameters = 0  # Elements of those that are not the model's.
+        self._notes = StorageNotes[Storage]()
+        self._count_nodes = count_nodes
+        self._watchers: list[Any] = []
+        self._packed: dict[int, tuple[Any, PackedWeights, Storage]] = {}
+
+    def get(self, tensor: Tensor) -> Storage | None:
+        return self._notes.get(tensor)
+
+    def add_model(self, model: nn.Module, inputs: dict[str, Tensor]) -> None:
+        """Note what is there before the pass."""
+        for name, param in named_tensors(model).items():
+            for part in _stored_parts(param):
+                self.resident(part, name, "parameter")
+        for name, value in _attributes(model).items():
+            if is_packed(value):
+                self.packed(value, name, name.rpartition(".")[0])
+        for name, tensor in inputs.items():
+            self.resident(tensor, name, "input")
+        for name, tensor in _held_by(model).items():
+            self.resident(tensor, name, "buffer")
+
+    def resident(self, tensor: Tensor, name: str = "", kind: str = "external") -> Storage:
+        """Return the life of a tensor, which is from before the pass if it is not yet known."""
+        if storage := self._notes.get(tensor):
+            if storage.birth is None and storage.kind != "parameter":
+                storage.bytes = max(storage.bytes, distinct_bytes(tensor))
+            elif kind == "parameter":  # Several may share a flat buffer.
+                storage.bytes = min(storage.bytes + distinct_bytes(tensor), _stored_bytes(tensor))
+            return storage
+        kind = "parameter" if kind == "external" and isinstance(tensor, nn.Parameter) else kind
+        self.stray_parameters += tensor.numel() * (kind == "parameter" and not name)
+        module = name.rpartition(".")[0] if name and kind != "input" else None
+        # A batch may be a slice of the whole data set.
+        storage = Storage(
+            name or f"{kind} {len(self.tracked)}",
+            kind,
+            distinct_bytes(tensor),
+            *describe(tensor),
+            module,
+        )
+        if tensor.requires_grad:
+            storage.traits.add("trainable")
+        return self._add(tensor, storage)
+
+    def packed(self, packed: Any, name: str, module: str | None) -> tuple[PackedWeights, Storage]:
+        """Return what an object of packed weights holds, and its life."""
+        if hash(packed) not in self._packed:
+            contents = read_packed(packed)
+            storage = Storage(
+                name, "parameter", contents.bytes, contents.shapes[0], contents.dtype, module
+            )
+            self.tracked.append(storage)
+            self._packed[hash(packed)] = packed, contents, storage
+        return self._packed[hash(packed)][1:]
+
+    def packed_parameters(self) -> Counter[str]:
+        """Return how many elements each module holds in packed form."""
+        counts = Counter[str]()
+        for _, contents, storage in self._packed.values():
+            counts[storage.module or ""] += contents.parameters
+        return counts
+
+    def add_allocated(self, tensor: Tensor, name: str, kind: str, module: str | None) -> Storage:
+        storage = Storage(
+            name, kind, _stored_bytes(tensor), *describe(tensor), module, self._count_nodes()
+        )
+        if (untyped := storage_of(tensor)) is not None:
+
+            def freed(_: object) -> None:
+                storage.death = max(self._count_nodes() - 1, storage.birth or 0)
+
+            self._watchers.append(weakref.ref(untyped, freed))
+        return self._add(tensor, storage)
+
+    def share(self, view: Tensor, base: Tensor) -> Storage:
+        """A fake view of a real tensor has a storage of its own, which stands for no memory."""
+        self._notes[view] = storage = self.resident(base)
+        return storage
+
+    def note_hidden_copy(self, tensor: Tensor, name: str, kind: str, module: str | None) -> None:
+        """Count a dense copy that the kernel of the next node makes, and frees before it ends."""
+        size, position = tensor.numel() * tensor.itemsize, self._count_nodes()
+        self.tracked.append(
+            Storage(name, kind, size, *describe(tensor), module, position, position)
+        )
+
+    def rewritten(self, tensor: Tensor) -> Storage:
+        storage = self.resident(tensor)
+        if storage.birth is not None:  # An out= argument may have grown.
+            storage.bytes = max(storage.bytes, _stored_bytes(tensor))
+        return storage
+
+    def mark(self, tensors: object, trait: str) -> None:
+        for tensor in reachable_tensors(tensors):
+            if storage := self._notes.get(tensor):
+                storage.traits.add(trait)
+
+    def mark_constants(self, model: nn.Module) -> None:
+        """Mark the buffers that the pass has neither written nor replaced."""
+        for tensor in _held_by(model).values():
+            if (
+                (storage := self._notes.get(tensor))
+                and storage.kind == "buffer"
+                and storage.writer is None
+            ):
+                storage.traits.add("constant")
+
+    def alive(self) -> list[Storage]:
+        return [
+            storage
+            for storage in self.tracked
+            if storage.birth is not None and storage.death is None
+        ]
+
+    def close(self) -> None:
+        self._watchers.clear()
+
+    def _add(self, tensor: Tensor, storage: Storage) -> Storage:
+        self._notes[tensor] = storage
+        self.tracked.append(storage)
+        return storage
+
+
+def describe(tensor: Tensor) -> tuple[Shape, str]:
+    dtype = dtype_name(tensor.dtype)
+    if tensor.is_nested:
+        return (tensor.size(0), *[None] * (tensor.dim() - 1)), dtype
+    return tuple(tensor.shape), dtype
+
+
+def _stored_bytes(tensor: Tensor) -> int:
+    storage = storage_of(tensor)
+    return distinct_bytes(tensor) if storage is None else storage.nbytes()
+
+
+def _held_by(model: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers, and the tensors that are plain attributes."""
+    attributes = {name: x for name, x in _attributes(model).items() if isinstance(x, Tensor)}
+    return named_tensors(model, buffers=True) | attributes
+
+
+def _attributes(model: nn.Module) -> dict[str, Any]:
+    return {
+        f"{path}.{key}".lstrip("."): value
+        for path, module in named_modules(model)
+        for key, value in vars(module).items()
+    }
+
+
+def _stored_parts(tensor: Tensor) -> list[Tensor]:
+    """A subclass, such as a quantized weight, may keep its values in smaller tensors."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [part for x in inner if isinstance(x, Tensor) for part in _stored_parts(x)]

@@ -1,0 +1,1 @@
+"""The type, FLOPs and memory traffic of one operator."""

@@ -1,0 +1,1 @@
+"""A graph in other formats: JSON and Graphviz's DOT."""

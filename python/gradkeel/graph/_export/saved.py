@@ -1,0 +1,113 @@
+"""A graph as versioned JSON, and the checks on its records. docs/graph.md describes the format."""
+
+import dataclasses
+import math
+import numbers
+import reprlib
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+import torch
+
+from gradkeel._formats import JsonFormat, read_record, read_value
+from gradkeel._text import dtype_name
+from gradkeel.graph._nodes import MAX_COUNT, Count, Fields, Module, Node, Value
+
+FORMAT = JsonFormat("graph", "gradkeel-graph", max_bytes=256 << 20)
+
+_DERIVED = ("depth", "position")
+_MAX_DIMENSIONS = 64
+_DEFAULTS: dict[type, Fields] = {
+    kind: {field.name: field.default for field in dataclasses.fields(kind)}
+    for kind in (Node, Value, Module)
+}
+
+
+def pack(measured_peak: int | None, **tables: Sequence[Node | Value | Module]) -> dict[str, Any]:
+    rows = {key: list(map(_stated_fields, records)) for key, records in tables.items()}
+    return FORMAT.stamped({"measured_peak": measured_peak} | rows)
+
+
+def _stated_fields(record: Node | Value | Module) -> Fields:
+    defaults = _DEFAULTS[type(record)]
+    return {key: x for key, x in vars(record).items() if x != defaults[key] and key not in _DERIVED}
+
+
+def unpack(text: str | bytes) -> tuple[list[Fields], list[Value] | None, list[Module], int | None]:
+    """Return the nodes' fields, the values unless it is handmade, the modules and the peak."""
+    data = {"modules": []} | FORMAT.parse(text)
+    peak = read_value(Count | None, _plain(data.get("measured_peak")), "measured_peak")
+    _check_size("the graph", "measured_peak", peak)
+    nodes = _table(data, "nodes", Node)
+    modules = [Module(**row) for row in _table(data, "modules", Module)]
+    if "values" not in data:
+        return nodes, None, modules, peak
+    values = [Value(**row) for row in _table(data, "values", Value)]
+    for node in nodes:
+        if max(node.get("reads", ()) + node.get("writes", ()), default=-1) >= len(values):
+            raise ValueError(f"node {node['id']!r} uses a value that the graph does not have")
+    for value in values:
+        life = [step for step in (value.birth, value.death) if step is not None]
+        if life != sorted(life) or max(life, default=-1) >= len(nodes):
+            raise ValueError(f"value {value.name!r} has an impossible birth or death")
+    return nodes, values, modules, peak
+
+
+def _table(data: dict[str, Any], key: str, kind: type) -> list[Fields]:
+    if not isinstance(rows := data.get(key), list):
+        raise ValueError(f"a damaged graph: it has no list of {key}")
+    try:
+        return [checked_fields(kind, row, index) for index, row in enumerate(rows)]
+    except TypeError as error:
+        raise ValueError(error) from None
+
+
+def checked_fields(kind: type, given: object, index: int) -> Fields:
+    """Return the fields that a record states, or a dict or tuple that stands for one."""
+    defaults, label = _DEFAULTS[kind], f"{kind.__name__.lower()} {index}"
+    if isinstance(given, kind):
+        given = vars(given)
+    elif kind is Node and isinstance(given, tuple | list) and 2 <= len(given) <= 5:
+        given = dict(zip(("id", "type", "dependencies", "shape", "time"), given, strict=False))
+    if not isinstance(given, Mapping):
+        forms = "a Node, a dict or (id, type, dependencies)" if kind is Node else "a dict"
+        raise TypeError(f"{label} must be {forms}; got {reprlib.repr(given)}")
+    label = f"node {reprlib.repr(given['id'])}" if "id" in given else label
+    fields = {}
+    for name, value in given.items():
+        if name in defaults and (value is None or value is defaults[name]):
+            continue
+        if name == "dtype":
+            value = dtype_name(read_value(torch.dtype, dtype_name(value), f"{label}: dtype"))
+        elif name == "dependencies" and isinstance(value, Set):
+            value = sorted(value, key=str)
+        elif isinstance(value, set | frozenset):  # msgspec would take it, in any order.
+            raise ValueError(f"{label}: {name} must not be a set; got {reprlib.repr(value)}")
+        fields[name] = _plain(value)
+    record = vars(read_record(kind, fields, label))
+    for name in fields.keys() - {"id"}:
+        _check_size(label, name, record[name])
+    return {name: record[name] for name in fields}
+
+
+def _plain(value: Any) -> Any:
+    """Turn numpy's numbers into Python's, and a float such as 2e9 into an int."""
+    if type(value) in (int, str, bool):
+        return value
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    if isinstance(value, numbers.Real):
+        return int(value) if float(value).is_integer() else float(value)  # type: ignore[call-overload]
+    return str(value) if isinstance(value, str) else value
+
+
+def _check_size(label: str, name: str, value: Any) -> None:
+    """msgspec's own bounds end at 64 bits."""
+    if type(value) is int and value > MAX_COUNT:
+        raise ValueError(f"{label}: {name} must be at most 1e40; got {reprlib.repr(value)}")
+    for shape in value if name == "input_shapes" else [value] if name == "shape" else ():
+        if len(shape) > _MAX_DIMENSIONS or math.prod(filter(None, shape)) > MAX_COUNT:
+            got = reprlib.repr(shape)
+            raise ValueError(
+                f"{label}: {name} must be that of a tensor that could exist; got {got}"
+            )

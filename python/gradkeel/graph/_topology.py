@@ -1,0 +1,106 @@
+"""The edges of a graph: an order in which its nodes can run, and the paths through them."""
+
+import functools
+import graphlib
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+
+from gradkeel._text import some_of
+from gradkeel.graph._nodes import Node, NodeId
+
+
+class Topology:
+    """The edges between ordered nodes, each of which is named by its position.
+
+    Attributes:
+        positions: Each node's, by its id.
+        needs: For each node, those that it depends on.
+    """
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.nodes = nodes
+        self.positions = {node.id: node.position for node in nodes}
+        self.needs = [tuple(map(self.positions.__getitem__, x.dependencies)) for x in nodes]
+
+    @functools.cached_property
+    def users(self) -> list[list[int]]:
+        return invert(self.needs, len(self.nodes))
+
+    @functools.cached_property
+    def without_views(self) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
+        """The needs and the users of each node, with the views left out and looked through."""
+        through: dict[int, list[int]] = {}
+        needs: dict[int, list[int]] = {}
+        users: dict[int, list[int]] = {}
+        for node, direct in zip(self.nodes, self.needs, strict=True):
+            own = list(dict.fromkeys(x for need in direct for x in through.get(need, (need,))))
+            if "view" in node.traits:
+                through[node.position] = sorted(own)[-1:]  # The last writer follows the others.
+                continue
+            needs[node.position], users[node.position] = own, []
+            for need in own:
+                users[need].append(node.position)
+        return needs, users
+
+    def weights(self) -> tuple[str, list[float]]:
+        """Return the best measure of a path's length that is known, and each node's share."""
+        if any(node.time is not None for node in self.nodes):
+            return "time", [node.time or 0.0 for node in self.nodes]
+        if any(node.flops for node in self.nodes):
+            return "flops", [node.flops or 0 for node in self.nodes]
+        return "nodes", [1] * len(self.nodes)
+
+    def path_lengths(self, weights: Sequence[float]) -> list[float]:
+        """Return the length of the longest path that ends with each node."""
+        found: list[float] = []
+        for weight, needs in zip(weights, self.needs, strict=True):
+            found.append(weight + max(map(found.__getitem__, needs), default=0))
+        return found
+
+    def longest_path(self, lengths: list[float]) -> list[int]:
+        """Of equal nodes it takes the deepest, so that it includes the free ones at its ends."""
+        path: list[int] = []
+        choices: Sequence[int] = range(len(self.nodes))
+        while choices:
+            path.append(max(choices, key=lambda index: (lengths[index], self.nodes[index].depth)))
+            choices = self.needs[path[-1]]
+        return path[::-1]
+
+
+def invert(references: Sequence[Sequence[int]], count: int) -> list[list[int]]:
+    """Return, for each of ``count`` indices, the positions in ``references`` that contain it."""
+    found: list[list[int]] = [[] for _ in range(count)]
+    for position, indices in enumerate(references):
+        for index in indices:
+            found[index].append(position)
+    return found
+
+
+def topological_order(ids: Sequence[NodeId], needs: Sequence[Sequence[NodeId]]) -> list[int]:
+    """Return the indices of the nodes, as near to the given order as their dependencies allow."""
+    places = {name: index for index, name in enumerate(ids)}
+    if len(as_text := Counter(map(str, ids))) < len(ids):  # As keys in JSON, 1 is "1".
+        repeated = list(dict.fromkeys(repr(name) for name in ids if as_text[str(name)] > 1))
+        raise ValueError(f"each node needs an id of its own, but these repeat: {some_of(repeated)}")
+    edges = [(name, need) for name, own in zip(ids, needs, strict=True) for need in own]
+    if unknown := [f"{name!r} depends on {need!r}" for name, need in edges if need not in places]:
+        raise ValueError(f"unknown dependency: {some_of(unknown)}")
+    if all(places[need] < places[name] for name, need in edges):  # As in every captured graph.
+        return list(range(len(ids)))
+
+    sorter = graphlib.TopologicalSorter(dict(zip(ids, needs, strict=True)))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        cycle = some_of([repr(name) for name in reversed(error.args[1][1:])], 20)
+        message = f"the graph has a cycle, in which each node depends on the next: {cycle}"
+        raise ValueError(message) from None
+    ready: list[int] = []
+    order = []
+    for _ in ids:
+        for name in sorter.get_ready():
+            heapq.heappush(ready, places[name])
+        order.append(heapq.heappop(ready))
+        sorter.done(ids[order[-1]])
+    return order

@@ -8,8 +8,8 @@ import numpy as np
 
 from gradkeel import Alert
 from gradkeel.cli import main
-from gradkeel.monitor._log_format import FIELDS
-from gradkeel.monitor._log_writer import LogWriter
+from gradkeel.monitor.log.format import FIELDS
+from gradkeel.monitor.log.writer import LogWriter
 
 LAYERS, STEPS = 1000, 100_000
 # Single steps of single layers, which the page must not lose.

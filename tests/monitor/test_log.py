@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from gradkeel import GradientMonitor, GradkeelWarning, RunLog
-from gradkeel.monitor import _log_format
+from gradkeel.monitor.log.format import MAX_BYTES
 from tests.helpers import ROOT
 
 
@@ -167,11 +167,11 @@ def test_a_header_that_cannot_be_read_is_refused(tmp_path, change, message):
         RunLog(tmp_path)
 
 
-@pytest.mark.parametrize("name", _log_format.MAX_BYTES)
+@pytest.mark.parametrize("name", MAX_BYTES)
 def test_a_file_past_its_limit_is_refused(tmp_path, name):
     Run(tmp_path)
     with (tmp_path / name).open("r+b") as file:
-        file.truncate(_log_format.MAX_BYTES[name] + 1)
+        file.truncate(MAX_BYTES[name] + 1)
     with pytest.raises(ValueError, match="larger than the limit"):
         RunLog(tmp_path)
 

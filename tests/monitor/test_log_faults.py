@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from gradkeel import FormatError, GradkeelWarning, RunLog
+from gradkeel.monitor import watcher_of
 from tests.monitor.test_log import Run, continues, full_disk, norms_in
 from tests.stored.test_stored import V1
 
@@ -172,7 +173,8 @@ def test_a_forked_child_neither_writes_nor_drops_nor_keeps_the_lock(tmp_path):
         assert os.read(has_run, 1) == b"y"
         assert is_locked(tmp_path)
         run.steps(2)
-        run.monitor._outputs.log._lock._file.close()  # All that a killed parent would do.
+        # This is all that a killed parent would do.
+        watcher_of(run.monitor).outputs.log._files.lock._file.close()
         assert not is_locked(tmp_path)
     finally:
         os.write(to_child, b"y")

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradkeel.monitor._windows import Windows
+from gradkeel.monitor.rules.windows import Windows
 
 
 def expected_stats(x):

@@ -13,9 +13,6 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-_TRAINER_MODULES = ("transformers.trainer", "pytorch.trainer.trainer", "lightning.trainer.trainer")
-
-
 class Peers(NamedTuple):
     """Ranks to reduce over, and the device that their collectives take."""
 
@@ -35,19 +32,6 @@ def zero_redundancy_peers() -> Peers | None:
             owner = frame.f_locals.get("self")
             if isinstance(owner, module.ZeroRedundancyOptimizer):
                 return Peers(owner.process_group, owner._default_device)
-        frame = frame.f_back
-    return None
-
-
-def model_of_calling_trainer() -> torch.nn.Module | None:
-    """Return the model of the transformers or Lightning Trainer that is calling us, if one is."""
-    frame = inspect.currentframe()
-    while frame:
-        if frame.f_globals.get("__name__", "").endswith(_TRAINER_MODULES):
-            trainer = frame.f_locals.get("self")
-            model = getattr(trainer, "lightning_module", getattr(trainer, "model", None))
-            if isinstance(model, torch.nn.Module):
-                return model
         frame = frame.f_back
     return None
 

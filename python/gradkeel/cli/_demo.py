@@ -28,6 +28,7 @@ from gradkeel.cli._race import Race
 from gradkeel.cli._text import MAX_BYTES, UnusableText, python_documentation, read_text
 from gradkeel.graph import analyze_graph, capture_graph, headline
 from gradkeel.losses import LossDebugger, LossReport
+from gradkeel.monitor import watcher_of
 from gradkeel.report import write_report
 
 SUMMARY = "train beside fused AdamW, plant a fault and find it, and write one HTML report"
@@ -81,7 +82,7 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
         return json.dumps(spell_nonfinite({"training": training, "fault": fault} | plain))
 
     terminal.write((args.json, text_writer(as_json)))
-    parts = race.monitor._outputs.overview(), diagnosis, graph, model_audit, operations
+    parts = watcher_of(race.monitor).outputs.summary(), diagnosis, graph, model_audit, operations
     terminal.write_page(args.html, _REPORT.absolute(), partial(write_report, parts, "demo"))
     return 0
 

@@ -1,13 +1,14 @@
 """The gradient monitor as a callback of the transformers Trainer."""
 
-import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from gradkeel._compat.trainers import after_last_backward, calling_trainer
 from gradkeel._errors import UnusableError, needing_extra
-from gradkeel.monitor import GradientMonitor
+from gradkeel.monitor import GradientMonitor, watcher_of
 
 with needing_extra("transformers"):
     from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
@@ -33,40 +34,35 @@ class MonitorCallback(TrainerCallback):
     def __init__(self, **settings: Any) -> None:
         self._settings = settings
         self.monitor: GradientMonitor | None = None
-        self._trainer: Trainer | None = None
-        self._own_training_step: Any = None
+        self._unhook: Callable[[], None] | None = None
 
     def on_train_begin(
         self, args: Arguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
         self._finish()  # An earlier run may have ended in an exception.
-        trainer, checkpoint = _find_trainer()
+        trainer, checkpoint = calling_trainer(Trainer)
+        if trainer is None:
+            raise UnusableError(
+                "MonitorCallback must be called by a Trainer: pass it in callbacks=[...]"
+            )
         self.monitor = monitor = GradientMonitor(
             given["model"], given["optimizer"], scaler=trainer.accelerator.scaler, **self._settings
         )
-        if checkpoint and (saved := Path(checkpoint, _STATE_FILE)).exists():
+        if checkpoint and (saved := checkpoint / _STATE_FILE).exists():
             monitor.load_state_dict(torch.load(saved, weights_only=True))
-        monitor._follow_trainer(lambda: trainer.state.global_step)
-
-        # The Trainer calls no callback between its last backward pass and its clipping. Even with
-        # max_grad_norm=0 it clips, to infinity, and that can spread one NaN to all layers.
-        training_step = trainer.training_step
-
-        def step_and_look(*arguments: Any, **keywords: Any) -> Any:
-            loss = training_step(*arguments, **keywords)
-            if trainer.accelerator.sync_gradients:
-                # Figures that are held until the step get BGEAdam's betas, which costs a little.
-                (monitor.update if args.max_grad_norm else monitor._hold)()
-            return loss
-
-        self._trainer, self._own_training_step = trainer, vars(trainer).get("training_step")
-        vars(trainer)["training_step"] = step_and_look
+        watcher = watcher_of(monitor)
+        watcher.follow_trainer(lambda: trainer.state.global_step)
+        # Even with max_grad_norm=0 the Trainer clips, to infinity, and that can spread one NaN to
+        # all layers. A sample that is held until the step gets BGEAdam's betas, at a small cost.
+        self._unhook = after_last_backward(
+            trainer, lambda: monitor.update() if args.max_grad_norm else watcher.hold()
+        )
 
     def on_optimizer_step(
         self, args: Arguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         if self.monitor:
-            self.monitor._end_step()
+            watcher_of(self.monitor).end_step()
 
     def on_save(
         self, args: Arguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -83,26 +79,8 @@ class MonitorCallback(TrainerCallback):
         self._finish()
 
     def _finish(self) -> None:
-        if self._trainer:
-            del vars(self._trainer)["training_step"]
-            if self._own_training_step:
-                vars(self._trainer)["training_step"] = self._own_training_step
-            self._trainer = None
+        if self._unhook:
+            self._unhook()
+            self._unhook = None
         if self.monitor:
             self.monitor.close()
-
-
-def _find_trainer() -> tuple[Trainer, str | None]:
-    """Return the calling Trainer and the checkpoint that it resumes: callbacks are told neither."""
-    frame, trainer = inspect.currentframe(), None
-    while frame:
-        if isinstance(owner := frame.f_locals.get("self"), Trainer):
-            trainer = owner
-            if isinstance(checkpoint := frame.f_locals.get("resume_from_checkpoint"), str | Path):
-                return trainer, str(checkpoint)
-        frame = frame.f_back
-    if trainer is None:
-        raise UnusableError(
-            "MonitorCallback must be called by a Trainer: pass it in callbacks=[...]"
-        )
-    return trainer, None

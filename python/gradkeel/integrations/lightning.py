@@ -5,12 +5,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from gradkeel._compat.trainers import call_first, lightning_callbacks, unwrap_optimizer
 from gradkeel._errors import needing_extra
 from gradkeel._looking import is_looking
 from gradkeel.integrations._probe import Probe
-from gradkeel.monitor import GradientMonitor
-from gradkeel.monitor.collect.hooks import unwrap
-from gradkeel.monitor.collect.layers import OfOptimizer, named_parameters
+from gradkeel.monitor import GradientMonitor, OfOptimizer, watcher_of
 
 with needing_extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -57,19 +56,17 @@ class MonitorCallback(Callback):
             self.monitors[index] = monitor
             if saved := self._saved.get(str(index)):
                 monitor.load_state_dict(saved)
-            monitor._follow_trainer(lambda: trainer.global_step)
+            watcher_of(monitor).follow_trainer(lambda: trainer.global_step)
         self._saved = {}
         self._choose_when_to_look(trainer, pl_module)
 
     def _choose_when_to_look(self, trainer: Trainer, module: LightningModule) -> None:
         """Look before any hook that could clip. If there is none, BGEAdam shares its read."""
-        callbacks: list[Callback] = vars(trainer)["callbacks"]
-        others = [callback for callback in callbacks if not isinstance(callback, MonitorCallback)]
+        others = [x for x in lightning_callbacks(trainer) if not isinstance(x, MonitorCallback)]
 
         def is_hooked(hook: str) -> bool:
             if hasattr(Callback, hook) and any(is_overridden(hook, x, Callback) for x in others):
-                # Lightning calls the callbacks in their order, and then the module.
-                vars(trainer)["callbacks"] = [self, *(x for x in callbacks if x is not self)]
+                call_first(trainer, self)
                 return True
             return is_overridden(hook, module, LightningModule)
 
@@ -85,7 +82,7 @@ class MonitorCallback(Callback):
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._looks_after_backward:
             for monitor in self.monitors.values():
-                monitor._hold()
+                watcher_of(monitor).hold()
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
@@ -94,14 +91,14 @@ class MonitorCallback(Callback):
         if not self._looks_before_step or is_looking() or self._last_step == trainer.global_step:
             return
         self._last_step = trainer.global_step
-        for monitor in self.monitors.values():
-            if monitor._optimizer is unwrap(optimizer):
-                monitor._commit()
+        for watcher in map(watcher_of, self.monitors.values()):
+            if watcher.optimizer is unwrap_optimizer(optimizer):
+                watcher.commit()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if pl_module.automatic_optimization:
             for monitor in self.monitors.values():
-                monitor._held = None  # The next step may have no backward pass of its own.
+                watcher_of(monitor).drop_held()  # The next step may have no backward pass.
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
@@ -155,8 +152,7 @@ def _for_one_of_several(
 ) -> dict[str, Any] | None:
     """Return the settings for this optimizer's parameters, or None if the filter leaves none."""
     name_filter = OfOptimizer(optimizer, settings.get("name_filter"))
-    accepts = name_filter.compile(module)
-    if not any(accepts(name, param) for name, param in named_parameters(module).items()):
+    if not name_filter.accepts_any(module):
         return None
     log_dir = settings.get("log_dir") and Path(settings["log_dir"], str(index))
     return settings | {"name_filter": name_filter, "log_dir": log_dir}

@@ -1,24 +1,31 @@
-"""Each kind of evidence that makes an alert: how to put it, and what to do about it."""
+"""The kinds of alert, and the causes of each: how to put them, and what to do about them."""
 
 from enum import Enum
+from typing import NamedTuple
 
 from gradkeel._errors import SEE_LOSS_DEBUGGER
 
+
+class Kind(NamedTuple):
+    severity: str
+    tool: str  # The one that explains it, as the last sentence of each cause's advice.
+
+
+_AUDIT = "gradkeel.audit_model"
 _BY_TERM = "gradkeel.LossDebugger(model).check() gives each loss term's share of the gradient."
-# The tool that explains each kind of alert.
-_TOOLS = {
-    "nonfinite": f"{SEE_LOSS_DEBUGGER}.",
-    "no_flow": "gradkeel.audit_model names the line where the gradient stops.",
-    "not_optimized": "gradkeel.audit_model lists all that the optimizer lacks.",
-    "dead_units": "gradkeel.audit_model names the operation, once a whole layer is dead.",
-    "exploding": _BY_TERM,
-    "vanishing": _BY_TERM,
-    "oscillating": _BY_TERM,
+KINDS = {
+    "nonfinite": Kind("critical", f"{SEE_LOSS_DEBUGGER}."),
+    "no_flow": Kind("critical", f"{_AUDIT} names the line where the gradient stops."),
+    "exploding": Kind("critical", _BY_TERM),
+    "vanishing": Kind("warning", _BY_TERM),
+    "oscillating": Kind("warning", _BY_TERM),
+    "dead_units": Kind("warning", f"{_AUDIT} names the operation, once a whole layer is dead."),
+    "not_optimized": Kind("warning", f"{_AUDIT} lists all that the optimizer lacks."),
 }
 
 
 class Cause(Enum):
-    """A saved state holds their places, so a new one goes at the end."""
+    """A kind, the evidence in words, and advice. A saved state knows a cause by its name."""
 
     NONFINITE = (
         "nonfinite",
@@ -118,9 +125,7 @@ class Cause(Enum):
     )
 
     def __init__(self, kind: str, evidence: str, advice: str) -> None:
-        self.kind, self.evidence, self.advice = kind, evidence, f"{advice} {_TOOLS[kind]}"
+        self.kind, self.evidence, self.advice = kind, evidence, f"{advice} {KINDS[kind].tool}"
 
 
-KINDS = tuple(dict.fromkeys(cause.kind for cause in Cause))
 SLOW_CAUSES = frozenset((Cause.GROWTH, Cause.DECAY, Cause.STARVED))
-CRITICAL_KINDS = frozenset(("exploding", "nonfinite", "no_flow"))

@@ -1,11 +1,6 @@
 """Matching saved layer names to a model's, whatever wrappers either had around it."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from gradkeel.monitor._results import Alert
 
 # Early releases saved names with these in them. "module" is that of DistributedDataParallel.
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -37,8 +32,3 @@ def describe_misfit(
     if extra:
         return f"it also has {extra[0]!r}"
     return f"it lacks {lacking[0]!r}" if lacking else None
-
-
-def rename_layers(alert: "Alert", spelling: dict[str, str]) -> "Alert":
-    layers = tuple(spelling[name] for name in alert.layers)
-    return replace(alert, layer=spelling[alert.layer], layers=layers)

@@ -2,26 +2,26 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 
-from gradkeel.monitor._log_format import FIELDS, HEADER_FILE
-from gradkeel.monitor._log_writer import LogWriter
-from gradkeel.monitor._names import match_names, rename_layers
-from gradkeel.monitor._overview import Overview
-from gradkeel.monitor._results import Alert
-from gradkeel.monitor._rules import has_any
-from gradkeel.monitor._run_log import RunLog
-from gradkeel.monitor._windows import Floats
+from gradkeel.monitor._arrays import Columns, has_any
+from gradkeel.monitor._names import match_names
+from gradkeel.monitor._results import Alert, rename_layers
+from gradkeel.monitor.log.format import FIELDS, HEADER_FILE
+from gradkeel.monitor.log.reader import RunLog, summarize_log
+from gradkeel.monitor.log.writer import LogWriter
+from gradkeel.monitor.summary.overview import Overview
+from gradkeel.monitor.summary.page import RunSummary
 
-MAX_KEPT_ALERTS = 1000
+_MAX_KEPT_ALERTS = 1000
 _LARGEST = float(np.finfo(np.float32).max)
 
-Listener = Callable[[int, float, Mapping[str, Floats], list[Alert]], None]
+Listener = Callable[[int, float, Columns, list[Alert]], None]
 
 logger = logging.getLogger("gradkeel.monitor")
 
@@ -41,7 +41,7 @@ class Outputs:
         self._on_alert, self._is_real_time = on_alert, is_real_time
         self.log = LogWriter(log_dir, names) if log_dir and self.is_writer else None
         self._overview = Overview(names) if self.is_writer and not log_dir else None
-        self.alerts: deque[Alert] = deque(maxlen=MAX_KEPT_ALERTS)
+        self.alerts: deque[Alert] = deque(maxlen=_MAX_KEPT_ALERTS)
         self.listeners: list[Listener] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,14 +59,12 @@ class Outputs:
             self._overview.add_layers(names)
         self._names = names
 
-    def add(
-        self, step: int, timestamp: float, fields: Mapping[str, Floats], alerts: list[Alert]
-    ) -> None:
+    def add(self, step: int, timestamp: float, columns: Columns, alerts: list[Alert]) -> None:
         self.alerts.extend(alerts)
         if self.is_writer:
-            self._store(step, timestamp, fields, alerts)
+            self._store(step, timestamp, columns, alerts)
             for listener in self.listeners:
-                listener(step, timestamp, fields, alerts)
+                listener(step, timestamp, columns, alerts)
         if not self._is_real_time:
             return
         for alert in alerts if self.is_writer else ():
@@ -77,46 +75,40 @@ class Outputs:
             if self._on_alert:
                 self._on_alert(alert)
 
-    def restart_overview(self) -> None:
+    def resume_after(self, step: int, frequency: int, alerts: list[Alert]) -> None:
+        """Carry on from a saved state, which had these alerts."""
+        if self.log:
+            self.log.resume_after(step, frequency)
         if self._overview:
             self._overview = Overview(self._names)
+        self.alerts = deque(alerts, _MAX_KEPT_ALERTS)
 
-    def overview(self) -> Overview:
-        overview = self._logged_overview() or self._overview_in_memory()
+    def summary(self) -> RunSummary:
+        if self._log_dir and (self._log_dir / HEADER_FILE).exists():
+            run = summarize_log(RunLog(self._log_dir))
+            if self.log and self.log.held_alerts:
+                # The log may spell its layers otherwise, or may not have had room for new ones.
+                spelled = match_names(self._names, run.overview.names)
+                run.overview.add_layers(tuple(dict.fromkeys([*run.overview.names, *spelled])))
+                spelling = dict(zip(self._names, spelled, strict=True))
+                run.alerts += [rename_layers(alert, spelling) for _, alert in self.log.held_alerts]
+        else:
+            run = RunSummary(self._overview or Overview(self._names), list(self.alerts), [])
+            if len(self.alerts) == _MAX_KEPT_ALERTS:
+                run.notes = [
+                    f"Without a log_dir, only the last {_MAX_KEPT_ALERTS:,} alerts are kept."
+                ]
         if self.log and self.log.unsaved_gap:
-            overview.notes = list(dict.fromkeys([*overview.notes, str(self.log.unsaved_gap)]))
-            overview.is_complete = False
-        return overview
-
-    def _logged_overview(self) -> Overview | None:
-        if not (self._log_dir and (self._log_dir / HEADER_FILE).exists()):
-            return None
-        overview = Overview.of(RunLog(self._log_dir))
-        if self.log and self.log.held_alerts:
-            # The log may spell its layers otherwise, or may not have had room for new ones.
-            spelling = dict(zip(self._names, match_names(self._names, overview.names), strict=True))
-            overview.add_layers(tuple(dict.fromkeys([*overview.names, *spelling.values()])))
-            held = [rename_layers(alert, spelling) for _, alert in self.log.held_alerts]
-            overview.alerts = [*overview.alerts, *held]
-        return overview
-
-    def _overview_in_memory(self) -> Overview:
-        overview = self._overview or Overview(self._names)
-        overview.alerts = list(self.alerts)
-        if len(self.alerts) == MAX_KEPT_ALERTS:
-            overview.notes = [
-                f"Without a log_dir, only the last {MAX_KEPT_ALERTS:,} alerts are kept."
-            ]
-        return overview
+            run.notes = list(dict.fromkeys([*run.notes, str(self.log.unsaved_gap)]))
+            run.is_complete = False
+        return run
 
     def close(self) -> None:
         if self.log:
             self.log.close()
 
-    def _store(
-        self, step: int, timestamp: float, fields: Mapping[str, Floats], alerts: list[Alert]
-    ) -> None:
-        wide = np.array([fields[name] for name in FIELDS])
+    def _store(self, step: int, timestamp: float, columns: Columns, alerts: list[Alert]) -> None:
+        wide = np.array([columns[name] for name in FIELDS], np.float64)
         with np.errstate(all="ignore"):
             values = wide.astype(np.float32)
         if has_any(is_infinite := np.isinf(values)):  # A finite value stays finite.

@@ -1,10 +1,15 @@
-"""What the monitor tells."""
+"""What the monitor tells. LayerHealth is also the one description of the columns."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import msgspec
 
 from gradkeel._results import Result
 from gradkeel._text import printable, text_table
-from gradkeel.monitor._causes import CRITICAL_KINDS
+from gradkeel.monitor._causes import KINDS
 from gradkeel.monitor._names import match_names
 
 HEALTHS = ("healthy", "warning", "critical")
@@ -16,8 +21,8 @@ class Alert(Result):
     """The start of a condition in one layer, or in many at once.
 
     Attributes:
-        kind: ``"exploding"``, ``"vanishing"``, ``"oscillating"``, ``"nonfinite"``, ``"no_flow"``,
-            ``"dead_units"`` or ``"not_optimized"``.
+        kind: Such as ``"exploding"``, ``"vanishing"``, ``"oscillating"``, ``"nonfinite"``,
+            ``"no_flow"``, ``"dead_units"`` or ``"not_optimized"``.
         layer: The parameter's name. Of several, the one that ``value`` is from.
         step: Counted from 0.
         value: What was measured: for the first two kinds, a norm.
@@ -41,41 +46,80 @@ class Alert(Result):
     @property
     def severity(self) -> str:
         """``"critical"`` or ``"warning"``."""
-        return "critical" if self.kind in CRITICAL_KINDS else "warning"
+        return KINDS[self.kind].severity if self.kind in KINDS else "warning"
 
     def __str__(self) -> str:
         where = f"{len(self.layers)} layers, such as " if len(self.layers) > 1 else ""
         return printable(f"step {self.step}: {self.kind} in {where}{self.layer}: {self.message}")
 
 
+def read_alert(record: Any, names: Container[str]) -> Alert:
+    """Return a saved alert about some of these layers. Raises ValueError if it is damaged."""
+    try:
+        alert = msgspec.convert(record, Alert, strict=False)  # JSON spells NaN as a string.
+    except msgspec.ValidationError as error:
+        raise ValueError(f"an alert is damaged: {error}") from None
+    is_known = alert.kind in KINDS and all(name in names for name in alert.layers)
+    if not (is_known and alert.layer in alert.layers):
+        raise ValueError("an alert is of an unknown kind or layer")
+    if not (record.keys() >= {"message", "advice", "timestamp"} and abs(alert.step) < 2**63):
+        raise ValueError("an alert lacks a field, or its step is out of range")
+    return alert
+
+
+def rename_layers(alert: Alert, spelling: Mapping[str, str]) -> Alert:
+    layers = tuple(spelling[name] for name in alert.layers)
+    return replace(alert, layer=spelling[alert.layer], layers=layers)
+
+
+def _measured(title: str, tensorboard: str | None = None) -> Any:
+    """Describe a column that a collector fills, and that the log, its exports and the page get.
+
+    Args:
+        title: Its heading on the page.
+        tensorboard: Its tag there, if it is to be written.
+    """
+    return field(default=math.nan, metadata={"title": title, "tensorboard": tensorboard})
+
+
 @dataclass(frozen=True)
 class LayerHealth(Result):
     """One parameter's gradient at the last step. docs/monitor.md defines each field.
 
-    A figure that is not known is NaN: a NormTracker, for one, sees no elements.
+    A value that is not known is NaN: a NormTracker, for one, sees no elements.
     """
 
     health: str
     conditions: tuple[str, ...]
     advice: str
     timestamp: float
-    norm: float
-    mean: float
-    std: float
-    min: float
-    max: float
-    zero_fraction: float
-    entropy: float
-    velocity: float
-    acceleration: float
-    trend: float
-    vanishing_threshold: float
-    exploding_threshold: float
-    z_score: float
-    anomaly_score: float
-    stability_score: float
-    is_stable: bool
-    is_oscillating: bool
+    # Each number below is the column of its name. Its default serves pickles that predate it.
+    norm: float = _measured("Norm", tensorboard="gradient_norm")
+    mean: float = _measured("Mean")
+    std: float = _measured("Std")
+    min: float = _measured("Min")
+    max: float = _measured("Max")
+    zero_fraction: float = _measured("Zero fraction", tensorboard="gradient_zero_fraction")
+    entropy: float = _measured("Entropy", tensorboard="gradient_entropy")
+    velocity: float = math.nan
+    acceleration: float = math.nan
+    trend: float = math.nan
+    vanishing_threshold: float = math.nan
+    exploding_threshold: float = math.nan
+    z_score: float = math.nan
+    anomaly_score: float = math.nan
+    stability_score: float = math.nan
+    is_stable: bool = False
+    is_oscillating: bool = False
+
+
+NUMBERS = tuple(x.name for x in fields(LayerHealth) if x.default is math.nan)
+TITLES = {x.name: x.metadata["title"] for x in fields(LayerHealth) if x.metadata}
+TENSORBOARD_TAGS = {
+    **{x.name: tag for x in fields(LayerHealth) if (tag := x.metadata.get("tensorboard"))},
+    "beta1": "gradient_beta1",
+    "beta2": "gradient_beta2",
+}
 
 
 @dataclass(frozen=True)

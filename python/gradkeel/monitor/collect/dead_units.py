@@ -1,43 +1,44 @@
 """Output units whose gradient stays zero."""
 
 import itertools
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gradkeel._distributed import local
-from gradkeel.monitor._causes import Cause
-from gradkeel.monitor._rules import Finding, has_any
-from gradkeel.monitor._windows import Floats
-from gradkeel.monitor.collect.gradients import Sample
+from gradkeel.monitor._arrays import has_any
+from gradkeel.monitor.collect.gradients import Collector, Sample
+from gradkeel.monitor.collect.hooks import Batches
+from gradkeel.monitor.collect.layers import Layers
 
 # The shares of dead units at which the condition starts and ends. Healthy ReLU layers reach 0.4.
-_START_SHARE, _END_SHARE = 0.5, 0.35
+START_SHARE, _END_SHARE = 0.5, 0.35
 _STEPS_BETWEEN_SAMPLES = 5
 _SAMPLES_TO_BE_DEAD = 6
 _TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
 
-class DeadUnits:
-    """Looks at a layer's units only while enough of its gradient is zero for an alert."""
+class DeadUnits(Collector):
+    """Looks at a layer's units only while enough of its gradient is zero for an alert.
 
-    def __init__(self, model: nn.Module, params: Sequence[Tensor]) -> None:
-        dimensions = _unit_dimensions(model)
+    Only then are there the columns ``dead_share``, which is 0 where too few are dead, and
+    ``feeds_relu``.
+    """
+
+    def __init__(self, layers: Layers) -> None:
+        params, dimensions = layers.params, _unit_dimensions(layers.model)
         self._dimensions = [dimensions.get(id(param)) for param in params]
         self._has_units = np.array([dimension is not None for dimension in self._dimensions])
-        before_relus = _weights_before_relus(model)
-        self._has_relu = np.array([id(param) in before_relus for param in params])
+        before_relus = _weights_before_relus(layers.model)
+        self._feeds_relu = np.array([id(param) in before_relus for param in params])
         self._is_suspect = np.zeros(len(params), dtype=bool)
         self._steps = 0
         # For each suspect: how many samples were taken, and for how many each unit has been zero.
         self._streaks: dict[int, tuple[int, Tensor]] = {}
-        # Of dead units, where the condition holds, and 0 elsewhere.
-        self.share = np.zeros(len(params))
+        self.memory = {"dead_share": np.zeros(len(params))}
 
-    def look(self, sample: Sample) -> None:
-        """Sample the suspects' gradients, if that is due. It does not wait for a GPU."""
+    def collect(self, sample: Sample, batches: Batches) -> None:
         self._steps += 1
         if self._steps % _STEPS_BETWEEN_SAMPLES:
             return
@@ -59,23 +60,20 @@ class DeadUnits:
                 share = (streak >= _SAMPLES_TO_BE_DEAD).float().mean()
                 sample.receive(share, sample.table("dead_fraction"), layer)
 
-    def assess(self, sample: Sample, zero_fraction: Floats) -> list[Finding]:
-        """Take in a finished sample."""
+    def finish(self, sample: Sample) -> None:
+        zero_fraction, share = sample.columns["zero_fraction"], self.memory["dead_share"]
         if not (
-            has_any(zero_fraction >= _END_SHARE) or has_any(self._is_suspect) or has_any(self.share)
+            has_any(zero_fraction >= _END_SHARE) or has_any(self._is_suspect) or has_any(share)
         ):
-            return []
-        limit = np.where(self.share > 0, _END_SHARE, _START_SHARE)
+            return
+        limit = np.where(share > 0, _END_SHARE, START_SHARE)
         # A gradient that is all zeros is for the rule about no flow.
         is_suspect = self._has_units & (zero_fraction >= limit) & (zero_fraction < 1)
         np.copyto(self._is_suspect, is_suspect, where=~np.isnan(zero_fraction))
         found = sample.table("dead_fraction")[:-1, 0]
-        np.copyto(self.share, found * (found >= limit), where=~np.isnan(found))
-        self.share *= self._is_suspect
-        return [
-            Finding(Cause.DEAD_RELUS, (self.share > 0) & self._has_relu, self.share, _START_SHARE),
-            Finding(Cause.DEAD_UNITS, self.share > 0, self.share, _START_SHARE),
-        ]
+        np.copyto(share, found * (found >= limit), where=~np.isnan(found))
+        share *= self._is_suspect
+        sample.columns.update(dead_share=share, feeds_relu=self._feeds_relu)
 
 
 def _weights_before_relus(model: nn.Module) -> set[int]:

@@ -22,7 +22,7 @@ from gradkeel._distributed import (
     local,
     reduce_figures,
 )
-from gradkeel.monitor._windows import Floats
+from gradkeel.monitor._arrays import Columns, Floats
 from gradkeel.monitor.collect.hooks import Batches
 from gradkeel.monitor.collect.layers import Layers
 
@@ -46,12 +46,12 @@ class Sample:
 
     def __init__(self, step: int, layers: Layers) -> None:
         self.step, self.timestamp = step, time.time()
-        self.params = params = layers.params
-        self._places = layers.places
+        self.layers, params = layers, layers.params
+        self.params = params
         self.is_watched = np.fromiter(map(_requires_grad, params), bool, len(params))
         self.is_watched &= layers.is_here
         self.has_gradient = np.zeros(len(params), dtype=bool)
-        self.columns: dict[str, NDArray[Any]] = {}
+        self.columns: Columns = {}
         self.may_overflow, self.loss_scale = False, np.ones(1)
         self.downloads: list[tuple[Download, Floats, Any]] = []
         self._tables: dict[tuple[str, ...], Floats] = {}
@@ -65,7 +65,8 @@ class Sample:
 
     def layers_of(self, params: Sequence[Tensor]) -> NDArray[np.intp]:
         """Return each parameter's row, which is -1 for one that is not watched."""
-        return np.fromiter(map(self._places.get, map(id, params), itertools.repeat(-1)), np.intp)
+        rows = map(self.layers.places.get, map(id, params), itertools.repeat(-1))
+        return np.fromiter(rows, np.intp)
 
     def receive(self, values: Tensor, destination: Floats, where: Any) -> None:
         """Set ``destination[where]`` to the values, without waiting for their device."""
@@ -73,6 +74,11 @@ class Sample:
             self.downloads.append((Download(values), destination, where))
         else:
             destination[where] = values.cpu().numpy()
+
+    def note_scaling(self, may_overflow: bool, scale: Tensor | None) -> None:
+        self.may_overflow = may_overflow
+        if isinstance(scale, Tensor):
+            self.receive(scale.double(), self.loss_scale, slice(None))
 
     def has_arrived(self) -> bool:
         return all(download.has_arrived() for download, _, _ in self.downloads)
@@ -86,11 +92,11 @@ class Collector:
     """Fills some columns of each sample. It is made afresh whenever the parameters change.
 
     Attributes:
-        memory: Arrays with a value for each layer, which follow their layers and are saved.
+        memory: Arrays with a value for each layer, 0 at first. They follow their layers when the
+            model changes, and are saved under their names.
     """
 
     def __init__(self, layers: Layers) -> None:
-        self._layers = layers
         self.memory: dict[str, Floats] = {}
 
     def collect(self, sample: Sample, batches: Batches) -> None:
@@ -138,7 +144,7 @@ class GradientStats(Collector):
         columns, is_needed = sample.columns, sample.has_gradient
         if not sample.downloads:  # Only a layer with zeros, or an empty one, needs its size.
             is_needed = (columns["zeros"] > 0) | (columns["norm"] == 0)
-        columns["size"] = sizes = self._layers.values_per_element.copy()
+        columns["size"] = sizes = sample.layers.values_per_element.copy()
         if layers := is_needed.nonzero()[0].tolist():
             sizes[is_needed] *= [sample.params[layer].numel() for layer in layers]
             sample.is_watched &= sizes > 0

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-from torch.utils.hooks import unserializable_hook
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from gradkeel._compat.optimizers import after_backward, run_eagerly
 from gradkeel._compat.tensors import is_plain
@@ -19,13 +19,6 @@ Batches = Sequence[ObservedBatch]
 
 # A GradScaler that halves its scale this often in a row is not just finding its level.
 MAX_ROUTINE_OVERFLOWS = 20
-
-
-def unwrap(optimizer: Optimizer) -> Optimizer:
-    """Return the optimizer inside accelerate's or Lightning's wrapper."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-        optimizer = inner
-    return optimizer
 
 
 class StepHook:
@@ -88,27 +81,40 @@ class StallHook:
     """
 
     def __init__(self, params: Sequence[Tensor], on_stall: Callable[[], None]) -> None:
-        self.unused_gradients = 0
-        # The last is the likeliest to be used by every pass.
+        self._on_stall = weakref.WeakMethod(on_stall)
+        self._handle: RemovableHandle | None = None
+        self.attach(params)
+
+    def attach(self, params: Sequence[Tensor]) -> None:
+        """Move the hook to the last trainable parameter, the likeliest to be used by every pass."""
+        self.remove()
+        self._unused_gradients = 0
         candidates = (p for p in reversed(params) if p.requires_grad and not is_lazy(p))
-        self.param = param = next(filter(is_plain, candidates), None)
-        if param is None:
-            self._handle = None
-            return
+        self._param = next(filter(is_plain, candidates), None)
         # The parameter owns the hook, and must not be kept alive by it.
-        owner, react = weakref.ref(self), weakref.WeakMethod(on_stall)
+        count = weakref.WeakMethod(self._count_gradient)
 
+        @unserializable_hook
         @run_eagerly
-        def count(_: Tensor) -> None:
-            hook = owner()
-            if hook and hook.param is not None and hook.param.grad is None and not is_looking():
-                hook.unused_gradients += 1
-                if hook.unused_gradients > MAX_ROUTINE_OVERFLOWS and (function := react()):
-                    hook.unused_gradients = 0
-                    after_backward(function)
+        def hook(_: Tensor) -> None:
+            if method := count():
+                method()
 
-        self._handle = param.register_hook(unserializable_hook(count))
+        if self._param is not None:
+            self._handle = self._param.register_hook(hook)
+
+    def see_step(self, params: Sequence[Tensor]) -> None:
+        self._unused_gradients = 0
+        if self._param is not None and not self._param.requires_grad:
+            self.attach(params)
 
     def remove(self) -> None:
         if self._handle:
             self._handle.remove()
+
+    def _count_gradient(self) -> None:
+        if self._param is not None and self._param.grad is None and not is_looking():
+            self._unused_gradients += 1
+            if self._unused_gradients > MAX_ROUTINE_OVERFLOWS and (on_stall := self._on_stall()):
+                self._unused_gradients = 0
+                after_backward(on_stall)

@@ -1,24 +1,20 @@
-"""Which parameters a monitor watches as its model changes, and their norms in an earlier run."""
+"""Which parameters a monitor watches as its model changes."""
 
 import itertools
 import operator
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradkeel._compat.module_changes import ModuleStructure
+from gradkeel._compat.modules import named_tensors
 from gradkeel._compat.wrappers import is_flattened_by_fsdp1
 from gradkeel._distributed import is_distributed, is_elsewhere
 from gradkeel._errors import warn
-from gradkeel._tracing import named_tensors
-from gradkeel.monitor._names import match_names
-from gradkeel.monitor._run_log import RunLog
 
 NameFilter = str | re.Pattern[str] | Callable[[str], object]
 
@@ -36,7 +32,7 @@ class Layers:
     def __init__(
         self, model: nn.Module, optimizer: Optimizer | None, name_filter: NameFilter | None
     ) -> None:
-        self.model, self._optimizer = model, optimizer
+        self.model, self.optimizer = model, optimizer
         self._accepts = compile_filter(model, name_filter)
         self.names: tuple[str, ...] = ()
         self.params: list[Tensor] = []
@@ -55,19 +51,18 @@ class Layers:
         """Whether the model or the optimizer has gained, lost or replaced anything."""
         members = self._list_members()
         return (
-            self._children != self._children_before
-            or any(self._empty_dicts)
+            self._structure.has_changed()
             or len(members) != len(self._members)
             or not all(map(operator.is_, members, self._members))
         )
 
     def _list_members(self) -> list[Tensor | None]:
-        return [*itertools.chain(*self._parameter_views, *self._groups())]
+        return [*itertools.chain(*self._structure.parameter_views, *self._groups())]
 
     def refresh(self, saved_names: Sequence[str] = ()) -> None:
         """Find the parameters again. Any of ``saved_names`` that is new gets a column too."""
         before = dict(zip(self.names, self.params, strict=True))
-        in_model = named_parameters(self.model)
+        in_model = named_tensors(self.model)
         for name in in_model.keys() & before.keys():
             # From a forward pass on, FSDP2 shows a gathered copy, which is not what it trains.
             if is_distributed(before[name]) and not is_distributed(in_model[name]):
@@ -87,19 +82,11 @@ class Layers:
         self.is_optimized = np.array([id(x) in optimized or not optimized for x in self.params])
         self.is_here = np.array([not is_elsewhere(param) for param in self.params])
         self.values_per_element = np.array([1.0 + param.is_complex() for param in self.params])
-
-        # Walking the model at each step would cost more than all the rules. Each module's own
-        # dictionaries show any change in a fraction of that time. TorchScript's are not dicts,
-        # and cannot change.
-        modules = [x for x in self.model.modules() if isinstance(x._parameters, dict)]
-        self._children = [x._modules for x in modules if x._modules]
-        self._children_before = [children.copy() for children in self._children]
-        self._parameter_views = [x._parameters.values() for x in modules if x._parameters]
-        self._empty_dicts = [x for m in modules for x in (m._parameters, m._modules) if not x]
+        self._structure = ModuleStructure(self.model)
         self._members = self._list_members()
 
     def _groups(self) -> list[list[Tensor]]:
-        groups = self._optimizer.param_groups if self._optimizer else ()
+        groups = self.optimizer.param_groups if self.optimizer else ()
         return [group["params"] for group in groups]
 
     def _outside(
@@ -107,7 +94,7 @@ class Layers:
     ) -> Iterator[tuple[str, Tensor]]:
         """Yield the optimizer's parameters that are to be watched although the model lacks them."""
         model_ids, taken = set(map(id, in_model.values())), set(in_model)
-        for number, group in enumerate(self._optimizer.param_groups if self._optimizer else ()):
+        for number, group in enumerate(self.optimizer.param_groups if self.optimizer else ()):
             given_names = dict(enumerate(group.get("param_names", ())))
             for index, param in enumerate(group["params"]):
                 if id(param) in model_ids:
@@ -120,16 +107,11 @@ class Layers:
                     yield name, param
 
 
-def named_parameters(model: nn.Module) -> dict[str, Tensor]:
-    named = named_tensors(model).items()
-    return {name.replace("_fsdp_wrapped_module.", ""): param for name, param in named}
-
-
 def compile_filter(
     model: nn.Module, name_filter: NameFilter | None
 ) -> Callable[[str, Tensor], object]:
     """Return a test of a parameter and its name, which accepts at least one of the model's."""
-    named = named_parameters(model)
+    named = named_tensors(model)
     if not named:
         raise ValueError("the model has no parameters")
     if name_filter is None:
@@ -164,23 +146,12 @@ class OfOptimizer:
     def __init__(self, optimizer: Optimizer, name_filter: NameFilter | None) -> None:
         self._optimizer, self._name_filter = optimizer, name_filter
 
+    def accepts_any(self, model: nn.Module) -> bool:
+        return any(itertools.starmap(self.compile(model), named_tensors(model).items()))
+
     def compile(self, model: nn.Module) -> Callable[[str, Tensor], object]:
         accepts, optimizer = compile_filter(model, self._name_filter), self._optimizer
         return lambda name, param: (
             accepts(name, param)
             and any(x is param for group in optimizer.param_groups for x in group["params"])
         )
-
-
-def norms_in(history: Any, names: Sequence[str]) -> ArrayLike | None:
-    """Return a log's norms in the order of ``names``. Layers that it lacks start afresh."""
-    if isinstance(history, str | os.PathLike):
-        history = RunLog(history)
-    if not isinstance(history, RunLog):
-        return None if history is None else history
-    columns = {name: index for index, name in enumerate(match_names(history.names, names))}
-    if columns.keys().isdisjoint(names):
-        raise ValueError(f"the history has none of these layers: it has {history.names[0]!r}")
-    norms = history["norm"][:, [columns.get(name, 0) for name in names]]
-    norms[:, [name not in columns for name in names]] = np.nan
-    return norms

@@ -12,10 +12,18 @@ from numpy.typing import NDArray
 from gradkeel._errors import reading_saved_data
 from gradkeel._files import PathLike, replacing
 from gradkeel._results import Convertible, spell_nonfinite
-from gradkeel.monitor import _log_format as log_format
-from gradkeel.monitor._causes import KINDS
-from gradkeel.monitor._log_format import ALERTS_FILE, COUNTS_FILE, FIELDS, HEADER_FILE, STEPS_FILE
-from gradkeel.monitor._results import Alert
+from gradkeel.monitor._results import Alert, read_alert
+from gradkeel.monitor.log import format as log_format
+from gradkeel.monitor.log.format import (
+    ALERTS_FILE,
+    COUNTS_FILE,
+    FIELDS,
+    HEADER_FILE,
+    STEPS_FILE,
+    Span,
+)
+from gradkeel.monitor.summary.overview import Overview
+from gradkeel.monitor.summary.page import RunSummary
 
 _BYTES_AT_A_TIME = 16 << 20
 _AFTER_ALL_STEPS = np.iinfo(np.int64).max
@@ -26,6 +34,7 @@ class RunLog(Convertible):
 
     ``log["norm"]``, like the other ``fields``, is a float32 array with a row for each step and a
     column for each layer. Steps that were run again after a resume appear once, as last run.
+    A field is NaN at steps that an earlier release wrote without it.
 
     Attributes:
         names: All layers that the run has had. Values are NaN at steps that lacked a layer.
@@ -48,10 +57,10 @@ class RunLog(Convertible):
         log_format.check_sizes(folder)
         # In the reverse of a writer's order, so that each file covers those read before it.
         counts = log_format.read_counts(folder)
-        alert_lines = path.read_bytes() if (path := folder / ALERTS_FILE).exists() else b""
-        size = path.stat().st_size if (path := folder / STEPS_FILE).exists() else 0
+        alert_lines = log_format.bytes_of(folder / ALERTS_FILE)
+        size = log_format.size_of(folder / STEPS_FILE)
         header = log_format.read_header(folder)
-        self.names, self._spans = tuple(header.names), header.spans(size)
+        self.names, self._spans = header.names, header.spans(size)
         self.notes: list[str] = []
         if header.is_damaged:
             self.notes.append(f"{HEADER_FILE} is damaged, so layer names and notes may be wrong.")
@@ -77,6 +86,12 @@ class RunLog(Convertible):
             for row, step in header.restarts
             if step < self._replaced_from(row + 1)
         ]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_spans" not in state:  # The first release's logs had one kind of row.
+            self._spans = [Span(0, len(self._is_kept), 0, log_format.FIRST_FIELDS, state["_type"])]
+            self._is_complete = not self.notes
 
     def __getitem__(self, field: str) -> NDArray[np.float32]:
         if field not in FIELDS:
@@ -123,22 +138,24 @@ class RunLog(Convertible):
 
     def _rows(self) -> Iterator[tuple[int, float, NDArray[np.float32]]]:
         """Yield each step's number, time, and values by field and layer."""
-        for start, block in self._blocks():
-            values = block["values"]
-            if later_layers := len(self.names) - values.shape[-1]:
-                values = np.pad(values, [(0, 0), (0, 0), (0, later_layers)], constant_values=np.nan)
+        for start, fields, block in self._blocks():
+            values = saved = block["values"]
+            if fields != FIELDS or saved.shape[-1] < len(self.names):
+                values = np.full((len(block), len(FIELDS), len(self.names)), np.nan, np.float32)
+                for field in set(fields).intersection(FIELDS):
+                    values[:, FIELDS.index(field), : saved.shape[-1]] = saved[
+                        :, fields.index(field)
+                    ]
             for index in np.flatnonzero(self._is_kept[start : start + len(block)]):
                 yield int(block["step"][index]), float(block["time"][index]), values[index]
 
-    def _blocks(self) -> Iterator[tuple[int, NDArray[np.void]]]:
+    def _blocks(self) -> Iterator[tuple[int, tuple[str, ...], NDArray[np.void]]]:
+        """Yield the saved rows some at a time, with the first one's place and their fields."""
         size = max(_BYTES_AT_A_TIME // self._spans[-1].row_type.itemsize, 1)
-        for first_row, rows, offset, kind in self._spans:
-            for start in range(0, rows, size):
-                count, place = min(size, rows - start), offset + start * kind.itemsize
-                block = np.fromfile(self._folder / STEPS_FILE, kind, count, offset=place)
-                if len(block) < count:
-                    raise ValueError(f"{self._folder / STEPS_FILE} has shrunk since it was opened")
-                yield first_row + start, block
+        for span in self._spans:
+            for start in range(0, span.rows, size):
+                block = span.read(self._folder / STEPS_FILE, start, min(size, span.rows - start))
+                yield span.first_row + start, span.fields, block
 
     def _scan(
         self, size: int, rows_due: int
@@ -149,7 +166,7 @@ class RunLog(Convertible):
         """
         rows, torn_bytes = sum(span.rows for span in self._spans), size - self._spans[-1].end
         steps, times = np.empty(rows, np.int64), np.empty(rows)
-        for start, block in self._blocks():
+        for start, _, block in self._blocks():
             raw = block.view(np.uint8).reshape(len(block), -1)
             is_intact = [log_format.is_intact(row.data) for row in raw]
             steps[start : start + len(block)] = np.where(is_intact, block["step"], _AFTER_ALL_STEPS)
@@ -184,7 +201,7 @@ class RunLog(Convertible):
         for line in distinct:
             try:
                 record = json.loads(line)
-                alert, row = to_alert(record, known), int(record["row"])
+                alert, row = read_alert(record, known), int(record["row"])
                 if log_format.fails_checksum(record):
                     raise ValueError("the line has changed")
             except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
@@ -220,19 +237,8 @@ class RunLog(Convertible):
             )
 
 
-def to_alert(record: Any, names: frozenset[str]) -> Alert:
-    """Return a saved alert. Raises ValueError, TypeError or KeyError if it is damaged."""
-    layers = tuple(record["layers"])
-    if record["kind"] not in KINDS or record["layer"] not in layers or not names.issuperset(layers):
-        raise ValueError("an alert is of an unknown kind or layer")
-    return Alert(
-        kind=record["kind"],
-        layer=record["layer"],
-        step=int(np.int64(record["step"])),
-        value=float(record["value"]),
-        threshold=None if record["threshold"] is None else float(record["threshold"]),
-        layers=layers,
-        message=str(record["message"]),
-        advice=str(record["advice"]),
-        timestamp=float(record["timestamp"]),
-    )
+def summarize_log(log: RunLog) -> RunSummary:
+    overview = Overview(log.names)
+    for step, _, values in log._rows():
+        overview.add(step, values)
+    return RunSummary(overview, log.alerts, log.notes, log._is_complete)

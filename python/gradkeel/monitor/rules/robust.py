@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gradkeel.monitor._arrays import Columns, Floats, Mask, has_any
 from gradkeel.monitor._causes import Cause
-from gradkeel.monitor._rules import Assessment, Finding, Mask, beyond_thresholds, has_any
-from gradkeel.monitor._settings import Settings
-from gradkeel.monitor._windows import Floats, Windows, WindowStats
+from gradkeel.monitor.rules.base import Finding, NormRules, Settings, beyond_thresholds
+from gradkeel.monitor.rules.windows import Windows, WindowStats
 
 _MIN_PEERS = 3
 _WARM_UP = 20
@@ -51,7 +51,7 @@ _MIN_SWING = 0.02  # as a standard deviation of log norms
 _ANOMALY_SCALE = 3 / 7
 
 
-class RobustRules:
+class RobustRules(NormRules):
     quiet_steps = 10
     joins_findings = True
 
@@ -85,10 +85,10 @@ class RobustRules:
     def start_from(self, history: Floats) -> None:
         needed = self._settings.history_window_size + _FIRST_MARK + _MARKS * _MARK_STEPS
         for row in history[-needed:]:
-            self.assess(row)
+            self.check({"usable_norm": row})
 
-    def assess(self, norms: Floats) -> Assessment:
-        own, before = self._own, self.windows.stats
+    def check(self, columns: Columns) -> list[Finding]:
+        norms, own, before = columns["usable_norm"], self._own, self.windows.stats
         values = self._to_series(np.log(norms), before)
         stats = self.windows.push(values)
 
@@ -120,8 +120,7 @@ class RobustRules:
         departure, relative = departure[own], departure[self._relative]
         if has_any(spikes):
             departure = np.maximum(departure, np.where(spikes[self._relative], relative, 0))
-        return Assessment(
-            findings=findings + self._alternation(stats),
+        columns.update(
             vanishing_threshold=lower,
             exploding_threshold=upper,
             z_score=np.where(np.isnan(change[own]), 0, change[own] / np.maximum(sigma[own], 0.01)),
@@ -129,6 +128,7 @@ class RobustRules:
             stability_score=np.where(stats.size[own] >= 3, 1 / (1 + stats.mean_square[own]), 1),
             trend=stats.slope[own],
         )
+        return findings + self._alternation(stats)
 
     def _to_series(self, logs: Floats, before: WindowStats) -> Floats:
         logs[np.isinf(logs)] = np.nan  # A zero is for the rule about no flow.

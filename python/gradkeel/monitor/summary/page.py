@@ -1,50 +1,64 @@
-"""A run, for its HTML template."""
+"""A run's summary, and the values for its HTML template."""
 
 import base64
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gradkeel.monitor._log_format import FIELDS
-from gradkeel.monitor._overview import DRAWN_FIELDS, Overview
-from gradkeel.monitor._results import HEALTHS, Alert
-from gradkeel.monitor._verdict import events, judge
+from gradkeel.monitor._results import HEALTHS, TITLES, Alert
+from gradkeel.monitor.log.format import DRAWN_FIELDS, FIELDS
+from gradkeel.monitor.summary.overview import Overview
+from gradkeel.monitor.summary.verdict import Verdict, events, judge
+from gradkeel.report import Reportable, Section
 
 _MAX_LISTED_ALERTS = 400
 
 
-def run_values(run: Overview) -> dict[str, Any]:
-    alerts = events(run)
-    verdict = judge(run, alerts)
-    places = {name: index for index, name in enumerate(run.names)}
-    half = _MAX_LISTED_ALERTS // 2
-    listed = alerts if len(alerts) <= 2 * half else alerts[:half] + alerts[-half:]
-    return {
-        "verdict": verdict,
-        "notes": run.notes,
-        "alerts": listed,
-        "unlisted_alerts": len(alerts) - len(listed),
-        "places": places,
-        "layers": _layer_rows(run, alerts),
-        "chart_data": _chart_data(run, alerts, places) if run.step_count else None,
-        "first_layer": places[verdict.first.layer] if verdict.first else 0,
-    }
+@dataclass
+class RunSummary(Reportable):
+    """All that a report says of a run. It ``is_complete`` if nothing is missing or damaged."""
+
+    overview: Overview
+    alerts: list[Alert]
+    notes: list[str]
+    is_complete: bool = True
+
+    def judged(self) -> tuple[Verdict, list[Alert]]:
+        """Return the verdict, and the alerts with those of one kind at one step as one."""
+        alerts = events(self.alerts)
+        return judge(self.overview, alerts, self.is_complete), alerts
+
+    def _section(self) -> Section:
+        run, (verdict, alerts) = self.overview, self.judged()
+        places = {name: index for index, name in enumerate(run.names)}
+        half = _MAX_LISTED_ALERTS // 2
+        listed = alerts if len(alerts) <= 2 * half else alerts[:half] + alerts[-half:]
+        values = {
+            "verdict": verdict,
+            "notes": self.notes,
+            "alerts": listed,
+            "unlisted_alerts": len(alerts) - len(listed),
+            "places": places,
+            "titles": TITLES,
+            "layers": _layer_rows(run, alerts),
+            "chart_data": _chart_data(run, alerts, places) if run.step_count else None,
+            "first_layer": places[verdict.first.layer] if verdict.first else 0,
+        }
+        return Section("Run health", "monitor/summary/templates/run.html", values)
 
 
 def _layer_rows(run: Overview, alerts: list[Alert]) -> list[dict[str, Any]]:
     """Return each layer at the last step, the worst first."""
     counts = Counter(name for alert in alerts for name in alert.layers)
     rows = []
-    for index, (name, values) in enumerate(zip(run.names, run.last_values.T.tolist(), strict=True)):
+    for name, values in zip(run.names, run.last_values.T.tolist(), strict=True):
         fields = dict(zip(FIELDS, values, strict=True))
         rank = int(fields["health"]) if fields["health"] in (0, 1, 2) else -1
         health = HEALTHS[rank] if rank >= 0 else "unwatched"
-        rows.append(
-            fields
-            | {"index": index, "name": name, "health": health, "rank": rank, "alerts": counts[name]}
-        )
+        rows.append(fields | {"name": name, "health": health, "rank": rank, "alerts": counts[name]})
     return sorted(rows, key=lambda row: (-row["rank"], -row["alerts"]))
 
 

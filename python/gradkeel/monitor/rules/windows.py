@@ -3,11 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gradkeel._backends import NativeWindows
-
-Floats = NDArray[np.float64]
+from gradkeel.monitor._arrays import Floats
 
 
 class WindowStats(NamedTuple):

@@ -1,22 +1,14 @@
 """A run of any length in a fixed amount of memory, for its report."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
-from gradkeel.monitor._log_format import FIELDS
-from gradkeel.monitor._results import Alert
-from gradkeel.monitor._run_log import RunLog
-from gradkeel.report import Reportable, Section
+from gradkeel.monitor.log.format import DRAWN_FIELDS, FIELDS
 
-DRAWN_FIELDS = FIELDS[: FIELDS.index("health")]
 _HEALTH = FIELDS.index("health")
 
 
-class Overview(Reportable):
+class Overview:
     """Neighbouring steps share a bin, which keeps their extremes, so that no spike is lost.
 
     In ``high``, a norm of inf stands for any that was not finite.
@@ -24,9 +16,6 @@ class Overview(Reportable):
 
     def __init__(self, names: tuple[str, ...]) -> None:
         self.names = names
-        self.alerts: Sequence[Alert] = ()
-        self.notes: Sequence[str] = ()
-        self.is_complete = True
         self.step_count = 0
         self.last_values = np.full((len(FIELDS), len(names)), np.nan, np.float32)
         self._capacity = 512 if len(names) <= 500 else 256
@@ -34,15 +23,6 @@ class Overview(Reportable):
         self._step_ranges = np.zeros((self._capacity, 2), np.int64)
         shape = self._capacity, len(DRAWN_FIELDS), len(names)
         self._low, self._high = np.empty(shape, np.float32), np.empty(shape, np.float32)
-
-    @classmethod
-    def of(cls, log: RunLog) -> Overview:
-        overview = cls(log.names)
-        for step, _, values in log._rows():
-            overview.add(step, values)
-        overview.alerts, overview.notes = log.alerts, log.notes
-        overview.is_complete = log._is_complete
-        return overview
 
     def add_layers(self, names: tuple[str, ...]) -> None:
         """Take the names so far, followed by new ones."""
@@ -83,8 +63,3 @@ class Overview(Reportable):
         self._high[:half] = np.fmax(self._high[::2], self._high[1::2])
         ranges[:half] = np.stack([ranges[::2, 0], ranges[1::2, 1]], axis=1)
         self._steps_per_bin *= 2
-
-    def _section(self) -> Section:
-        from gradkeel.monitor._html import run_values  # It reads overviews.
-
-        return Section("Run health", "monitor/templates/run.html", run_values(self))

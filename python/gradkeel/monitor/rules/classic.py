@@ -4,17 +4,17 @@ import warnings
 
 import numpy as np
 
+from gradkeel.monitor._arrays import Columns, Floats
 from gradkeel.monitor._causes import Cause
-from gradkeel.monitor._rules import Assessment, Finding, beyond_thresholds
-from gradkeel.monitor._settings import Settings
-from gradkeel.monitor._windows import Floats, Windows
+from gradkeel.monitor.rules.base import Finding, NormRules, Settings, beyond_thresholds
+from gradkeel.monitor.rules.windows import Windows
 
 _RECENT = 10
 _ADAPTATION_RATE = 0.1
 _NORMS_KEPT_FROM_HISTORY = 50
 
 
-class ClassicRules:
+class ClassicRules(NormRules):
     quiet_steps = 1
     joins_findings = False
 
@@ -26,7 +26,8 @@ class ClassicRules:
             "upper": np.full(layers, float(settings.exploding_threshold)),
         }
 
-    def assess(self, norms: Floats) -> Assessment:
+    def check(self, columns: Columns) -> list[Finding]:
+        norms = columns["usable_norm"]
         stats, has_norm = self.windows.push(norms), ~np.isnan(norms)
         if self._is_adaptive:
             self._move_thresholds(
@@ -37,11 +38,7 @@ class ClassicRules:
         most_turns = np.minimum(stats.size, _RECENT) // 2
         zigzags = has_norm & (stats.size >= 6) & (stats.sign_changes > most_turns)
         z_score = np.where(stats.size >= 5, stats.z_score, 0)
-        return Assessment(
-            findings=[
-                *beyond_thresholds(norms, lower, upper),
-                Finding(Cause.ZIGZAG, zigzags, stats.sign_changes, most_turns),
-            ],
+        columns.update(
             vanishing_threshold=lower,
             exploding_threshold=upper,
             z_score=z_score,
@@ -49,6 +46,8 @@ class ClassicRules:
             stability_score=np.where(stats.size >= 3, 1 / (1 + stats.mean_square), 1),
             trend=stats.slope,
         )
+        zigzag = Finding(Cause.ZIGZAG, zigzags, stats.sign_changes, most_turns)
+        return [*beyond_thresholds(norms, lower, upper), zigzag]
 
     def start_from(self, history: Floats) -> None:
         is_known = ~np.isnan(history)

@@ -4,66 +4,70 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gradkeel.monitor._causes import CRITICAL_KINDS, KINDS, SLOW_CAUSES, Cause
-from gradkeel.monitor._results import Alert
-from gradkeel.monitor._rules import Finding, Mask, Rules, has_any
+from gradkeel.monitor._arrays import Mask, has_any
+from gradkeel.monitor._causes import KINDS, SLOW_CAUSES, Cause
+from gradkeel.monitor._results import HEALTHS, Alert
+from gradkeel.monitor.rules.base import Finding, NormRules
 
 _CAUSES = list(Cause)
-_NO_CAUSE = -1
-# Slow and sudden conditions are kept apart, or a lasting one would hide a new one of its kind.
-_TRACKS = [(kind, False) for kind in KINDS] + [("exploding", True), ("vanishing", True)]
-_HEALTH_OF_TRACK = np.array([[2 if kind in CRITICAL_KINDS else 1] for kind, _ in _TRACKS])
-_RULE_KINDS = ("exploding", "vanishing", "oscillating")
+NO_CAUSE = -1
+# A layer has one condition at a time on each track, and a track has one kind. Slow causes have
+# tracks of their own, or a lasting condition would hide a sudden one of its kind.
+TRACKS = {kind: kind for kind in KINDS} | {
+    f"slow_{x.kind}": x.kind for x in Cause if x in SLOW_CAUSES
+}
+_ROWS = {track: row for row, track in enumerate(TRACKS)}
+_HEALTH_OF_TRACK = np.array([[HEALTHS.index(KINDS[kind].severity)] for kind in TRACKS.values()])
+_NORM_KINDS = ("exploding", "vanishing", "oscillating")
 _MAX_SEPARATE_ALERTS = 15
 
 
 class Conditions:
-    def __init__(self, names: Sequence[str], rules: Rules, window: int) -> None:
+    def __init__(self, names: Sequence[str], rules: NormRules, window: int) -> None:
         # A jump shows as slow change once it fills half of the window, which is no more news.
         self._echo_steps = 0.7 * window
         self._names, self._rules = names, rules
-        shape = len(_TRACKS), len(names)
+        shape = len(TRACKS), len(names)
         self.memory = {
-            "cause": np.full(shape, float(_NO_CAUSE)),
+            "cause": np.full(shape, float(NO_CAUSE)),
             "steps_away": np.full(shape, np.inf),
         }
 
     def update(
-        self, findings: Sequence[Finding], is_watched: Mask | bool, step: int, timestamp: float
+        self, findings: Sequence[Finding], is_watched: Mask, step: int, timestamp: float
     ) -> list[Alert]:
         """Return an alert for each condition that starts at this step.
 
         Where findings of one track overlap, the first gives the cause.
         """
         causes, steps_away = self.memory["cause"], self.memory["steps_away"]
-        causes.fill(_NO_CAUSE)
+        causes.fill(NO_CAUSE)
         steps_away += 1
         news: dict[str, dict[int, Finding]] = {}
         for finding in findings:
             if not has_any(finding.holds):
                 continue
             kind, is_slow = finding.cause.kind, finding.cause in SLOW_CAUSES
-            track = _TRACKS.index((kind, is_slow))
-            holds = finding.holds & is_watched & (causes[track] == _NO_CAUSE)
+            track = _ROWS[f"slow_{kind}" if is_slow else kind]
+            holds = finding.holds & is_watched & (causes[track] == NO_CAUSE)
             is_new = holds & (steps_away[track] > self._rules.quiet_steps)
             if is_slow:
-                is_new &= steps_away[_TRACKS.index((kind, False))] > self._echo_steps
+                is_new &= steps_away[_ROWS[kind]] > self._echo_steps
             causes[track, holds] = _CAUSES.index(finding.cause)
             steps_away[track, holds] = 0
             if layers := np.flatnonzero(is_new).tolist():
                 news.setdefault(kind, {}).update(dict.fromkeys(layers, finding))
-        watched = len(self._names) if is_watched is True else np.count_nonzero(is_watched)
         return [
             self._alert(found, layers, step, timestamp)
             for kind, found in news.items()
-            for layers in self._events(kind, sorted(found), int(watched))
+            for layers in self._events(kind, sorted(found), int(np.count_nonzero(is_watched)))
         ]
 
     def causes_in(self, layer: int) -> list[Cause]:
-        return [_CAUSES[int(x)] for x in self.memory["cause"][:, layer].tolist() if x != _NO_CAUSE]
+        return [_CAUSES[int(x)] for x in self.memory["cause"][:, layer].tolist() if x != NO_CAUSE]
 
     def healths(self) -> np.ndarray:
-        if not has_any(holds := self.memory["cause"] != _NO_CAUSE):
+        if not has_any(holds := self.memory["cause"] != NO_CAUSE):
             return np.zeros(len(self._names), dtype=int)
         healths: np.ndarray = (holds * _HEALTH_OF_TRACK).max(axis=0)
         return healths
@@ -73,7 +77,7 @@ class Conditions:
         count = len(layers)
         is_widespread = count == watched >= 3 or count >= max(5, watched / 2)
         is_widespread |= kind == "exploding" and count >= 3  # One bad batch hits a whole module.
-        may_join = self._rules.joins_findings or kind not in _RULE_KINDS
+        may_join = self._rules.joins_findings or kind not in _NORM_KINDS
         if may_join and (is_widespread or count > _MAX_SEPARATE_ALERTS):
             yield layers
         else:
@@ -105,8 +109,3 @@ class Conditions:
             advice=cause.advice,
             timestamp=timestamp,
         )
-
-
-def are_causes(values: np.ndarray) -> bool:
-    """Whether a saved ``cause`` array is one that update() could have left."""
-    return bool(np.isin(values, range(_NO_CAUSE, len(_CAUSES))).all())

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradkeel.monitor._log_format import FIELDS
-from gradkeel.monitor._overview import Overview
 from gradkeel.monitor._results import Alert
+from gradkeel.monitor.log.format import FIELDS
+from gradkeel.monitor.summary.overview import Overview
 
 _STEPS_OF_ONE_EVENT = 30
 
@@ -25,10 +25,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def events(run: Overview) -> list[Alert]:
+def events(alerts: list[Alert]) -> list[Alert]:
     """Return the alerts, with those of one kind at one step as one."""
     joined = []
-    in_order = sorted(run.alerts, key=lambda alert: (alert.step, alert.kind))
+    in_order = sorted(alerts, key=lambda alert: (alert.step, alert.kind))
     for _, group in itertools.groupby(in_order, lambda alert: (alert.step, alert.kind)):
         first, *others = group
         layers = first.layers + tuple(name for alert in others for name in alert.layers)
@@ -36,7 +36,7 @@ def events(run: Overview) -> list[Alert]:
     return joined
 
 
-def judge(run: Overview, alerts: list[Alert]) -> Verdict:
+def judge(run: Overview, alerts: list[Alert], is_complete: bool) -> Verdict:
     extent, first = counted(len(run.names), "layer"), _first_cause(alerts)
     if not run.step_count:
         return Verdict(
@@ -52,9 +52,9 @@ def judge(run: Overview, alerts: list[Alert]) -> Verdict:
     for level, health in ((2, "critical"), (1, "warning")):
         if (count := np.count_nonzero(healths == level)) and (alerts or level == 2):
             headline = f"{health.capitalize()} in {counted(int(count), 'layer')} at the last step"
-            headline += "" if run.is_complete else " of an incomplete log"
+            headline += "" if is_complete else " of an incomplete log"
             return Verdict(health, headline, extent, first)
-    if not run.is_complete:
+    if not is_complete:
         headline = f"Incomplete log, with {counted(len(alerts), 'alert')} in what remains"
         return Verdict(first.severity if first else "warning", headline, extent, first)
     if alerts:

@@ -1,0 +1,1 @@
+"""The run log: its files, and writing and reading them."""

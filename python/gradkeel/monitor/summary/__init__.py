@@ -1,0 +1,1 @@
+"""A whole run in brief, for its page and for a terminal."""

@@ -68,7 +68,8 @@ def _brief(value: object) -> str:
 
 
 def _fields_of(record: Any) -> dict[str, Any]:
-    names = ["ok"] * hasattr(type(record), "ok") + [x.name for x in dataclasses.fields(record)]
+    names = ["ok"] if hasattr(type(record), "ok") else []
+    names += [field.name for field in dataclasses.fields(record)]
     return {name: _plain(getattr(record, name)) for name in names if not name.startswith("_")}
 
 

@@ -11,7 +11,7 @@ from torch.distributed.nn.functional import all_reduce
 from torch.nn.parallel import DistributedDataParallel
 
 from gradkeel import LossDebugger, NonFiniteGradientError
-from gradkeel.integrations._probe import Probe
+from gradkeel.integrations._probe import ProbeCallback
 from tests.helpers import assert_identical
 from tests.losses.helpers import Heads, check, rooted, with_suspect
 
@@ -77,7 +77,7 @@ def checks_alone():
 
 def probes_together():
     model, terms = with_suspect(bad_on_rank_1)
-    probe = Probe(terms, None)
+    probe = ProbeCallback(terms, None)
     probe._begin(model, 0)
     with pytest.raises(NonFiniteGradientError) as raised:
         probe._check(terms, 0, 0)

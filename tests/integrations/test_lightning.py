@@ -186,3 +186,14 @@ def test_the_loss_debugger_stops_the_trainer_with_its_report():
     with pytest.raises(NonFiniteGradientError, match="step 2") as raised:
         fit_probed(LossDebuggerCallback(rooted_terms, torch.randn(4, 8), every=2), min_epochs=2)
     assert [(fault.term, fault.op) for fault in raised.value.report.faults] == [("root", "sqrt")]
+
+
+def test_the_loss_debugger_puts_back_what_its_terms_refer_to():
+    counts = {"calls": 0}
+
+    def terms(module, x):
+        counts["calls"] += 1
+        return module.layers(x).sum()
+
+    fit_probed(callback := LossDebuggerCallback(terms, torch.randn(4, 8)))
+    assert (len(callback.debugger.logs), counts) == (2, {"calls": 0})

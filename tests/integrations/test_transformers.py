@@ -159,6 +159,19 @@ def test_the_loss_debugger_probes_without_changing_the_run(tmp_path, every, chec
     assert_identical(*(trainer.model.state_dict() for trainer in runs))
 
 
+def test_the_loss_debugger_puts_back_what_its_terms_refer_to(tmp_path):
+    counts = {"calls": 0}
+
+    def terms(model, batch):
+        counts["calls"] += 1
+        return model(**batch).loss
+
+    trainer = make_trainer(tmp_path, {}, max_steps=2, save_strategy="no")
+    trainer.add_callback(callback := LossDebuggerCallback(terms, PROBE, every=1))
+    trainer.train()
+    assert (len(callback.debugger.logs), counts) == (2, {"calls": 0})
+
+
 def test_the_loss_debugger_stops_the_trainer_with_its_report(tmp_path):
     def terms(model, batch):
         output = model(**batch)

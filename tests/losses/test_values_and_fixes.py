@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from gradkeel import LossDebugger, NonFiniteGradientError
-from gradkeel.integrations._probe import Probe
+from gradkeel.integrations._probe import ProbeCallback
 from tests.helpers import assert_identical
 from tests.losses.helpers import (
     INF,
@@ -114,7 +114,7 @@ def test_a_bad_gradient_comes_before_a_bad_value():
 
 def test_a_trainers_probe_goes_on_after_a_bad_value():
     model, terms = with_suspect(all_ignored)
-    probe = Probe(terms, None)
+    probe = ProbeCallback(terms, None)
     probe._begin(model, 0)
     probe._check(terms, 0, 0)
     assert probe.debugger.last_report.faults[0].op == "nll_loss"

@@ -41,8 +41,10 @@ class _CpuFallbacks(TorchDispatchMode):
             call = call.replacing(lambda x: self._fake(x) if x.is_meta else x)
         if call.operator.name == "grouped_mm":  # Its check is the GPU kernel's: bfloat16 only.
             left, right, *offsets = call.inputs
-            groups = [len(offsets[0] if left.dim() == 2 else left)] * (left.dim() == right.dim())
-            return left.new_empty((*groups, left.size(-2), right.size(-1)))
+            shape = [left.size(-2), right.size(-1)]
+            if left.dim() == right.dim():
+                shape.insert(0, len(offsets[0] if left.dim() == 2 else left))
+            return left.new_empty(shape)
         return call.run()
 
 

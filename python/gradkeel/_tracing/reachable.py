@@ -20,7 +20,7 @@ from types import (
     MethodWrapperType,
     ModuleType,
 )
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -118,13 +118,14 @@ def container_type(kind: type) -> Any:
     return next((base for base in _CONTAINERS if issubclass(kind, base)), None)
 
 
-def attributes_of(item: object) -> dict[str, Any] | None:
+def attributes_of(item: Any) -> dict[str, Any] | None:
     """Return an instance's ``__dict__``, if it has one."""
-    base: Any = threading.local if issubclass(type(item), threading.local) else object
-    if issubclass(type(item), type | ModuleType):
+    if issubclass(kind := type(item), threading.local):
+        return cast(dict[str, Any], threading.local.__getattribute__(item, "__dict__"))
+    if issubclass(kind, type | ModuleType) or not kind.__dictoffset__:
         return None
     with contextlib.suppress(AttributeError, TypeError):
-        found = base.__getattribute__(item, "__dict__")
+        found = object.__getattribute__(item, "__dict__")
         return found if isinstance(found, dict) else None
     return None
 

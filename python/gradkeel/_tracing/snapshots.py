@@ -13,6 +13,9 @@ from gradkeel._tracing.reachable import container_type
 from gradkeel._tracing.saved_objects import save_container
 from gradkeel._tracing.saved_tensors import overwrite
 
+# A forward pass may spoil the running statistics that its replay reads, so buffers are copied.
+_MAX_BUFFER_BYTES = 4 << 20
+
 
 class RandomState:
     """That of torch, numpy and Python, and of the devices that some tensors are on."""
@@ -51,18 +54,18 @@ class Snapshot:
         uncopied: The dense buffers whose values did not fit.
     """
 
-    def __init__(self, model: nn.Module, buffer_bytes: int) -> None:
+    def __init__(self, model: nn.Module) -> None:
         # An attribute may describe a buffer, as the length of a cache does, so both go back.
         tables = [table for module in model.modules() for table in tensor_tables(module)]
         self._tables = [
             save_container(x, base) for x in tables if (base := container_type(type(x)))
         ]
         self._random = RandomState(model.parameters())
-        self._copies = []
+        self._copies, room = [], _MAX_BUFFER_BYTES
         dense = [x for x in model.buffers() if type(x) is Tensor and x.layout == torch.strided]
         dense.sort(key=lambda buffer: buffer.nbytes)
         for buffer in dense:
-            if (buffer_bytes := buffer_bytes - buffer.nbytes) < 0:
+            if (room := room - buffer.nbytes) < 0:
                 break
             self._copies.append((buffer, buffer.detach().clone()))
         self.uncopied = dense[len(self._copies) :]

@@ -1,15 +1,16 @@
 """The arguments and the output files that commands have in common."""
 
 import argparse
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from rich.console import Console
 
+from gradkeel._arguments import check_count
 from gradkeel._files import replacing
 from gradkeel.cli._loading import CommandError
 
@@ -51,13 +52,9 @@ class Terminal(NamedTuple):
 
 
 def add_json(parser: argparse.ArgumentParser, what: str) -> None:
+    text = f"write {what} as JSON; without FILE, to stdout, with the usual text on stderr"
     parser.add_argument(
-        "--json",
-        type=Path,
-        nargs="?",
-        const=STANDARD_OUTPUT,
-        metavar="FILE",
-        help=f"write {what} as JSON; without FILE, to stdout, with the usual text on stderr",
+        "--json", type=Path, nargs="?", const=STANDARD_OUTPUT, metavar="FILE", help=text
     )
 
 
@@ -68,37 +65,32 @@ def add_target(
     is_target: Callable[[str], bool] | None = None,
 ) -> None:
     """Add the one positional argument. With ``is_target``, which recognizes it, it is optional."""
-    action = parser.add_argument(
-        "target", nargs="?" if is_target else None, metavar=metavar, help=text
-    )
-    action.required = False  # It may turn up after --json, which only settle_target can tell.
-    parser.set_defaults(settle_target=partial(_settle_target, parser, metavar, is_target))
+    nargs = "?" if is_target else None
+    action = parser.add_argument("target", nargs=nargs, metavar=metavar, help=text)
+    action.required = False  # It may turn up after --json, which only resolve_target can tell.
 
+    def resolve_target(args: argparse.Namespace) -> None:
+        """In ``report --json RUN``, argparse takes the target for the optional value of --json."""
+        has_only_a_file = args.target is None and args.json not in (None, STANDARD_OUTPUT)
+        if has_only_a_file and (is_target is None or is_target(str(args.json))):
+            args.target, args.json = str(args.json), STANDARD_OUTPUT
+        if args.target is None and is_target is None:
+            parser.error(f"the following arguments are required: {metavar}")
 
-def _settle_target(
-    parser: argparse.ArgumentParser,
-    metavar: str,
-    is_target: Callable[[str], bool] | None,
-    args: argparse.Namespace,
-) -> None:
-    """In ``report --json RUN``, argparse takes the target for the optional value of --json."""
-    has_only_a_file = args.target is None and args.json not in (None, STANDARD_OUTPUT)
-    if has_only_a_file and (is_target is None or is_target(str(args.json))):
-        args.target, args.json = str(args.json), STANDARD_OUTPUT
-    if args.target is None and is_target is None:
-        parser.error(f"the following arguments are required: {metavar}")
+    parser.set_defaults(resolve_target=resolve_target)
 
 
 def add_html(parser: argparse.ArgumentParser, what: str, default: str | None = None) -> None:
-    text = f"write {what} as one HTML page" + f" (default: {default})" * bool(default)
+    text = f"write {what} as one HTML page" + (f" (default: {default})" if default else "")
     parser.add_argument("--html", type=Path, metavar="FILE", help=text)
 
 
-def whole_number(low: int, high: int | None = None) -> Callable[[str], int]:
+def whole_number(low: int, high: float = math.inf) -> Callable[[str], int]:
     def read(text: str) -> int:
-        if not (text.isdecimal() and low <= int(text) and (high is None or int(text) <= high)):
-            bounds = f"{low} or more" if high is None else f"from {low} to {high:,}"
-            raise argparse.ArgumentTypeError(f"must be a whole number, {bounds}, not {text!r}")
+        try:
+            check_count("the value", int(text) if text.isdecimal() else text, low, high)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(error) from None
         return int(text)
 
     return read

@@ -2,18 +2,18 @@
 
 import argparse
 import json
+import re
 import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.table import Column, Table
 from torch import Tensor
 
 from gradkeel._errors import GradkeelWarning
 from gradkeel._results import spell_nonfinite
-from gradkeel._text import wrapped
+from gradkeel._text import text_table, wrapped
 from gradkeel.audit import AuditReport, GradientAuditor, audit_model
 from gradkeel.cli._arguments import (
     Terminal,
@@ -23,11 +23,11 @@ from gradkeel.cli._arguments import (
     text_writer,
     whole_number,
 )
-from gradkeel.cli._char_model import MIN_CHARACTERS, CharTransformer, Corpus
-from gradkeel.cli._race import Race
+from gradkeel.cli._char_model import MIN_CHARACTERS, Corpus
+from gradkeel.cli._comparison import Comparison
 from gradkeel.cli._text import MAX_BYTES, UnusableText, python_documentation, read_text
 from gradkeel.graph import analyze_graph, capture_graph, headline
-from gradkeel.losses import LossDebugger, LossReport
+from gradkeel.losses import LossDebugger
 from gradkeel.monitor import watcher_of
 from gradkeel.report import write_report
 
@@ -52,25 +52,28 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
         raise UnusableText("--encoding names the encoding of a file, so it needs --text FILE")
     check_outputs([args.html or _REPORT, args.json], args.text)
     corpus = _read_corpus(terminal, args.text, args.encoding)
-    race = Race(corpus)
-    model = race.model
-    with race.monitor:
-        training = _train(terminal, race, corpus, args.steps)
-        batch = race.next_batch()
-        fault = _plant_fault(terminal, race, batch)
-    diagnosis = _diagnose(terminal, model, batch)
+    comparison = Comparison(corpus)
+    model = comparison.model
+    with comparison.monitor as monitor:
+        training = _train(terminal, comparison, corpus, args.steps)
+        batch = comparison.next_batch()
+        fault = _plant_fault(terminal, comparison, batch)
+
+    _heading(terminal, "3. LossDebugger on the same batch")
+    diagnosis = LossDebugger(model, verbose=False).check(partial(model.terms, batch))
+    terminal.say("\n".join(map(str, diagnosis.faults)))
 
     _heading(terminal, "4. The model's graph and audit")
     graph = analyze_graph(capture_graph(model, batch, backward=True))
-    model_audit = audit_model(model, partial(model.terms, batch), race.optimizer)
+    model_audit = audit_model(model, partial(model.terms, batch), comparison.optimizer)
     auditor = GradientAuditor()
     operations = AuditReport({name: auditor.audit_operation(name) for name in _OPERATIONS})
-    rows = [*headline(graph), *(("Model audit", x._headline()) for x in model_audit.findings)]
-    rows.append(("Ops' audit", operations._headline()))
+    rows = [*headline(graph), *(("Model audit", _headline(x)) for x in model_audit.findings)]
+    rows.append(("Ops' audit", _headline(operations)))
     terminal.say("\n".join(x for title, text in rows for x in wrapped(text, f"{title:<15}")) + "\n")
 
     results = {
-        "monitor": race.monitor.results(),
+        "monitor": monitor.results(),
         "diagnosis": diagnosis,
         "graph": graph,
         "model_audit": model_audit,
@@ -82,7 +85,7 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
         return json.dumps(spell_nonfinite({"training": training, "fault": fault} | plain))
 
     terminal.write((args.json, text_writer(as_json)))
-    parts = watcher_of(race.monitor).outputs.summary(), diagnosis, graph, model_audit, operations
+    parts = watcher_of(monitor).outputs.summary(), diagnosis, graph, model_audit, operations
     terminal.write_page(args.html, _REPORT.absolute(), partial(write_report, parts, "demo"))
     return 0
 
@@ -99,64 +102,61 @@ def _read_corpus(terminal: Terminal, path: Path | None, encoding: str | None) ->
     return Corpus(text.content)
 
 
-def _train(terminal: Terminal, race: Race, corpus: Corpus, steps: int) -> dict[str, Any]:
-    kernels = race.optimizer.performance_stats()
-    parameters = sum(param.numel() for param in race.model.parameters())
+def _train(
+    terminal: Terminal, comparison: Comparison, corpus: Corpus, steps: int
+) -> dict[str, Any]:
+    kernels = comparison.optimizer.performance_stats()
+    parameters = sum(param.numel() for param in comparison.model.parameters())
     terminal.say(f"Model:   a character transformer of {parameters:,} parameters")
     terminal.say(f"Kernels: native, {kernels.instruction_set}, {kernels.threads} threads")
-    race.train(terminal.console, steps)
+    comparison.train(terminal.console, steps)
 
-    figures = {each.name: each.figures(corpus.validation) for each in (race.ours, race.peer)}
-    headers = ("first loss", "last loss", "validation loss", "step time")
-    table = Table(
-        Column("optimizer", overflow="fold"),
-        *(Column(x, justify="right", overflow="fold") for x in headers),
-    )
-    for name, own in figures.items():
+    stats = {
+        each.name: each.stats(corpus.validation) for each in (comparison.ours, comparison.baseline)
+    }
+    rows = [["optimizer", "first loss", "last loss", "validation loss", "step time"]]
+    for name, own in stats.items():
         *losses, seconds = own.values()
-        table.add_row(name, *(f"{loss:.3f}" for loss in losses), f"{1000 * seconds:.2f} ms")
-    terminal.console.print(table)
-    ours, peer = (own["step_seconds"] for own in figures.values())
+        rows.append([name, *(f"{loss:.3f}" for loss in losses), f"{1000 * seconds:.2f} ms"])
+    terminal.say("\n".join(["", *text_table(rows), ""]))
+    ours, baseline = (own["step_seconds"] for own in stats.values())
     terminal.say(
-        f"The monitored step() ran at {peer / ours:.2f}x the speed of clip_grad_norm_ + fused "
-        f"AdamW (medians of {steps} steps).\nMonitor: {race.monitor.results().health}, with "
-        f"{len(race.monitor.alerts)} alerts in {len(race.monitor.names)} layers."
+        f"The monitored step() ran at {baseline / ours:.2f}x the speed of clip_grad_norm_ + fused "
+        f"AdamW (medians of {steps} steps).\nMonitor: {comparison.monitor.results().health}, with "
+        f"{len(comparison.monitor.alerts)} alerts in {len(comparison.monitor.names)} layers."
     )
-    return figures
+    return stats
 
 
-def _plant_fault(terminal: Terminal, race: Race, batch: Tensor) -> dict[str, Any]:
+def _plant_fault(terminal: Terminal, comparison: Comparison, batch: Tensor) -> dict[str, Any]:
     _heading(terminal, "2. A second loss term with a fault: the distance between neighbours")
     batch[0, 1] = batch[0, 0]  # A double letter, which not every text has.
     found: dict[str, Any] = {}
-    for runner in (race.peer, race.ours):
-        params = list(runner.model.parameters())
+    for each in (comparison.baseline, comparison.ours):
+        params = list(each.model.parameters())
         before = [param.detach().clone() for param in params]
-        runner.model.zero_grad()
-        loss = torch.stack(list(runner.model.terms(batch).values())).sum()
+        each.model.zero_grad()
+        loss = torch.stack(list(each.model.terms(batch).values())).sum()
         loss.backward()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", GradkeelWarning)
-            runner.step()
-        spoiled = sum(int(param.isnan().sum()) for param in params)
+            each.step()
+        nans = sum(int(param.isnan().sum()) for param in params)
         changed = sum(int((x != y).sum()) for x, y in zip(params, before, strict=True))
-        found[runner.name] = {"loss": loss.item(), "changed": changed, "nan": spoiled}
+        found[each.name] = {"loss": loss.item(), "changed": changed, "nan": nans}
         terminal.say(
-            f"{runner.name + ':':<19}the loss is {loss.item():.3f}; after the step, "
-            f"{changed:,} weights have changed and {spoiled:,} are NaN."
+            f"{each.name + ':':<19}the loss is {loss.item():.3f}; after the step, "
+            f"{changed:,} weights have changed and {nans:,} are NaN."
         )
         for warning in caught:
             terminal.say("\n".join(wrapped(str(warning.message), "  warning  ")))
-    terminal.say("\n".join(wrapped(str(race.monitor.alerts[-1]), "  alert    ")))
+    terminal.say("\n".join(wrapped(str(comparison.monitor.alerts[-1]), "  alert    ")))
     return found
 
 
-def _diagnose(terminal: Terminal, model: CharTransformer, batch: Tensor) -> LossReport:
-    _heading(terminal, "3. LossDebugger on the same batch")
-    report = LossDebugger(model, verbose=False).check(partial(model.terms, batch))
-    for fault in report.faults:
-        terminal.say(fault)
-    return report
+def _headline(result: object) -> str:
+    """Return the start of a result's text, up to its indented details or its first table."""
+    return re.split(r"\n\s", str(result))[0].replace("\n", " ")
 
 
 def _heading(terminal: Terminal, text: str) -> None:

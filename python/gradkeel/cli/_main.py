@@ -28,8 +28,8 @@ class _Console(Console):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code."""
     args = _parser().parse_args(argv)
-    if "settle_target" in args:
-        args.settle_target(args)
+    if "resolve_target" in args:
+        args.resolve_target(args)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for file names in any script
     # With data on standard output, nothing else may go there, not even what a model prints.

@@ -11,7 +11,9 @@ from gradkeel._tracing import refuse_shards
 from gradkeel.losses import LossDebugger, TermsFunction, check_on_all_ranks
 
 
-class Probe:
+class ProbeCallback:
+    """Checks a probe batch from time to time. Each trainer's subclass says when, and how."""
+
     def __init__(
         self,
         terms: Callable[[Any, Any], Any],

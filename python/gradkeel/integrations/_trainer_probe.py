@@ -8,14 +8,14 @@ from torch import nn
 
 from gradkeel._errors import needing_extra
 from gradkeel._tracing import map_tensors
-from gradkeel.integrations._probe import Probe
+from gradkeel.integrations._probe import ProbeCallback
 
 with needing_extra("transformers"):
     from transformers import TrainerCallback, TrainerControl, TrainerState
     from transformers import TrainingArguments as Arguments
 
 
-class LossDebuggerCallback(Probe, TrainerCallback):
+class LossDebuggerCallback(ProbeCallback, TrainerCallback):
     """Checks the loss's terms on a probe batch, and stops training at a NaN or inf gradient.
 
     ``train()`` then raises NonFiniteGradientError, with the report, on every rank.
@@ -54,9 +54,11 @@ class LossDebuggerCallback(Probe, TrainerCallback):
         batch = dict(self._batch) if isinstance(self._batch, Mapping) else self._batch
         batch = map_tensors(lambda tensor: tensor.to(args.device), batch)
         epoch = max(math.ceil(state.epoch or 0) - 1, 0)
+        # Named in the closure, so that the check puts back what the user's function refers to.
+        user_terms = self._terms
 
         def terms() -> Any:
             model.train()  # An evaluation leaves it otherwise. The check puts the mode back.
-            return self._terms(model, batch)
+            return user_terms(model, batch)
 
         self._check(terms, state.global_step, epoch)

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from gradkeel._compat.trainers import call_first, lightning_callbacks, unwrap_optimizer
 from gradkeel._errors import needing_extra
 from gradkeel._looking import is_looking
-from gradkeel.integrations._probe import Probe
+from gradkeel.integrations._probe import ProbeCallback
 from gradkeel.monitor import GradientMonitor, OfOptimizer, watcher_of
 
 with needing_extra("lightning"):
@@ -119,7 +119,7 @@ class MonitorCallback(Callback):
             monitor.close()
 
 
-class LossDebuggerCallback(Probe, Callback):
+class LossDebuggerCallback(ProbeCallback, Callback):
     """Checks the loss's terms on a probe batch, and stops training at a NaN or inf gradient.
 
     It takes the arguments of :class:`gradkeel.integrations.transformers.LossDebuggerCallback`.
@@ -138,11 +138,14 @@ class LossDebuggerCallback(Probe, Callback):
             self._probe(trainer, pl_module)
 
     def _probe(self, trainer: Trainer, module: LightningModule) -> None:
+        # Named in the closure, so that the check puts back what the user's function refers to.
+        user_terms = self._terms
+
         def terms() -> Any:
             batch = trainer.precision_plugin.convert_input(self._batch)
             batch = module.transfer_batch_to_device(batch, module.device, 0)
             with trainer.precision_plugin.train_step_context():
-                return self._terms(module, batch)
+                return user_terms(module, batch)
 
         self._check(terms, trainer.global_step, trainer.current_epoch)
 

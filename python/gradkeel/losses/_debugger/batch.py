@@ -23,7 +23,7 @@ class _Content(enum.Enum):
     REORDERED = enum.auto()
 
 
-class Batch:
+class BatchRows:
     """The batch is the first dimension of the first tensor that a module is given.
 
     Until a module is called, it is that of the first tensor that is no parameter or buffer.
@@ -32,26 +32,26 @@ class Batch:
     def __init__(self, locator: Locator, owners: StorageNotes[str]) -> None:
         self.size: int | None = None
         self._locator, self._owners = locator, owners
-        self._is_settled = False
+        self._has_inputs = False
         self._span = StorageNotes[range]()
         self._is_split = False
         self._contents = StorageNotes[_Content]()
         self._shapes: dict[Site, set[torch.Size]] = {}
 
     @property
-    def told_size(self) -> int | None:
+    def reported_size(self) -> int | None:
         """The size, unless the model has run on several slices, whose rows all count from 0."""
         return None if self._is_split else self.size
 
-    def settle(self, site: Site) -> list[Tensor]:
+    def find_inputs(self, site: Site) -> list[Tensor]:
         """Return the batch's tensors if this is the first operation of the first module."""
-        if self._is_settled or site.module is None:
+        if self._has_inputs or site.module is None:
             return []
         given = [x for x in self._locator.module_inputs() or () if self._may_be_batch(x)]
         for tensor in given:
             self._contents[tensor] = _Content.ROWS
         if given:
-            self.size, self._is_settled = len(given[0]), True
+            self.size, self._has_inputs = len(given[0]), True
             start = int(given[0].storage_offset())
             self._span[given[0]] = range(start, start + max(self.size * given[0].stride(0), 1))
         return given

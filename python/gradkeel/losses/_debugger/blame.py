@@ -23,7 +23,7 @@ class Origin:
     Attributes:
         order: Lower for those that came first.
         source: What held the given ones.
-        cause: The excused infinity that this operation turned to NaN.
+        cause: The intended infinity that this operation turned to NaN.
         dtype: That of the result in which the values were born.
         has_empty_input: Whether the operation was given a tensor with no elements.
         has_literal: Whether it was given NaN or inf as a Python number.
@@ -50,14 +50,14 @@ class Blame:
     """An origin, and what has been learned on the way from it.
 
     Attributes:
-        is_excused: An infinity that was written or passed in, as masks and bounds are.
-        node: The autograd node within which an excused infinity was computed with.
+        is_intended: An infinity that was written or passed in, as masks and bounds are.
+        node: The autograd node within which an intended infinity was computed with.
         became_nan: Where an infinity did so.
     """
 
     origin: Origin
     rows: Rows | None = None
-    is_excused: bool = False
+    is_intended: bool = False
     node: int | None = None
     became_nan: Site | None = None
 
@@ -70,10 +70,10 @@ class Blame:
 
 
 # Some elements of a tensor, as a mask. Those without a blame came from outside the trace.
-Part = tuple[Blame, Tensor]
+BlamedElements = tuple[Blame, Tensor]
 
 
-def floats_of(tensor: Tensor) -> Tensor | None:
+def real_values(tensor: Tensor) -> Tensor | None:
     """Return the real numbers in a tensor's memory, if it has any that could be non-finite."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return None
@@ -85,7 +85,7 @@ def floats_of(tensor: Tensor) -> Tensor | None:
     return values
 
 
-def nonfinite(floats: Tensor) -> Tensor | None:
+def nonfinite_mask(floats: Tensor) -> Tensor | None:
     """Return a mask of the NaNs and infinities, or None if there are none."""
     floats = floats.float() if floats.itemsize == 1 else floats
     if cmath.isfinite(floats.sum().item()):
@@ -94,12 +94,12 @@ def nonfinite(floats: Tensor) -> Tensor | None:
     return mask if mask.any() else None
 
 
-def spell(floats: Tensor, mask: Tensor) -> str:
+def describe_values(floats: Tensor, mask: Tensor) -> str:
     values = floats.float()[mask] if floats.itemsize == 1 else floats[mask]
     return "NaN" if values.isnan().any() else "inf" if (values > 0).any() else "-inf"
 
 
-class Ledger:
+class BlameMap:
     """A blame for each element of memory. It counts only while the element is not finite."""
 
     def __init__(self) -> None:
@@ -118,7 +118,7 @@ class Ledger:
         present = numbers[mask].bincount().nonzero().flatten().tolist()
         return [(self._blames[number], mask & (numbers == number)) for number in present]
 
-    def write(self, floats: Tensor, parts: list[Part]) -> None:
+    def write(self, floats: Tensor, parts: list[BlamedElements]) -> None:
         note = self._notes.get(floats)
         if len(parts) == 1 and floats.numel() >= _capacity(floats):
             self.write_all(floats, parts[0][0])

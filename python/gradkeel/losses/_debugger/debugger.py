@@ -1,4 +1,4 @@
-"""LossDebugger."""
+"""LossDebugger: its two entry points, its log, and when it stops training."""
 
 import dataclasses
 import math
@@ -13,6 +13,7 @@ from gradkeel._compat.optimizers import run_eagerly
 from gradkeel._compat.wrappers import Peers
 from gradkeel._errors import NonFiniteGradientError
 from gradkeel._tracing import (
+    Snapshot,
     add,
     all_ranks,
     bypassing,
@@ -20,7 +21,7 @@ from gradkeel._tracing import (
     peers_of,
     trainable,
 )
-from gradkeel.losses._debugger.diagnosis import Diagnosis, Gradients, diagnose, fault_of_no_term
+from gradkeel.losses._debugger.diagnosis import Diagnosis, Gradients, diagnose, unattributed_fault
 from gradkeel.losses._debugger.fixes import SUM_OVERFLOWS
 from gradkeel.losses._debugger.log import add_entry, last_outputs, with_copies
 from gradkeel.losses._debugger.norms import norms_of, total_norm
@@ -30,10 +31,9 @@ from gradkeel.losses._debugger.replay import (
     is_first_rank,
     on_any_rank,
     shared_report,
-    starting_point,
 )
 from gradkeel.losses._debugger.results import LogEntry, LossReport
-from gradkeel.losses._debugger.terms import TermsFunction, check_callable, evaluate
+from gradkeel.losses._debugger.terms import TermsFunction, evaluate
 
 
 class LossDebugger:
@@ -115,7 +115,7 @@ class LossDebugger:
                 that is NaN or inf with a finite gradient is reported, and raises nothing.
         """
         _check_arguments(terms, step, epoch)
-        start = starting_point(self._model)
+        start = Snapshot(self._model)
         with last_outputs(self._model if self._keep_grads else None) as outputs:
             evaluated = evaluate(terms)
         if (loss := evaluated.total()) is None:
@@ -134,14 +134,9 @@ class LossDebugger:
             self._wrappers = find_wrappers(self._model)
         peers, diagnosis = peers_of(self._model, self._wrappers), None
         if on_any_rank(bool(bad_values) or not math.isfinite(norm), peers):
+            is_scaled = bool(self._scaler and self._scaler.is_enabled())
             diagnosis = explain_failure(
-                self._model,
-                terms,
-                start,
-                self._wrappers,
-                grad_norm=norm,
-                bad_values=bad_values,
-                is_scaled=bool(self._scaler and self._scaler.is_enabled()),
+                self._model, terms, start, self._wrappers, norm, bad_values, is_scaled=is_scaled
             )
 
         scale = self._scaler.get_scale() if self._scaler else 1.0
@@ -175,7 +170,7 @@ class LossDebugger:
         report = diagnosis.report
         if not has_bad_gradient(report):
             why = "Each term's is finite, but their sum overflows."
-            overflow = fault_of_no_term(total, why, SUM_OVERFLOWS)
+            overflow = unattributed_fault(total, why, SUM_OVERFLOWS)
             report = dataclasses.replace(report, faults=overflow + report.faults)
         diagnosis = diagnosis._replace(report=shared_report(report, peers))
         entry = LogEntry(self._number(step), epoch, values, norm)
@@ -183,7 +178,8 @@ class LossDebugger:
         return diagnosis.report
 
     def _number(self, step: int | None) -> int:
-        return int(step) if step is not None else self.logs[-1].step + 1 if self.logs else 0
+        following = self.logs[-1].step + 1 if self.logs else 0
+        return following if step is None else int(step)
 
     def _record(
         self,
@@ -193,23 +189,20 @@ class LossDebugger:
         outputs: list[Any],
         peers: Peers | None,
     ) -> None:
+        term_grads = None
         if diagnosis:
-            self.last_report = diagnosis.report
+            self.last_report, term_grads = diagnosis.report, diagnosis.term_grads
             entry = dataclasses.replace(entry, report=diagnosis.report)
         if self._keep_grads:
-            entry = with_copies(
-                entry,
-                grads=grads,
-                term_grads=diagnosis.term_grads if diagnosis else None,
-                outputs=outputs[0] if outputs else None,
-            )
+            output = outputs[0] if outputs else None
+            entry = with_copies(entry, grads=grads, term_grads=term_grads, outputs=output)
         add_entry(self.logs, entry, self._max_logs)
         if self._verbose and entry.report and not entry.report.ok and is_first_rank(peers):
             print(f"LossDebugger, step {entry.step}:\n{entry.report}")
 
     def _stop_at(self, report: LossReport) -> None:
         if self._stops and has_bad_gradient(report):
-            faults = "\n".join(str(fault) for fault in report.faults if fault._spoils_gradient)
+            faults = "\n".join(str(fault) for fault in report.faults if fault._has_bad_gradient)
             error = NonFiniteGradientError(f"stopped at step {self.logs[-1].step}.\n{faults}")
             error.report = report
             raise error
@@ -221,7 +214,11 @@ def check_on_all_ranks(debugger: LossDebugger, terms: TermsFunction, step: int, 
 
 
 def _check_arguments(terms: object, step: int | None, epoch: int | None) -> None:
-    check_callable(terms)
+    if not callable(terms):
+        raise TypeError(
+            "terms must be a function that runs the forward pass and returns the terms, so that "
+            f"it can be replayed: pass lambda: {{...}}, not a {type(terms).__name__}"
+        )
     for name, value in (("step", step), ("epoch", epoch)):
         if value is not None:
             check_count(name, value, 0)

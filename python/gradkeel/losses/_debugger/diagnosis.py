@@ -29,9 +29,9 @@ from gradkeel._tracing import (
 from gradkeel.losses._debugger.faults import cut_fault, kind_of_value, nonfinite_fault
 from gradkeel.losses._debugger.norms import cosine, norms_of, total_norm
 from gradkeel.losses._debugger.results import Fault, Kind, LossReport, TermHealth
-from gradkeel.losses._debugger.stacked_terms import Stacks
+from gradkeel.losses._debugger.stacked_terms import StackedTerms
 from gradkeel.losses._debugger.terms import Terms, TermsFunction, evaluate
-from gradkeel.losses._debugger.tracer import Tracer
+from gradkeel.losses._debugger.tracer import NonFiniteTracer
 
 Gradients = dict[str, Tensor]
 
@@ -62,7 +62,7 @@ def is_finite_at(scale: float, model: nn.Module, terms: TermsFunction) -> bool:
     return math.isfinite(norms_of([grad for grad in grads if grad is not None]).max(initial=0))
 
 
-def fault_of_no_term(grads: Gradients, why: str, fix: str) -> list[Fault]:
+def unattributed_fault(grads: Gradients, why: str, fix: str) -> list[Fault]:
     """Return a fault if any of these gradients is not finite."""
     norms = zip(grads, norms_of(list(grads.values())).tolist(), strict=True)
     bad = {name: norm for name, norm in norms if not math.isfinite(norm)}
@@ -89,19 +89,16 @@ class _TracedPasses:
     def __init__(self, model: nn.Module, journal: Journal, locator: Locator) -> None:
         self._params = trainable(model)
         self._journal, self._locator = journal, locator
-        self._tracer = Tracer(model, self._locator)
+        self._tracer = NonFiniteTracer(model, self._locator)
         self._lineage = Lineage(self._params)
         self._is_scaled = False
 
     def run(self, function: TermsFunction) -> Diagnosis:
         with intercepting(self._handle):
             terms = evaluate(function)
-        tracked = {
-            name: term
-            for name, term in terms.present.items()
-            if isinstance(term, Tensor) and term.requires_grad
-        }
-        stacks = Stacks(tracked.values(), self._differentiate)
+        tensors = {name: x for name, x in terms.present.items() if isinstance(x, Tensor)}
+        tracked = {name: x for name, x in tensors.items() if x.requires_grad}
+        stacks = StackedTerms(tracked.values(), self._differentiate)
         grads: dict[str, Gradients] = {name: {} for name in terms.present}
         for name, scalar in tracked.items():
             with stacks.separating(scalar):
@@ -140,9 +137,8 @@ class _TracedPasses:
 
     def _cuts_behind(self, term: Tensor | float, value: float) -> dict[str, Cut]:
         """A plain zero stands for a term that is switched off, and comes from no read."""
-        cuts = self._lineage.cuts_behind(term) or (
-            self._lineage.cuts_to_the_host() if value else {}
-        )
+        if not (cuts := self._lineage.cuts_behind(term)) and value:
+            cuts = self._lineage.cuts_to_the_host()
         return {name: cuts[name] for name in self._params if name in cuts}
 
     def _nonfinite_fault(
@@ -157,7 +153,7 @@ class _TracedPasses:
         else:
             return None
         blames = [blame for tensor in tensors for blame in self._tracer.blames_in(tensor)]
-        batch_size = self._tracer.batch.told_size
+        batch_size = self._tracer.batch.reported_size
         return nonfinite_fault(name, health.value, kind, list(bad), blames, batch_size)
 
     def _notes(self, terms: Terms, unreached: tuple[str, ...]) -> tuple[str, ...]:
@@ -186,12 +182,10 @@ def _health(values: dict[str, float], grads: dict[str, Gradients]) -> dict[str, 
     health = {}
     for name, own in grads.items():
         norms = norms_of(list(own.values())).tolist()
-        health[name] = TermHealth(
-            values[name], total_norm(norms), dict(zip(own, norms, strict=True)), {}
-        )
+        by_param = dict(zip(own, norms, strict=True))
+        health[name] = TermHealth(values[name], total_norm(norms), by_param, {})
     for first, second in itertools.combinations(health, 2):
-        between = cosine(
-            grads[first], grads[second], (health[first].grad_norm, health[second].grad_norm)
-        )
+        both_norms = health[first].grad_norm, health[second].grad_norm
+        between = cosine(grads[first], grads[second], both_norms)
         health[first].cosines[second] = health[second].cosines[first] = between
     return health

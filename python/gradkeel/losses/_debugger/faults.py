@@ -30,12 +30,12 @@ def nonfinite_fault(
         by_place.values(), key=lambda x: (x.origin.source == OTHER_RANK, x.origin.order)
     )
     origin = first.origin
-    sentences = [_birth(origin)]
+    sentences = [_describe_origin(origin)]
     if cause := origin.cause:
         held = f"in {cause.source}" if cause.source else f"written by {cause.site.op}"
         sentences.append(f"It was given the {cause.value} {held}{_at(cause.site)}.")
     if first.became_nan and origin.value.lstrip("-") == "inf":
-        where = _at(first.became_nan) * (first.became_nan.user_line != origin.site.user_line)
+        where = "" if first.became_nan.user_line == origin.site.user_line else _at(first.became_nan)
         sentences.append(f"That became NaN in {_operation(first.became_nan)}{where}.")
     if (site := origin.site).line != site.user_line:
         sentences.append(f"The operation itself is at {site.line}.")
@@ -70,7 +70,7 @@ def cut_fault(term: str, cuts: Mapping[str, Cut]) -> Fault:
     return Fault(term, "no_grad", tuple(cuts), phase="graph", message=message, fix=CUT, **place)
 
 
-def _birth(origin: Origin) -> str:
+def _describe_origin(origin: Origin) -> str:
     if origin.phase != "input":
         return f"{origin.value} was born in {_operation(origin.site)}."
     used = f", and {origin.site.op} is the first to use it" if origin.site.op else ""

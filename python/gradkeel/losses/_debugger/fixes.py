@@ -141,7 +141,7 @@ SUM_OVERFLOWS = "Scale the terms down, or keep the parameters in float32 or bflo
 def fix_for(blame: Blame, is_term_finite: bool) -> str:
     """Return the advice for a fault. An operation without advice of its own gets general advice."""
     origin = blame.origin
-    if blame.is_excused:
+    if blame.is_intended:
         return f"{_BAD_DATA} {_MASK}" if origin.source == DATA else _MASK
     if origin.phase == "input":
         return {DATA: _BAD_DATA, OTHER_RANK: _FROM_OTHER_RANK}.get(origin.source or "", _BAD_STATE)

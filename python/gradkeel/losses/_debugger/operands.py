@@ -4,8 +4,6 @@ With one suspect that is plain. With several, the operation is run again with al
 replaced by ordinary numbers. So no operator needs a rule of its own.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import math
@@ -15,9 +13,9 @@ import torch
 from torch import Tensor
 
 from gradkeel._tracing import Call
-from gradkeel.losses._debugger.blame import Blame, Part, floats_of, nonfinite
+from gradkeel.losses._debugger.blame import Blame, BlamedElements, nonfinite_mask, real_values
 
-_ORDINARY = 0.5
+_FINITE_VALUE = 0.5
 # Each takes a run. The elements that later suspects made go to the first of those.
 _MAX_TRIALS = 6
 
@@ -28,21 +26,20 @@ class _Suspect:
     masks: dict[int, Tensor]  # By the id of the operand.
 
 
-class Operands:
+class NonFiniteOperands:
     """The non-finite values that go into a call, noted before it overwrites any."""
 
-    def __init__(self, call: Call, parts: dict[int, list[Part]]) -> None:
+    def __init__(self, call: Call, parts: dict[int, list[BlamedElements]]) -> None:
         self._call = call
         found: dict[object, _Suspect] = {}
         for key, own in parts.items():
             for blame, mask in own:
-                suspect = found.setdefault(
-                    (blame.origin.place, blame.is_excused), _Suspect(blame, {})
-                )
+                group = blame.origin.place, blame.is_intended
+                suspect = found.setdefault(group, _Suspect(blame, {}))
                 suspect.blame = suspect.blame.merge(blame)
                 suspect.masks[key] = mask | suspect.masks[key] if key in suspect.masks else mask
         self._suspects = sorted(
-            found.values(), key=lambda x: (x.blame.is_excused, x.blame.origin.order)
+            found.values(), key=lambda x: (x.blame.is_intended, x.blame.origin.order)
         )
         self.has_literal = any(
             isinstance(x, float) and not math.isfinite(x) for x in call.arguments.values()
@@ -57,12 +54,9 @@ class Operands:
         reaches = [self._reach(suspect, mask) for suspect in self._suspects]
         if self._suspects and self._call.operator.is_pointwise:
             new = mask & ~torch.stack(reaches).any(0)
-        if (
-            self._suspects
-            and self.has_literal
-            and (alone := self._trial(None, index, mask)) is not None
-        ):
-            new = new | alone
+        if self._suspects and self.has_literal:
+            alone = self._trial(None, index, mask)
+            new = new if alone is None else new | alone
         left = mask & ~new
 
         untried = self._suspects
@@ -107,19 +101,21 @@ class Operands:
         if any(tensor.layout != torch.strided for tensor in self._call.inputs):
             return None
 
-        def healed(tensor: Tensor) -> Tensor:
+        def with_finite_values(tensor: Tensor) -> Tensor:
             masks = [x.masks.get(id(tensor)) for x in self._suspects if x is not kept]
             if id(tensor) not in self._originals and all(mask is None for mask in masks):
                 return tensor
             copy = self._originals.get(id(tensor), tensor).clone()
             for mask in masks:
-                if mask is not None and (floats := floats_of(copy)) is not None:
-                    floats.masked_fill_(mask, _ORDINARY)
+                if mask is not None and (floats := real_values(copy)) is not None:
+                    floats.masked_fill_(mask, _FINITE_VALUE)
             return copy
 
         try:
-            call = self._call.replacing(healed)
+            call = self._call.replacing(with_finite_values)
             results = call.results(call.run())
         except RuntimeError:  # A matrix may not factor with other values.
             return None
-        return [None if (x := floats_of(result)) is None else nonfinite(x) for result in results]
+        return [
+            None if (x := real_values(result)) is None else nonfinite_mask(x) for result in results
+        ]

@@ -15,14 +15,17 @@ from gradkeel._errors import warn
 from gradkeel._text import some_of
 from gradkeel._tracing import Snapshot, bypassing, named_tensors, peers_of, trainable
 from gradkeel.losses._debugger.blame import OTHER_RANK
-from gradkeel.losses._debugger.diagnosis import Diagnosis, diagnose, fault_of_no_term, is_finite_at
+from gradkeel.losses._debugger.diagnosis import (
+    Diagnosis,
+    diagnose,
+    is_finite_at,
+    unattributed_fault,
+)
 from gradkeel.losses._debugger.faults import kind_of_value
 from gradkeel.losses._debugger.fixes import UNTRACED
 from gradkeel.losses._debugger.results import Fault, LossReport
 from gradkeel.losses._debugger.terms import TermsFunction
 
-# Copied before each forward pass, which may spoil running statistics that its replay reads.
-_REPLAYED_BUFFER_BYTES = 4 << 20
 # A gradient that is finite at this loss scale is one that a GradScaler will bring into range.
 _SMALL_SCALE = 2.0**-10
 
@@ -37,25 +40,21 @@ _VALUE_NOT_REPEATED = (
 )
 
 
-def starting_point(model: nn.Module) -> Snapshot:
-    return Snapshot(model, _REPLAYED_BUFFER_BYTES)
-
-
 def explain_failure(
     model: nn.Module,
     terms: TermsFunction,
     start: Snapshot,
     wrappers: list[DistributedDataParallel],
-    *,
     grad_norm: float,
     bad_values: dict[str, float],
+    *,
     is_scaled: bool,
 ) -> Diagnosis | None:
     """Return the diagnosis that all ranks share, or None for a scaler's ordinary overflow.
 
     ``grad_norm`` and ``bad_values``, the terms that were not finite, are from the real pass.
     """
-    now, peers = starting_point(model), peers_of(model, wrappers)
+    now, peers = Snapshot(model), peers_of(model, wrappers)
     is_gradient_bad = on_any_rank(not math.isfinite(grad_norm), peers)
     is_value_bad = on_any_rank(bool(bad_values), peers)
     start.restore()
@@ -75,12 +74,12 @@ def explain_failure(
 
     faults = diagnosis.report.faults
     if not is_gradient_bad:  # Whatever the replay found, the real gradient is no reason to stop.
-        faults = [fault for fault in faults if not fault._spoils_gradient]
+        faults = [fault for fault in faults if not fault._has_bad_gradient]
     elif not on_any_rank(has_bad_gradient(diagnosis.report), peers):
         if not on_any_rank(diagnosis.is_scaled, peers):
             grads = {name: x.grad for name, x in trainable(model).items() if x.grad is not None}
             why = " ".join((failure or _NOT_REPEATED, *notes))
-            faults = fault_of_no_term(grads, why, UNTRACED) + faults
+            faults = unattributed_fault(grads, why, UNTRACED) + faults
         elif not is_value_bad:
             return None
     if not any(fault.term is None for fault in faults):
@@ -90,14 +89,13 @@ def explain_failure(
             for name, value in bad_values.items()
             if name not in explained
         ]
-    report = dataclasses.replace(
-        diagnosis.report, faults=faults, notes=diagnosis.report.notes + notes
-    )
+    notes = diagnosis.report.notes + notes
+    report = dataclasses.replace(diagnosis.report, faults=faults, notes=notes)
     return diagnosis._replace(report=shared_report(report, peers))
 
 
 def has_bad_gradient(report: LossReport) -> bool:
-    return any(fault._spoils_gradient for fault in report.faults)
+    return any(fault._has_bad_gradient for fault in report.faults)
 
 
 def _is_bad_at_any_scale(model: nn.Module, terms: TermsFunction) -> bool:
@@ -151,7 +149,7 @@ def shared_report(report: LossReport, peers: Peers | None) -> LossReport:
     ]
     # A rank that only received the bad values is not the one to look at.
     faults = [x for x in faults if f"came in with {OTHER_RANK}" not in x.message] or faults
-    first = min(faults, key=lambda fault: (not fault._spoils_gradient, fault.kind == "no_grad"))
+    first = min(faults, key=lambda fault: (not fault._has_bad_gradient, fault.kind == "no_grad"))
     shown = reports[ranks.index(first.rank or 0)]
     notes = (*shown.notes, f"The figures are those of rank {first.rank}.")
     return dataclasses.replace(shown, faults=faults, notes=notes)

@@ -13,7 +13,7 @@ from gradkeel.report import ReportableResult, Section
 
 Kind = Literal["nan", "inf", "nan_value", "inf_value", "no_grad"]
 
-_HARMS: dict[Kind, str] = {
+_HEADLINES: dict[Kind, str] = {
     "nan": "gives a NaN gradient",
     "inf": "gives an infinite gradient",
     "nan_value": "has a NaN value but a finite gradient",
@@ -58,13 +58,13 @@ class Fault(Result):
     rank: int | None = None
 
     @property
-    def _spoils_gradient(self) -> bool:
+    def _has_bad_gradient(self) -> bool:
         return self.kind in ("nan", "inf")
 
     def _headline(self) -> str:
         subject = "The loss" if self.term is None else f"Term {self.term!r}"
         rank = "" if self.rank is None else f" on rank {self.rank}"
-        return f"{subject} {_HARMS[self.kind]}{rank}"
+        return f"{subject} {_HEADLINES[self.kind]}{rank}"
 
     def __str__(self) -> str:
         details = {
@@ -99,7 +99,7 @@ class LossReport(ReportableResult):
     """The diagnosis of one batch.
 
     Attributes:
-        faults: One for each guilty term. Those with only a bad value come last.
+        faults: One for each faulty term. Those with only a bad value come last.
         terms: By name, without the absent ones.
         absent: The terms that were None.
         unreached: The trainable parameters that no term gives a gradient.
@@ -151,7 +151,7 @@ class LossReport(ReportableResult):
     def _parameter_rows(self) -> list[list[str]]:
         norms = [term.param_norms for term in self.terms.values()]
         names = dict.fromkeys([*(name for each in norms for name in each), *self.unreached])
-        rows = [[name, *(_verdict(each.get(name)) for each in norms)] for name in names]
+        rows = [[name, *(_norm_status(each.get(name)) for each in norms)] for name in names]
         if len(rows) > _MAX_PRINTED_ROWS:
             rows.sort(key=lambda row: not any(cell.startswith("bad") for cell in row[1:]))
         return [["parameter", *self.terms], *rows]
@@ -191,7 +191,7 @@ class LogEntry(Result):
         return plain | {"report": self.report and self.report.to_dict()}
 
 
-def _verdict(norm: float | None) -> str:
+def _norm_status(norm: float | None) -> str:
     if norm is None:
         return "-"
     return "ok" if math.isfinite(norm) else "bad (NaN)" if math.isnan(norm) else "bad (inf)"

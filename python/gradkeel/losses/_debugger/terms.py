@@ -27,14 +27,6 @@ class Terms(NamedTuple):
         return total if isinstance(total, Tensor) and total.requires_grad else None
 
 
-def check_callable(terms: object) -> None:
-    if not callable(terms):
-        raise TypeError(
-            "terms must be a function that runs the forward pass and returns the terms, so that "
-            f"it can be replayed: pass lambda: {{...}}, not a {type(terms).__name__}"
-        )
-
-
 def evaluate(terms: TermsFunction) -> Terms:
     given = terms()
     if isinstance(given, Tensor):

@@ -9,24 +9,24 @@ import torch
 from torch import Tensor, nn
 
 from gradkeel._tracing import Call, Locator, Site, StorageNotes, named_tensors, tensors_in
-from gradkeel.losses._debugger.batch import Batch, Rows
+from gradkeel.losses._debugger.batch import BatchRows, Rows
 from gradkeel.losses._debugger.blame import (
     DATA,
     OTHER_RANK,
     Blame,
-    Ledger,
+    BlamedElements,
+    BlameMap,
     Origin,
-    Part,
     Phase,
-    floats_of,
-    nonfinite,
-    spell,
+    describe_values,
+    nonfinite_mask,
+    real_values,
 )
-from gradkeel.losses._debugger.operands import Operands
+from gradkeel.losses._debugger.operands import NonFiniteOperands
 
 
 @dataclass
-class _Step:
+class _NonFiniteResult:
     """One non-finite result of a call."""
 
     call: Call
@@ -36,12 +36,12 @@ class _Step:
     has_literal: bool
 
 
-class Tracer:
+class NonFiniteTracer:
     """Keeps a blame for every non-finite element that the operations given to it touch."""
 
     def __init__(self, model: nn.Module, locator: Locator) -> None:
         self._locator = locator
-        self._ledger = Ledger()
+        self._blame_map = BlameMap()
         self._orders = itertools.count()
         self._owners = StorageNotes[str]()
         self._weights = StorageNotes[bool]()
@@ -50,47 +50,44 @@ class Tracer:
         for name, tensor in named_tensors(model).items():
             self._owners[tensor], self._weights[tensor] = f"the parameter {name}", True
         self._given = StorageNotes[dict[bool, Origin]]()
-        self._born_forward: dict[Site, Part] = {}
+        self._forward_origins: dict[Site, BlamedElements] = {}
         self._opaque_forward: dict[Site, list[Blame]] = {}
         self._seen: set[Origin] = set()
         self._layers: set[Site | None] = set()
-        self.batch = Batch(locator, self._owners)
+        self.batch = BatchRows(locator, self._owners)
 
     def run(self, call: Call, site: Site, run: Callable[[Call], Any]) -> Any:
         operator = call.operator
-        self._label_rows(self.batch.settle(site), site)
+        self._label_rows(self.batch.find_inputs(site), site)
         # A view of a sparse tensor may copy its values.
         is_view = operator.is_view and call.inputs[0].layout == torch.strided
         moves_values = not (is_view or operator.changes_layout or operator.is_collective)
         operands = self._operands(call, site) if call.written and moves_values else None
-        sent = self._first_guilty(call.inputs, site) if operator.is_collective else None
+        sent = self._first_unintended(call.inputs, site) if operator.is_collective else None
         result = run(call)
         if not site.is_backward:
             self.batch.follow(call, site, result)
-            if (
-                moves_values
-                and not operator.is_pointwise
-                and any(map(self._weights.get, call.inputs))
-            ):
+            mixes_values = moves_values and not operator.is_pointwise
+            if mixes_values and any(map(self._weights.get, call.inputs)):
                 self._layers.add(site.maker or site)
 
         if operator.is_collective:  # Its results may arrive later.
             received = sent or Blame(self._origin(site, "input", source=OTHER_RANK))
             for tensor in call.inputs + tensors_in(result):
-                self._ledger.write_all(tensor, received)
+                self._blame_map.write_all(tensor, received)
         elif "empty" in operator.name or operator.name == "lift_fresh":
             self._expect_outside_writes(call, site, result)
         elif moves_values:
             if operator.name == "to_copy" and self._weights.get(call.inputs[0]):
                 self._weights[result] = True
             for index, tensor in enumerate(call.results(result)):
-                floats = floats_of(tensor)
-                if floats is not None and (mask := nonfinite(floats)) is not None:
+                floats = real_values(tensor)
+                if floats is not None and (mask := nonfinite_mask(floats)) is not None:
                     operands = operands or self._operands(call, site)
-                    step = _Step(call, site, tensor, floats, operands.has_literal)
+                    output = _NonFiniteResult(call, site, tensor, floats, operands.has_literal)
                     explained = operands.explain(index, mask)
-                    parts = [part for each in explained for part in self._pass_on(step, *each)]
-                    self._ledger.write(floats, parts)
+                    parts = [part for each in explained for part in self._propagate(output, *each)]
+                    self._blame_map.write(floats, parts)
         return result
 
     def blames_in(self, tensor: Tensor) -> list[Blame]:
@@ -99,31 +96,35 @@ class Tracer:
     def _label_rows(self, inputs: list[Tensor], site: Site) -> None:
         """Note the bad rows of a model's inputs, before its first layer can mix them."""
         for tensor in inputs:
-            floats, parts = floats_of(tensor), self._parts(tensor, replace(site, op=""))
+            floats, parts = real_values(tensor), self._parts(tensor, replace(site, op=""))
             if floats is not None and parts and len(tensor) == self.batch.size:
-                told = [(replace(x, rows=self.batch.rows_in(mask)), mask) for x, mask in parts]
-                self._ledger.write(floats, told)
+                with_rows = [(replace(x, rows=self.batch.rows_in(mask)), mask) for x, mask in parts]
+                self._blame_map.write(floats, with_rows)
 
-    def _operands(self, call: Call, site: Site) -> Operands:
-        return Operands(call, {id(tensor): self._parts(tensor, site) for tensor in call.inputs})
+    def _operands(self, call: Call, site: Site) -> NonFiniteOperands:
+        return NonFiniteOperands(
+            call, {id(tensor): self._parts(tensor, site) for tensor in call.inputs}
+        )
 
-    def _parts(self, tensor: Tensor, user: Site) -> list[Part]:
-        floats = floats_of(tensor)
-        if floats is None or (mask := nonfinite(floats)) is None:
+    def _parts(self, tensor: Tensor, user: Site) -> list[BlamedElements]:
+        floats = real_values(tensor)
+        if floats is None or (mask := nonfinite_mask(floats)) is None:
             return []
         parts = []
-        for blame, own in self._ledger.read(floats, mask):
+        for blame, own in self._blame_map.read(floats, mask):
             if blame is None:
-                parts += self._given_parts(tensor, floats, own, user)
-            elif blame.is_excused and blame.node not in (None, user.node):
+                parts += self._input_parts(tensor, floats, own, user)
+            elif blame.is_intended and blame.node not in (None, user.node):
                 # It has left its node, so it is part of a gradient and no mere bound.
-                parts.append((replace(blame, is_excused=False, node=None), own))
+                parts.append((replace(blame, is_intended=False, node=None), own))
             else:
                 parts.append((blame, own))
         self._seen.update(blame.origin for blame, _ in parts)
         return parts
 
-    def _given_parts(self, tensor: Tensor, floats: Tensor, mask: Tensor, user: Site) -> list[Part]:
+    def _input_parts(
+        self, tensor: Tensor, floats: Tensor, mask: Tensor, user: Site
+    ) -> list[BlamedElements]:
         origins = self._given.get(floats) or {}
         self._given[floats] = origins
         nans = mask & floats.isnan()
@@ -133,66 +134,72 @@ class Tracer:
                 if is_infinite not in origins:
                     source = self._owners.get(tensor) or DATA
                     site = user.maker if user.is_backward and user.maker else user
-                    origins[is_infinite] = self._origin(site, "input", spell(floats, own), source)
+                    origins[is_infinite] = self._origin(
+                        site, "input", describe_values(floats, own), source
+                    )
                 rows = self.batch.rows_in(own) if self.batch.has_rows(tensor) else None
                 parts.append((Blame(origins[is_infinite], rows, is_infinite), own))
         return parts
 
-    def _pass_on(self, step: _Step, blame: Blame | None, mask: Tensor) -> list[Part]:
-        nans = mask & step.floats.isnan()
+    def _propagate(
+        self, output: _NonFiniteResult, blame: Blame | None, mask: Tensor
+    ) -> list[BlamedElements]:
+        nans = mask & output.floats.isnan()
         if blame is None:
-            if not step.has_literal or step.site.is_backward:
-                return [self._birth(step, mask)]
-            blame = Blame(self._origin(step.site, "forward", "inf"), is_excused=True)
+            if not output.has_literal or output.site.is_backward:
+                return [self._new_origin(output, mask)]
+            blame = Blame(self._origin(output.site, "forward", "inf"), is_intended=True)
             if (mask & ~nans).any():
-                blame.origin.value = spell(step.floats, mask & ~nans)
+                blame.origin.value = describe_values(output.floats, mask & ~nans)
             elif nans.any():
-                return [self._birth(step, nans)]
+                return [self._new_origin(output, nans)]
 
-        if blame.is_excused and not self._is_bad_input(step, blame, bool(nans.any())):
-            if step.site.is_backward and step.site.maker in self._born_forward:
-                return [self._birth(step, mask, blame)]
-            parts = [self._birth(step, nans, blame)] if nans.any() else []
+        if blame.is_intended and not self._is_bad_input(output, blame, bool(nans.any())):
+            if output.site.is_backward and output.site.maker in self._forward_origins:
+                return [self._new_origin(output, mask, blame)]
+            parts = [self._new_origin(output, nans, blame)] if nans.any() else []
             if (rest := mask & ~nans).any():
-                excused = replace(blame, node=step.site.node)
-                parts.append((self._with_rows(step, excused, rest), rest))
+                intended = replace(blame, node=output.site.node)
+                parts.append((self._with_rows(output, intended, rest), rest))
             return parts
         turns = blame.origin.value != "NaN" and not blame.became_nan and bool(nans.any())
-        became_nan = step.site if turns else blame.became_nan
+        became_nan = output.site if turns else blame.became_nan
         blame = Blame(blame.origin, blame.rows, became_nan=became_nan)
-        return [(self._with_rows(step, blame, mask), mask)]
+        return [(self._with_rows(output, blame, mask), mask)]
 
-    def _is_bad_input(self, step: _Step, blame: Blame, makes_nan: bool) -> bool:
+    def _is_bad_input(self, output: _NonFiniteResult, blame: Blame, makes_nan: bool) -> bool:
         """Whether a given infinity is no mask or bound: it enters a layer, or spoils the data."""
-        site = step.site
+        site = output.site
         if blame.origin.phase != "input":
             return False
-        has_gradient = site.is_backward or any(x.requires_grad for x in step.call.inputs)
+        has_gradient = site.is_backward or any(x.requires_grad for x in output.call.inputs)
         return (makes_nan and not has_gradient) or (site.maker or site) in self._layers
 
-    def _birth(self, step: _Step, mask: Tensor, excused: Blame | None = None) -> Part:
-        site, rows = step.site, excused.rows if excused else None
-        if self.batch.is_row_shaped(step.tensor, site):
+    def _new_origin(
+        self, output: _NonFiniteResult, mask: Tensor, intended: Blame | None = None
+    ) -> BlamedElements:
+        site, rows = output.site, intended.rows if intended else None
+        if self.batch.is_row_shaped(output.tensor, site):
             rows = self.batch.rows_in(mask)
         # Where the value is not finite, as log(0), neither is the slope: that is one fault.
-        if site.is_backward and site.maker and (earlier := self._born_forward.get(site.maker)):
+        if site.is_backward and site.maker and (earlier := self._forward_origins.get(site.maker)):
             blame, forward_mask = earlier
             if forward_mask.shape != mask.shape or (forward_mask & mask).any():
                 return Blame(blame.origin, rows or blame.rows), mask
         phase: Phase = "backward" if site.is_backward else "forward"
-        origin = self._origin(site, phase, spell(step.floats, mask))
-        origin.cause = excused.origin if excused else None
-        origin.dtype, origin.has_literal = step.tensor.dtype, step.has_literal
-        origin.has_empty_input = any(tensor.numel() == 0 for tensor in step.call.inputs)
+        origin = self._origin(site, phase, describe_values(output.floats, mask))
+        origin.cause = intended.origin if intended else None
+        origin.dtype, origin.has_literal = output.tensor.dtype, output.has_literal
+        origin.has_empty_input = any(tensor.numel() == 0 for tensor in output.call.inputs)
         part = Blame(origin, rows), mask
         if site.maker and not site.is_backward:
-            self._born_forward.setdefault(site.maker, part)
+            self._forward_origins.setdefault(site.maker, part)
         return part
 
-    def _with_rows(self, step: _Step, blame: Blame, mask: Tensor) -> Blame:
+    def _with_rows(self, output: _NonFiniteResult, blame: Blame, mask: Tensor) -> Blame:
         known = blame.rows if blame.rows and blame.rows.batch_size == self.batch.size else None
-        can_tell = not known or (known.indices and step.call.operator.is_pointwise)
-        if not can_tell or not self.batch.is_row_shaped(step.tensor, step.site):
+        can_tell = not known or (known.indices and output.call.operator.is_pointwise)
+        if not can_tell or not self.batch.is_row_shaped(output.tensor, output.site):
             return blame
         rows = self.batch.rows_in(mask)
         if known:  # Some rows' values may just have been discarded.
@@ -209,7 +216,7 @@ class Tracer:
             if call.inputs[0].dim() == 0:
                 self._parts(call.inputs[0], replace(site, op=""))
             return
-        blame = self._first_guilty(given or [], site)
+        blame = self._first_unintended(given or [], site)
         forward = self._opaque_forward.setdefault(site.maker, []) if site.maker else []
         if site.is_backward:
             blame = blame or next((x for x in forward if x.origin in self._seen), None)
@@ -217,12 +224,12 @@ class Tracer:
         if not site.is_backward:
             forward.append(blame)
         for tensor in tensors_in(result):
-            self._ledger.write_all(tensor, blame)
+            self._blame_map.write_all(tensor, blame)
 
-    def _first_guilty(self, tensors: list[Tensor], user: Site) -> Blame | None:
+    def _first_unintended(self, tensors: list[Tensor], user: Site) -> Blame | None:
         blames = [blame for tensor in tensors for blame, _ in self._parts(tensor, user)]
-        guilty = (blame for blame in blames if not blame.is_excused)
-        return min(guilty, key=lambda blame: blame.origin.order, default=None)
+        unintended = (blame for blame in blames if not blame.is_intended)
+        return min(unintended, key=lambda blame: blame.origin.order, default=None)
 
     def _origin(
         self, site: Site, phase: Phase, value: str = "NaN or inf", source: str | None = None

@@ -1,20 +1,12 @@
 """The families that stay finite far in their tails."""
 
 import math
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
-from torch.distributions import (
-    Distribution,
-    Exponential,
-    Gumbel,
-    Laplace,
-    LogNormal,
-    Normal,
-    Weibull,
-)
+from torch import Tensor, distributions
 
-from gradkeel.losses._likelihood.generic import Law, wide
+from gradkeel.losses._likelihood.generic import Likelihood, widest_float
 
 # The exponential of this is near the largest float64.
 _MAX_EXPONENT = 709.0
@@ -22,26 +14,24 @@ _MAX_EXPONENT = 709.0
 _NARROW = 1e-8
 
 
-class _ClosedForm(Law):
+class _ClosedForm(Likelihood):
     """A family whose tails are known in logarithms. It computes in float64."""
 
     lowest = -math.inf
-
-    def parameters(self) -> tuple[Tensor, ...]:
-        raise NotImplementedError
-
-    def density(self, x: Tensor, *params: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def tails(self, x: Tensor, *params: Tensor) -> tuple[Tensor, Tensor]:
-        """Return log P(X <= x) and log P(X > x), for an x inside the support."""
-        raise NotImplementedError
+    parameter_names: tuple[str, ...] = ("loc", "scale")
+    # Both take an x inside the support, and then the parameters.
+    density: Callable[..., Tensor]  # log p(x)
+    tails: Callable[..., tuple[Tensor, Tensor]]  # log P(X <= x) and log P(X > x)
 
     def log_density(self, x: Tensor, rows: Tensor) -> Tensor:
-        return self.density(wide(x[rows]), *self._chosen(rows))
+        return self.density(widest_float(x[rows]), *self._parameters_of(rows))
 
     def log_mass(self, low: Tensor, high: Tensor, rows: Tensor) -> Tensor:
-        params, low, high = self._chosen(rows), wide(low[rows]), wide(high[rows])
+        params, low, high = (
+            self._parameters_of(rows),
+            widest_float(low[rows]),
+            widest_float(high[rows]),
+        )
         (below_low, above_low), (below_high, above_high) = (
             self._tails_at(bound, params) for bound in (low, high)
         )
@@ -60,8 +50,9 @@ class _ClosedForm(Law):
             mass = mass.masked_scatter(is_narrow, density + (high - low).log())
         return mass
 
-    def _chosen(self, rows: Tensor) -> list[Tensor]:
-        return [wide(param.to(rows.device).expand(rows.shape)[rows]) for param in self.parameters()]
+    def _parameters_of(self, rows: Tensor) -> list[Tensor]:
+        params = (getattr(self._dist, name).to(rows.device) for name in self.parameter_names)
+        return [widest_float(param.expand(rows.shape)[rows]) for param in params]
 
     def _tails_at(self, bound: Tensor, params: list[Tensor]) -> tuple[Tensor, Tensor]:
         inside, is_top = (bound > self.lowest) & (bound < math.inf), bound == math.inf
@@ -73,20 +64,11 @@ class _ClosedForm(Law):
         )
 
 
-class _LocationScale(_ClosedForm):
-    _dist: Normal | LogNormal | Gumbel | Laplace
-
-    def parameters(self) -> tuple[Tensor, ...]:
-        return self._dist.loc, self._dist.scale
-
-
-class _Normal(_LocationScale):
-    def density(self, x: Tensor, *params: Tensor) -> Tensor:
-        loc, scale = params
+class _Normal(_ClosedForm):
+    def density(self, x: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
         return -((x - loc) / scale).square() / 2 - scale.log() - math.log(2 * math.pi) / 2
 
-    def tails(self, x: Tensor, *params: Tensor) -> tuple[Tensor, Tensor]:
-        loc, scale = params
+    def tails(self, x: Tensor, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         z = (x - loc) / scale
         is_above = z > 0
         far = self.log_tail(torch.where(is_above, z, -z))
@@ -103,79 +85,66 @@ class _Normal(_LocationScale):
 class _LogNormal(_Normal):
     lowest = 0.0
 
-    def density(self, x: Tensor, *params: Tensor) -> Tensor:
-        return super().density(x.log(), *params) - x.log()
+    def density(self, x: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
+        return super().density(x.log(), loc, scale) - x.log()
 
-    def tails(self, x: Tensor, *params: Tensor) -> tuple[Tensor, Tensor]:
-        return super().tails(x.log(), *params)
+    def tails(self, x: Tensor, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        return super().tails(x.log(), loc, scale)
 
 
 class _Weibull(_ClosedForm):
     lowest = 0.0
-    _dist: Weibull
+    parameter_names = ("scale", "concentration")
 
-    def parameters(self) -> tuple[Tensor, ...]:
-        return self._dist.scale, self._dist.concentration
-
-    def density(self, x: Tensor, *params: Tensor) -> Tensor:
-        scale, shape = params
+    def density(self, x: Tensor, scale: Tensor, shape: Tensor) -> Tensor:
         log_hazard = shape * (x.log() - scale.log())
         return shape.log() - x.log() + log_hazard - log_hazard.clamp_max(_MAX_EXPONENT).exp()
 
-    def tails(self, x: Tensor, *params: Tensor) -> tuple[Tensor, Tensor]:
-        scale, shape = params
+    def tails(self, x: Tensor, scale: Tensor, shape: Tensor) -> tuple[Tensor, Tensor]:
         return _tails_of_hazard(shape * (x.log() - scale.log()))
 
 
 class _Exponential(_ClosedForm):
     lowest = 0.0
-    _dist: Exponential
+    parameter_names = ("rate",)
 
-    def parameters(self) -> tuple[Tensor, ...]:
-        return (self._dist.rate,)
-
-    def density(self, x: Tensor, *params: Tensor) -> Tensor:
-        (rate,) = params
+    def density(self, x: Tensor, rate: Tensor) -> Tensor:
         return rate.log() - rate * x
 
-    def tails(self, x: Tensor, *params: Tensor) -> tuple[Tensor, Tensor]:
-        (rate,) = params
+    def tails(self, x: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
         return _tails_of_hazard(rate.log() + x.log())
 
 
-class _Gumbel(_LocationScale):
-    def density(self, x: Tensor, *params: Tensor) -> Tensor:
-        loc, scale = params
+class _Gumbel(_ClosedForm):
+    def density(self, x: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
         log_hazard = (loc - x) / scale
         return log_hazard - log_hazard.clamp_max(_MAX_EXPONENT).exp() - scale.log()
 
-    def tails(self, x: Tensor, *params: Tensor) -> tuple[Tensor, Tensor]:
-        loc, scale = params
+    def tails(self, x: Tensor, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         return _tails_of_hazard((loc - x) / scale)[::-1]
 
 
 class _Laplace(_Normal):
-    def density(self, x: Tensor, *params: Tensor) -> Tensor:
-        loc, scale = params
+    def density(self, x: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
         return -(x - loc).abs() / scale - (2 * scale).log()
 
     def log_tail(self, distance: Tensor) -> Tensor:
         return -distance - math.log(2)
 
 
-_CLOSED_FORMS: dict[type, type[Law]] = {
-    Normal: _Normal,
-    LogNormal: _LogNormal,
-    Gumbel: _Gumbel,
-    Laplace: _Laplace,
-    Weibull: _Weibull,
-    Exponential: _Exponential,
+_CLOSED_FORMS: dict[type, type[Likelihood]] = {
+    distributions.Normal: _Normal,
+    distributions.LogNormal: _LogNormal,
+    distributions.Gumbel: _Gumbel,
+    distributions.Laplace: _Laplace,
+    distributions.Weibull: _Weibull,
+    distributions.Exponential: _Exponential,
 }
 
 
-def law_of(dist: Distribution, like: Tensor) -> Law:
+def likelihood_of(dist: distributions.Distribution, like: Tensor) -> Likelihood:
     # By exact type, since a subclass may have changed the distribution.
-    return _CLOSED_FORMS.get(type(dist), Law)(dist, like)
+    return _CLOSED_FORMS.get(type(dist), Likelihood)(dist, like)
 
 
 def _tails_of_hazard(log_hazard: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,33 +16,33 @@ from gradkeel._compat.distributions import without_validation
 from gradkeel._tracing import reachable_tensors
 
 
-class Law:
+class Likelihood:
     """Any distribution, through its own ``log_prob`` and ``cdf``."""
 
     def __init__(self, dist: Distribution, like: Tensor) -> None:
         self._dist, self._like = dist, like
 
     def log_density(self, x: Tensor, rows: Tensor) -> Tensor:
-        density: Tensor = self._dist.log_prob(torch.where(rows, x, self._stand_in))
+        density: Tensor = self._dist.log_prob(torch.where(rows, x, self._placeholder))
         return density[rows]
 
     def log_mass(self, low: Tensor, high: Tensor, rows: Tensor) -> Tensor:
         """Return log P(low < X <= high)."""
         with without_validation(self._dist):
-            return (self._cdf(wide(high), rows) - self._cdf(wide(low), rows)).log()
+            return (self._cdf(widest_float(high), rows) - self._cdf(widest_float(low), rows)).log()
 
-    def contains(self, x: Tensor) -> Tensor:
+    def in_support(self, x: Tensor) -> Tensor:
         support = self._support
         inside: Tensor = x.isfinite() & support.check(x) if support else x.isfinite()
         if type(dist := self._dist) is TransformedDistribution:
             base = functools.reduce(lambda y, step: step.inv(y), reversed(dist.transforms), x)
-            return inside & Law(dist.base_dist, self._like).contains(base)
+            return inside & Likelihood(dist.base_dist, self._like).in_support(base)
         return inside
 
-    def misses(self, low: Tensor, high: Tensor) -> Tensor:
+    def is_outside_support(self, low: Tensor, high: Tensor) -> Tensor:
         """Return where an interval lies wholly to one side of the support."""
-        below = ~self.contains(self._on_grid(high)) & (high < self._stand_in)
-        above = ~self.contains(self._on_grid(low)) & (low > self._stand_in)
+        below = ~self.in_support(self._on_grid(high)) & (high < self._placeholder)
+        above = ~self.in_support(self._on_grid(low)) & (low > self._placeholder)
         # A continuous distribution has no mass at the ends of its support.
         if not self._is_discrete:
             below = below | (high <= getattr(self._support, "lower_bound", -math.inf))
@@ -63,7 +63,7 @@ class Law:
 
     @functools.cached_property
     @torch.no_grad()
-    def _stand_in(self) -> Tensor:
+    def _placeholder(self) -> Tensor:
         """An ordinary value for each row, which is computed with and then dropped."""
         dist, zeros = self._dist, torch.zeros_like(self._like)
         found = zeros + math.nan
@@ -73,24 +73,24 @@ class Law:
             lambda: transform_to(self._support)(zeros),
         ):
             with contextlib.suppress(NotImplementedError):
-                found = torch.where(self.contains(found), found, guess()).to(zeros.dtype)
-        return torch.where(self.contains(found), found, zeros)
+                found = torch.where(self.in_support(found), found, guess()).to(zeros.dtype)
+        return torch.where(self.in_support(found), found, zeros)
 
     def _cdf(self, bound: Tensor, rows: Tensor) -> Tensor:
         bound, name = self._on_grid(bound), type(self._dist).__name__
-        inside = rows & self.contains(bound)
+        inside = rows & self.in_support(bound)
         try:
             with torch.no_grad():
-                plain = self._dist.cdf(torch.where(inside, bound, self._stand_in))
+                plain = self._dist.cdf(torch.where(inside, bound, self._placeholder))
         except NotImplementedError:
             raise ValueError(
                 f"{name} has no cdf, which censored and truncated rows need: "
                 "choose another distribution, or subclass it and add one"
             ) from None
-        limit = torch.where(inside, plain, (bound > self._stand_in).to(plain.dtype))
+        limit = torch.where(inside, plain, (bound > self._placeholder).to(plain.dtype))
         # Where the cdf is flat at 0 or 1, its slope may well be 0 x inf.
         sloped = (limit != 0) & (limit != 1)
-        cdf = self._dist.cdf(torch.where(sloped, bound, self._stand_in))
+        cdf = self._dist.cdf(torch.where(sloped, bound, self._placeholder))
         self._check_differentiable(cdf)
         return torch.where(sloped, cdf, limit)[rows]
 
@@ -109,5 +109,5 @@ class Law:
             ) from None
 
 
-def wide(tensor: Tensor) -> Tensor:
+def widest_float(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_mps else tensor.double()

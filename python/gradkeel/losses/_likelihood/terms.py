@@ -1,4 +1,4 @@
-"""likelihood_terms."""
+"""The terms of a censored and truncated likelihood, and the checks on its rows."""
 
 import functools
 import math
@@ -11,8 +11,8 @@ from torch.distributions import Distribution
 
 from gradkeel._text import some_of
 from gradkeel._tracing import reachable_tensors
-from gradkeel.losses._likelihood.closed_forms import law_of
-from gradkeel.losses._likelihood.generic import Law
+from gradkeel.losses._likelihood.closed_forms import likelihood_of
+from gradkeel.losses._likelihood.generic import Likelihood
 
 Bound = Tensor | float | None
 
@@ -55,22 +55,23 @@ def likelihood_terms(
     """
     x = _observations(dist, x, (xmin, xmax, tmin, tmax))
     censored = x.isnan()
-    is_unbounded = _bound("xmin", xmin, x).isnan() & _bound("xmax", xmax, x).isnan()
-    _refuse(censored & is_unbounded, "x is NaN, but neither xmin nor xmax says where it lies")
-    censoring = _interval(("xmin", xmin), ("xmax", xmax), x)
-    truncation = _interval(("tmin", tmin), ("tmax", tmax), x)
+    xmin, xmax = _bound("xmin", xmin, x), _bound("xmax", xmax, x)
+    is_unbounded = xmin.isnan() & xmax.isnan()
+    _reject_rows(censored & is_unbounded, "x is NaN, but neither xmin nor xmax says where it lies")
+    censoring = _interval(xmin, xmax)
+    truncation = _interval(_bound("tmin", tmin, x), _bound("tmax", tmax, x))
     truncated = truncation[0].isfinite() | truncation[1].isfinite()
-    law = law_of(dist, x)
-    _check_rows(law, type(dist).__name__, x, censoring, truncation)
+    likelihood = likelihood_of(dist, x)
+    _check_rows(likelihood, type(dist).__name__, x, censoring, truncation)
     censoring = censoring[0].maximum(truncation[0]), censoring[1].minimum(truncation[1])
 
     def share(logs: Tensor) -> Tensor:
         return (logs / x.numel()).sum().to(x.dtype)
 
     return {
-        "dens": -share(law.log_density(x, ~censored)) if not censored.all() else None,
-        "cens": -share(law.log_mass(*censoring, censored)) if censored.any() else None,
-        "trunc": share(law.log_mass(*truncation, truncated)) if truncated.any() else None,
+        "dens": -share(likelihood.log_density(x, ~censored)) if not censored.all() else None,
+        "cens": -share(likelihood.log_mass(*censoring, censored)) if censored.any() else None,
+        "trunc": share(likelihood.log_mass(*truncation, truncated)) if truncated.any() else None,
     }
 
 
@@ -113,8 +114,7 @@ def _bound(name: str, given: Bound, x: Tensor) -> Tensor:
     return bound.expand(x.shape)
 
 
-def _interval(low: tuple[str, Bound], high: tuple[str, Bound], x: Tensor) -> tuple[Tensor, Tensor]:
-    start, end = _bound(*low, x), _bound(*high, x)
+def _interval(start: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
     return start.masked_fill(start.isnan(), -math.inf), end.masked_fill(end.isnan(), math.inf)
 
 
@@ -125,27 +125,34 @@ def _broadcasts_to(shape: torch.Size, target: torch.Size) -> bool:
 
 @torch.no_grad()
 def _check_rows(
-    law: Law,
+    likelihood: Likelihood,
     name: str,
     x: Tensor,
     censoring: tuple[Tensor, Tensor],
     truncation: tuple[Tensor, Tensor],
 ) -> None:
     (xmin, xmax), (tmin, tmax), censored = censoring, truncation, x.isnan()
-    _refuse(x.isinf(), "x is infinite (a censored row has NaN)")
-    _refuse(censored & (xmin > xmax), "xmin > xmax")
-    _refuse(censored & (xmin == xmax), "(xmin, xmax] is empty (an exact value goes in x)")
-    _refuse(tmin >= tmax, "tmin >= tmax")
-    _refuse((x <= tmin) | (x > tmax), "x is outside its truncation (tmin, tmax]")
+    _reject_rows(x.isinf(), "x is infinite (a censored row has NaN)")
+    _reject_rows(censored & (xmin > xmax), "xmin > xmax")
+    _reject_rows(censored & (xmin == xmax), "(xmin, xmax] is empty (an exact value goes in x)")
+    _reject_rows(tmin >= tmax, "tmin >= tmax")
+    _reject_rows((x <= tmin) | (x > tmax), "x is outside its truncation (tmin, tmax]")
     is_apart = (xmax <= tmin) | (xmin >= tmax)
-    _refuse(censored & is_apart, "(xmin, xmax] is outside its truncation (tmin, tmax]")
-    _refuse(~censored & ~law.contains(x), f"x is outside the support of {name}")
-    _refuse(censored & law.misses(xmin, xmax), f"(xmin, xmax] is outside the support of {name}")
-    _refuse(censored & law.misses(tmin, tmax), f"(tmin, tmax] is outside the support of {name}")
+    _reject_rows(censored & is_apart, "(xmin, xmax] is outside its truncation (tmin, tmax]")
+    _reject_rows(~censored & ~likelihood.in_support(x), f"x is outside the support of {name}")
+    _reject_rows(
+        censored & likelihood.is_outside_support(xmin, xmax),
+        f"(xmin, xmax] is outside the support of {name}",
+    )
+    _reject_rows(
+        censored & likelihood.is_outside_support(tmin, tmax),
+        f"(tmin, tmax] is outside the support of {name}",
+    )
 
 
-def _refuse(rows: Tensor, problem: str) -> None:
+def _reject_rows(rows: Tensor, problem: str) -> None:
     if rows.any():
         places = torch.atleast_1d(rows).nonzero().tolist()
         names = [place[0] if len(place) == 1 else tuple(place) for place in places]
-        raise ValueError(f"{problem} in row{'s' * (len(names) > 1)} {some_of(names, 10)}")
+        noun = "rows" if len(names) > 1 else "row"
+        raise ValueError(f"{problem} in {noun} {some_of(names, 10)}")

@@ -21,7 +21,7 @@ _LEARNING_RATE, _MAX_NORM = 3e-3, 1.0
 
 
 @dataclass
-class Runner:
+class TrainingRun:
     """One model, and the function that clips its gradients and steps."""
 
     name: str
@@ -44,7 +44,7 @@ class Runner:
         return statistics.fmean(self.losses[-10:])
 
     @torch.no_grad()
-    def figures(self, validation: Tensor) -> dict[str, float]:
+    def stats(self, validation: Tensor) -> dict[str, float]:
         return {
             "first_loss": self.losses[0],
             "last_loss": self.recent_loss,
@@ -53,7 +53,7 @@ class Runner:
         }
 
 
-class Race:
+class Comparison:
     def __init__(self, corpus: Corpus) -> None:
         torch.manual_seed(0)
         self.model = model = CharTransformer(corpus.vocabulary, _WIDTH, _DEPTH)
@@ -62,15 +62,17 @@ class Race:
         )
         self.monitor = GradientMonitor(model, self.optimizer, enable_real_time_monitoring=False)
 
-        twin = copy.deepcopy(model)
-        fused = torch.optim.AdamW(params := list(twin.parameters()), _LEARNING_RATE, fused=True)
+        model_copy = copy.deepcopy(model)
+        fused = torch.optim.AdamW(
+            params := list(model_copy.parameters()), _LEARNING_RATE, fused=True
+        )
 
         def clip_and_step() -> None:
             nn.utils.clip_grad_norm_(params, _MAX_NORM)
             fused.step()
 
-        self.ours = Runner("BGEAdam + monitor", model, self.optimizer.step)
-        self.peer = Runner("fused AdamW", twin, clip_and_step)
+        self.ours = TrainingRun("BGEAdam + monitor", model, self.optimizer.step)
+        self.baseline = TrainingRun("fused AdamW", model_copy, clip_and_step)
         self._corpus, self._generator = corpus, torch.Generator().manual_seed(0)
 
     def next_batch(self) -> Tensor:
@@ -83,7 +85,7 @@ class Race:
             task = progress.add_task("Training", total=steps, loss="")
             for step in range(steps):
                 batch = self.next_batch()
-                for turn in (self.ours, self.peer) if step % 2 else (self.peer, self.ours):
-                    turn.train_on(batch)
+                for each in (self.ours, self.baseline) if step % 2 else (self.baseline, self.ours):
+                    each.train_on(batch)
                 loss = f"loss {self.ours.recent_loss:.3f}"
                 progress.update(task, advance=1, loss=loss, refresh=True)

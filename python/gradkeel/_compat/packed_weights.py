@@ -1,4 +1,4 @@
-"""Quantized weights, which torch packs into objects that are not tensors."""
+"""Quantized weights, which torch packs into script objects or into tensor subclasses."""
 
 import math
 from collections.abc import Iterator
@@ -74,3 +74,11 @@ def _unpacked(packed: Any) -> Iterator[Tensor]:
     else:
         parts = packed.unpack()
     yield from (x for x in ([parts] if isinstance(parts, Tensor) else parts) if torch.is_tensor(x))
+
+
+def stored_parts(tensor: Tensor) -> list[Tensor]:
+    """A subclass, such as a quantized weight, may keep its values in smaller tensors."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [part for x in inner if isinstance(x, Tensor) for part in stored_parts(x)]

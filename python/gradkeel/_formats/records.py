@@ -7,13 +7,16 @@ description completes the sentence "It must be ...".
 import dataclasses
 import functools
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 import torch
 
 _Record = TypeVar("_Record")
+_type_hints: Callable[[Any], dict[str, Any]] = functools.cache(
+    lambda kind: {field.name: field.type for field in dataclasses.fields(kind)}
+)
 _TYPE_NAMES = {
     str: "a string",
     int: "a whole number",
@@ -25,7 +28,7 @@ _TYPE_NAMES = {
 
 def read_record(kind: type[_Record], fields: Mapping[str, Any], label: str) -> _Record:
     """Return the dataclass with these fields. Those that are left out take their defaults."""
-    hints = _hints_of(kind)  # type: ignore[arg-type]
+    hints = _type_hints(kind)
     if unknown := fields.keys() - hints.keys():
         raise ValueError(f"{label} has an unknown field, {reprlib.repr(min(unknown, key=str))}")
     try:
@@ -45,11 +48,6 @@ def read_value(hint: Any, value: object, label: str) -> Any:
         raise ValueError(f"{label} must be {_in_words(hint)}; got {reprlib.repr(value)}") from None
 
 
-@functools.cache
-def _hints_of(kind: Any) -> dict[str, Any]:
-    return {field.name: field.type for field in dataclasses.fields(kind)}
-
-
 def _read_dtype(_: type, name: Any) -> object:
     return vars(torch).get(name)  # msgspec refuses whatever is no dtype.
 
@@ -65,6 +63,6 @@ def _in_words(hint: Any) -> str:
     if arguments:  # What is left is a union.
         return " or ".join(_in_words(x) for x in arguments if x is not type(None))
     if dataclasses.is_dataclass(hint):
-        fields = (f"{name} ({_in_words(own)})" for name, own in _hints_of(hint).items())
+        fields = (f"{name} ({_in_words(own)})" for name, own in _type_hints(hint).items())
         return f"a dict of {', '.join(fields)}"
     return _TYPE_NAMES[hint]

@@ -25,3 +25,9 @@ __all__ = [
     "audit_model",
     "get_auditor",
 ]
+
+
+# Pickles then name this package, and survive a move of the module behind it.
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type):
+        _public.__module__ = __name__

@@ -34,12 +34,8 @@ class AuditConfig:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        is_list = isinstance(self.dtypes, list | tuple)
-        dtypes = (
-            [vars(torch).get(x, x) if isinstance(x, str) else x for x in self.dtypes]
-            if is_list
-            else []
-        )
+        given = self.dtypes if isinstance(self.dtypes, list | tuple) else []
+        dtypes = [vars(torch).get(x, x) if isinstance(x, str) else x for x in given]
         if not dtypes or any(dtype not in DTYPES for dtype in dtypes):
             raise ValueError(f"dtypes must be a list of some of {DTYPES}; got {self.dtypes!r}")
         if not (isinstance(self.shapes, list | tuple) and all(map(_is_shape, self.shapes))):

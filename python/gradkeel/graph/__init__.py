@@ -20,3 +20,9 @@ __all__ = [
     "measure_growth",
     "register_formula",
 ]
+
+
+# Pickles then name this package, and survive a move of the module behind it.
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type):
+        _public.__module__ = __name__

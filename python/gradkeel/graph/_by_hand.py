@@ -4,7 +4,7 @@ import re
 
 from gradkeel.graph._costs.op_types import type_of
 from gradkeel.graph._costs.other_flops import FOR_EACH_INPUT
-from gradkeel.graph._nodes import PRODUCT_TYPES, TYPES, Fields, Value, item_size, size_of
+from gradkeel.graph._nodes import PRODUCT_TYPES, TYPES, Fields, Kind, Value, item_size, size_of
 
 _SOURCES = ("input", "parameter", "constant")
 
@@ -42,16 +42,11 @@ def complete(nodes: list[Fields]) -> list[Value]:
         is_output = node["op"] == "output" if has_outputs else position not in last_uses
         death = None if is_resident or is_output else last_uses.get(position, position)
         traits = ("output",) if is_output else ("constant",) if node["op"] == "constant" else ()
-        values.append(
-            Value(
-                str(node["id"]),
-                node["op"].replace("constant", "external") if is_resident else "activation",
-                **{key: node[key] for key in ("bytes", "shape", "dtype", "module") if key in node},
-                birth=None if is_resident else position,
-                death=death,
-                traits=traits,
-            )
-        )
+        kind: Kind = node["op"].replace("constant", "external") if is_resident else "activation"
+        birth = None if is_resident else position
+        known = {key: node[key] for key in ("bytes", "shape", "dtype", "module") if key in node}
+        name = str(node["id"])
+        values.append(Value(name, kind, birth=birth, death=death, traits=traits, **known))
     return values
 
 
@@ -65,7 +60,7 @@ def _traits(node: Fields) -> tuple[str, ...]:
     return ("pointwise",) if is_elementwise else ()
 
 
-def _derive_costs(node: Fields, inputs: list[Fields]) -> None:
+def _derive_costs(node: Fields, Kind, inputs: list[Fields]) -> None:
     size = size_of(node.get("shape"))
     if size is not None:
         node.setdefault("bytes", size * item_size(node.setdefault("dtype", "float32")))
@@ -81,7 +76,7 @@ def _derive_costs(node: Fields, inputs: list[Fields]) -> None:
         node.setdefault("matmul_flops", node["flops"] if node["type"] in PRODUCT_TYPES else 0)
 
 
-def _flops(node: Fields, size: int | None) -> int | None:
+def _flops(node: Fields, Kind, size: int | None) -> int | None:
     kind, shapes = node["type"], node.get("input_shapes", ())
     first = shapes[0] if shapes else None
     if "matmul_flops" in node:

@@ -1,8 +1,7 @@
 """AnalysisConfig."""
 
-import dataclasses
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from gradkeel._arguments import check_flag
 
@@ -26,7 +25,7 @@ class AnalysisConfig:
     size_threshold: float = 100e6
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
+        for field in fields(self):
             value = getattr(self, field.name)
             if field.type is bool:
                 check_flag(field.name, value)

@@ -32,10 +32,15 @@ def by_module(pairs: Iterable[tuple[str | None, _Number | None]]) -> dict[str, _
     return by_key((outer, amount) for path, amount in own.items() for outer in enclosing(path))
 
 
-def timeline_of(values: Iterable[Value], length: int) -> list[int]:
-    """Return the bytes that are alive at each of ``length`` nodes."""
+def timeline_of(values: Iterable[Value], length: int, *, counts: bool = False) -> list[int]:
+    """Return the bytes that are alive at each of ``length`` nodes, or else how many values are."""
     changes = [0] * (length + 1)
     for value in values:
-        changes[value.birth or 0] += value.bytes or 0
-        changes[length if value.death is None else value.death + 1] -= value.bytes or 0
+        size = 1 if counts else value.bytes or 0
+        changes[value.birth or 0] += size
+        changes[length if value.death is None else value.death + 1] -= size
     return list(itertools.accumulate(changes[:-1]))
+
+
+def total_bytes(values: Iterable[Value]) -> int:
+    return sum(value.bytes or 0 for value in values)

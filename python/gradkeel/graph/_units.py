@@ -1,4 +1,4 @@
-"""Figures in words. A kilobyte is 1,000 bytes."""
+"""Amounts with their units. A kilobyte is 1,000 bytes."""
 
 UNKNOWN = "-"
 

@@ -76,9 +76,8 @@ class GradientAuditor:
     def has_gradient(self, name: str) -> bool:
         """Whether running it gives a gradient, in some dtype, that no check finds wrong."""
         audit = self.audit_operation(name)
-        return audit.status in ("implemented", "partial") or (
-            audit.status == "inconclusive" and bool(audit.supported_dtypes)
-        )
+        runs_unchecked = audit.status == "inconclusive" and bool(audit.supported_dtypes)
+        return audit.status in ("implemented", "partial") or runs_unchecked
 
     def audit_all(self) -> AuditReport:
         """Run every audit. An operation whose samples do not run is inconclusive, and says why."""

@@ -19,18 +19,6 @@ def _within(low: float, high: float) -> Tensor:
     return torch.empty(3, 4).uniform_(low, high)
 
 
-def _positive() -> Tensor:
-    return _within(0.5, 2)
-
-
-def _chances() -> Tensor:
-    return _within(0.1, 0.9)
-
-
-def _labels() -> Tensor:
-    return torch.randint(3, (3,))
-
-
 def _flags() -> Tensor:
     return _real() > 0
 
@@ -38,6 +26,10 @@ def _flags() -> Tensor:
 def _invertible() -> Tensor:
     return _real(3, 3) / 3 + 2 * torch.eye(3)
 
+
+_positive = partial(_within, 0.5, 2)
+_probabilities = partial(_within, 0.1, 0.9)
+_labels = partial(torch.randint, 3, (3,))
 
 # By category: the names of functions, and the arguments for each of them.
 _TABLE: dict[str, dict[str, Callable[[], tuple[Any, ...]]]] = {
@@ -51,7 +43,7 @@ _TABLE: dict[str, dict[str, Callable[[], tuple[Any, ...]]]] = {
         "div remainder": lambda: (_real(), _positive()),
         "pow": lambda: (_positive(), _real()),
         "clamp": lambda: (_real(), -0.5, 0.5),
-        "lerp": lambda: (_real(), _real(), _chances()),
+        "lerp": lambda: (_real(), _real(), _probabilities()),
         "where": lambda: (_flags(), _real(), _real()),
     },
     "matrix": {
@@ -112,8 +104,8 @@ _TABLE: dict[str, dict[str, Callable[[], tuple[Any, ...]]]] = {
     "loss": {
         "mse_loss l1_loss smooth_l1_loss huber_loss": lambda: (_real(), _real()),
         "cross_entropy nll_loss": lambda: (_real(), _labels()),
-        "binary_cross_entropy": lambda: (_chances(), _chances()),
-        "binary_cross_entropy_with_logits kl_div": lambda: (_real(), _chances()),
+        "binary_cross_entropy": lambda: (_probabilities(), _probabilities()),
+        "binary_cross_entropy_with_logits kl_div": lambda: (_real(), _probabilities()),
     },
 }
 

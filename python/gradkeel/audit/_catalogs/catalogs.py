@@ -3,7 +3,6 @@
 import functools
 import warnings
 from dataclasses import replace
-from typing import Protocol
 
 import torch
 
@@ -21,16 +20,12 @@ TORCH, BUILT_IN = "<op_db>", "<built in>"
 _SAMPLES_SEEN, _SAMPLES_RUN, _MAX_ELEMENTS = 200, 10, 2000
 
 
-class Catalog(Protocol):
-    categories: dict[str, str]
-
-    def subjects(self, name: str) -> list[SampleCall]: ...
-    def audit(self, name: str) -> FunctionAudit: ...
-
-
 @functools.cache
-def catalog_of(origin: str, seed: int | None = None) -> Catalog:
-    """The reproducers in saved reports call this, so it must keep its name and place."""
+def catalog_of(origin: str, seed: int | None = None) -> "_OpDb | _Registered":
+    """Return a catalog, which has ``categories``, ``subjects(name)`` and ``audit(name)``.
+
+    The reproducers in saved reports call this and those methods, so they must keep their names.
+    """
     return _OpDb(seed or 0) if origin == TORCH else _Registered(origin, seed)
 
 
@@ -49,16 +44,16 @@ class _Registered:
         for operation, config in pairs:
             config = operation.config or config
             config = config if seed is None else replace(config, seed=seed)
-            self._operations[operation.name] = replace(operation, config=config), config
+            self._operations[operation.name] = operation, config
         self.categories = {name: x.category for name, (x, _) in self._operations.items()}
 
     def subjects(self, name: str) -> list[SampleCall]:
         operation, config = self._operations[name]
-        return operation.subjects(config.seed)
+        return operation.sample_calls(config.seed)
 
     def audit(self, name: str) -> FunctionAudit:
         operation, config = self._operations[name]
-        return operation.audit(config, self._origin)
+        return replace(operation, config=None).audit(config, self._origin)
 
 
 class _OpDb:
@@ -71,24 +66,24 @@ class _OpDb:
     def subjects(self, name: str) -> list[SampleCall]:
         """Return samples from all over torch's list, with a typical one first."""
         torch.manual_seed(0)
-        subjects = [SampleCall(*x) for x in op_db.samples(name, _SAMPLES_SEEN)]
-        subjects = [x for x in subjects if _size(x) <= _MAX_ELEMENTS] or subjects[:1]
-        subjects = [x for x in subjects if _size(x)] or subjects
-        subjects = subjects[:: -(-len(subjects) // _SAMPLES_RUN) or 1]
-        subjects.sort(key=lambda x: not (x.wanted and _size(x) > 8 and x.tensors[0].dim() > 1))
-        for index, sample in enumerate(subjects):
+        samples = [SampleCall(*x) for x in op_db.samples(name, _SAMPLES_SEEN)]
+        samples = [x for x in samples if _size(x) <= _MAX_ELEMENTS] or samples[:1]
+        samples = [x for x in samples if _size(x)] or samples
+        samples = samples[:: -(-len(samples) // _SAMPLES_RUN) or 1]
+        samples.sort(key=lambda x: not (x.wanted and _size(x) > 8 and x.tensors[0].dim() > 1))
+        for index, sample in enumerate(samples):
             sample.address = TORCH, name, index
-        return subjects
+        return samples
 
     def audit(self, name: str) -> FunctionAudit:
         category = self.categories[name]
         if op_db.returns_garbage(name):
             note = "Its result is uninitialized memory."
             return FunctionAudit(name, "not_applicable", category, notes=(note,))
-        if not (subjects := self.subjects(name)):
+        if not (samples := self.subjects(name)):
             note = "Torch has no sample of it for the CPU."
             return FunctionAudit(name, "inconclusive", category, notes=(note,))
-        audit = audit_samples(name, subjects, self._config, in_depth=1)
+        audit = audit_samples(name, samples, self._config, in_depth=1)
         return replace(audit, category=category)
 
 

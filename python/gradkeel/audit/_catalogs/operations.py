@@ -37,31 +37,28 @@ class Operation:
             note = "It is declared not to be differentiable, and was not run."
             return FunctionAudit(self.name, "not_applicable", self.category, notes=(note,))
         config = self.config or config
-        subjects = self.subjects(config.seed)
-        for index, sample in enumerate(subjects):
+        samples = self.sample_calls(config.seed)
+        for index, sample in enumerate(samples):
             sample.address = None if origin is None else (origin, self.name, index)
         try:
-            audit = audit_samples(self.name, subjects, config)
+            audit = audit_samples(self.name, samples, config)
         except RefusedExamples as error:
             raise ValueError(
                 f"{error}. Each sample is a tuple of arguments, as in samples=[(x, y)]"
             ) from error.__cause__
         return replace(audit, category=self.category)
 
-    def subjects(self, seed: int) -> list[SampleCall]:
+    def sample_calls(self, seed: int) -> list[SampleCall]:
         assert self.fn is not None
         with keeping_random_state():
             torch.manual_seed(seed)
             calls = calls_in(self.samples() if callable(self.samples) else self.samples)
-        subjects = [SampleCall(self.fn, args) for args in calls]
+        samples = [SampleCall(self.fn, args) for args in calls]
         # [x, y] is two samples of one argument, unless the function needs them together.
-        if (
-            len(calls) > 1
-            and {len(args) for args in calls} == {1}
-            and _lacks_arguments(subjects[0])
-        ):
+        are_single = len(calls) > 1 and all(len(args) == 1 for args in calls)
+        if are_single and _lacks_arguments(samples[0]):
             return [SampleCall(self.fn, [args[0] for args in calls])]
-        return subjects
+        return samples
 
 
 def calls_in(samples: object) -> list[tuple[Any, ...]]:

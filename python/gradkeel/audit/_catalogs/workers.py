@@ -1,4 +1,8 @@
-"""Auditing a catalog in other processes, so that a crash or a hang costs one operation."""
+"""Auditing a catalog in other processes, so that a crash or a hang costs one operation.
+
+The pool is our own. ``concurrent.futures`` and loky cannot end a task that hangs, and fail every
+pending task after a crash. pebble can, but is under the LGPL.
+"""
 
 import contextlib
 import os
@@ -81,18 +85,18 @@ class _Worker:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        ours, theirs = socket.socketpair()
-        with theirs:
+        parent_end, child_end = socket.socketpair()
+        with child_end:
             # What an operation prints must not mix with the report.
-            noise = subprocess.DEVNULL if job.origin == TORCH else 2
+            output = subprocess.DEVNULL if job.origin == TORCH else 2
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+                [sys.executable, "-c", _START, str(child_end.fileno()), *sys.path],
                 stdin=subprocess.DEVNULL,
-                stdout=noise,
-                stderr=noise,
-                pass_fds=[theirs.fileno()],
+                stdout=output,
+                stderr=output,
+                pass_fds=[child_end.fileno()],
             )
-        self.connection = Connection(ours.detach())
+        self.connection = Connection(parent_end.detach())
         self.connection.send(job)
         self.name: str | None = None
         self.deadline = time.monotonic() + max(job.timeout, _LEAST_SECONDS_TO_IMPORT)
@@ -123,14 +127,14 @@ class _Worker:
             self.connection.send(name)
 
     def result(self, categories: dict[str, str]) -> FunctionAudit | None:
-        if not (has_news := self.connection.poll()) and time.monotonic() < self.deadline:
+        if not (has_answer := self.connection.poll()) and time.monotonic() < self.deadline:
             return None
         if not self._is_loaded:
             self.load()
             return None
         name, self.name = str(self.name), None
         check, message = "timeout", f"It did not end in {self._job.timeout:g} s"
-        if has_news:
+        if has_answer:
             try:
                 audit: FunctionAudit = self.connection.recv()
                 return audit

@@ -35,7 +35,7 @@ class CaseResult:
 
     Attributes:
         rejection: Why the forward pass did not take it.
-        served: The inputs that got a gradient.
+        with_gradient: The inputs that got a gradient.
         confirmed: Those of them whose gradient matched finite differences.
         doubt: Why a check gave no answer.
     """

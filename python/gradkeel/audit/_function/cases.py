@@ -1,6 +1,6 @@
 """The cases that an example gives: other dtypes, shapes, memory layouts and values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -41,7 +41,7 @@ def lay_out(x: torch.Tensor, layout: str) -> torch.Tensor:
 
 
 # exp() overflows float16 at 11 and float32 at 89, and then float64 at 710.
-_LARGE_FACTORS = (30, 1000)
+LARGE_FACTORS = (30, 1000)
 _COMPLEX = {torch.float64: torch.complex128, torch.float32: torch.complex64}
 
 
@@ -86,11 +86,18 @@ class Case:
 
     def jittered(self, draw: int) -> "Case":
         """Return a case nearby, where rounding falls otherwise. No value grows."""
-        generator, tensors = torch.Generator().manual_seed(draw), list(self.tensors)
+        generator = torch.Generator().manual_seed(draw)
+        return replace(self.scaled(lambda x: 1 - uniform(x, generator) / 16), draw=draw)
+
+    def scaled(self, factors_for: Callable[[Tensor], Tensor | int]) -> "Case":
+        """Return the case with each input that requires a gradient multiplied by its factors."""
+        tensors = list(self.tensors)
         for index in self.wanted:
-            factors = 1 - uniform(tensors[index], generator) / 16
-            tensors[index] = (tensors[index] * factors).to(tensors[index].dtype)
-        return replace(self, tensors=tuple(tensors), draw=draw)
+            tensors[index] = (tensors[index] * factors_for(tensors[index])).to(tensors[index].dtype)
+        return replace(self, tensors=tuple(tensors))
+
+    def using_only(self, output: int) -> "Case":
+        return replace(self, only_output=output, remark=f"only output {output} is used")
 
     def __str__(self) -> str:
         shapes = " and ".join(str(tuple(self.tensors[index].shape)) for index in self.wanted[:3])
@@ -119,12 +126,9 @@ def reshaped(
     alike = [index for index in range(given) if example.tensors[index].shape == first.shape]
 
     def with_shapes(name: ShapeName, changes: dict[int, Sequence[int]]) -> Case:
-        tensors = (
-            _resampled(x, changes[index], generator, index in example.wanted)
-            if index in changes
-            else x
-            for index, x in enumerate(example.tensors)
-        )
+        tensors = list(example.tensors)
+        for index, shape in sorted(changes.items()):
+            tensors[index] = _resampled(tensors[index], shape, generator, index in example.wanted)
         return Case(tuple(tensors), example.wanted, name)
 
     for shape in shapes:
@@ -161,9 +165,8 @@ def _resampled(
     if not varies:
         return tensor.flatten()[(uniform(tensor, generator, shape) * tensor.numel()).long()]
     if tensor.is_complex():
-        return torch.complex(
-            *(_resampled(x, shape, generator, True) for x in (tensor.real, tensor.imag))
-        )
+        real, imag = (_resampled(x, shape, generator, True) for x in (tensor.real, tensor.imag))
+        return torch.complex(real, imag)
     # Between neighbours, so that there are no ties.
     ordered = tensor.flatten().double().sort().values
     places = uniform(tensor, generator, shape) * (len(ordered) - 1)
@@ -175,44 +178,38 @@ def _resampled(
 def layouts_of(case: Case, *, with_repeats: bool) -> Iterator[Case]:
     """An expanded input has ties, so it is tried only where finite differences can judge."""
     dims = max(tensor.dim() for tensor in case.tensors)
-    choices: list[tuple[str, ...]] = []
-    choices += [(STRIDED,)] * (dims > 0) + [(TRANSPOSED,)] * (dims > 1)
-    choices += [(CHANNELS_LAST,)] * (dims == 4) + [(EXPANDED,)] * (dims > 0 and with_repeats)
-    choices += [(CONTIGUOUS, TRANSPOSED)] * (dims > 1 and len(case.tensors) > 1)
-    for layouts in choices:
+    applies: dict[tuple[str, ...], bool] = {
+        (STRIDED,): dims > 0,
+        (TRANSPOSED,): dims > 1,
+        (CHANNELS_LAST,): dims == 4,
+        (EXPANDED,): dims > 0 and with_repeats,
+        (CONTIGUOUS, TRANSPOSED): dims > 1 and len(case.tensors) > 1,
+    }
+    for layouts in filter(applies.get, applies):
         tensors = tuple(fitted(tensor, layouts[0]) for tensor in case.tensors)
-        yield replace(
-            case, tensors=tensors, layouts=layouts, remark=f"{' and '.join(layouts)} inputs"
-        )
+        remark = f"{' and '.join(layouts)} inputs"
+        yield replace(case, tensors=tensors, layouts=layouts, remark=remark)
     for layout in (STRIDED, TRANSPOSED, EXPANDED, EXPANDED_ROWS, EXPANDED_WHOLLY):
         yield replace(case, grad_layout=layout, remark=f"incoming gradient {layout}")
 
 
-def enlarged(case: Case) -> Iterator[Case]:
-    for factor in _LARGE_FACTORS:
-        tensors = (
-            x * factor if index in case.wanted else x for index, x in enumerate(case.tensors)
-        )
-        yield replace(case, tensors=tuple(tensors), factor=factor, remark=f"values x {factor}")
+def enlarged(case: Case, factor: int) -> Case:
+    return replace(case.scaled(lambda _: factor), factor=factor, remark=f"values x {factor}")
 
 
 def with_zeros(case: Case) -> Case:
     """Return it with a zero in each input that has values on both sides of zero."""
     tensors = list(case.tensors)
     for index in case.wanted:
-        if (
-            not tensors[index].is_complex()
-            and (tensors[index] < 0).any()
-            and (tensors[index] > 0).any()
-        ):
-            tensors[index] = tensors[index].clone()
+        if not (x := tensors[index]).is_complex() and (x < 0).any() and (x > 0).any():
+            tensors[index] = x.clone()
             tensors[index].view(-1)[0] = 0
     return replace(case, tensors=tuple(tensors), remark="an exact zero")
 
 
 def subsets_of(case: Case, outputs: Sequence[int], names: Sequence[str]) -> Iterator[Case]:
     """A backward pass often has a branch for the gradients that are not needed, or not given."""
-    for index in case.wanted[:4] * (len(case.wanted) > 1):
+    for index in case.wanted[:4] if len(case.wanted) > 1 else ():
         yield replace(case, wanted=(index,), remark=f"only {names[index]} requires a gradient")
     for index in outputs[:4] if len(outputs) > 1 else ():
-        yield replace(case, only_output=index, remark=f"only output {index} is used")
+        yield case.using_only(index)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradkeel._tracing import nodes_behind, refuses_backward
+from gradkeel._tracing import refuses_backward
 from gradkeel.audit._config import AuditConfig
 from gradkeel.audit._function.case_results import CaseResult, describe
 from gradkeel.audit._function.cases import Case
@@ -27,6 +27,7 @@ from gradkeel.audit._function.samples import SampleCall
 # Rounding can land on a kink or an edge by chance, but not in each of so many further draws.
 _REDRAWS = 3
 LOSS_SCALE = -1024
+_REMEDY = "If there is to be none, say so with once_differentiable or second_order=False"
 
 
 class Checker:
@@ -114,9 +115,8 @@ class Checker:
                 expected, found = factor * as_vector([grad]), vector_of(again[index], grad)
                 both = np.isfinite(expected) & np.isfinite(found)
                 # Sums may be taken in another order, and tiny values lose digits.
-                allowed = tolerance_for(run.precision(index), self._config) * l2_norm(
-                    expected[both]
-                )
+                tolerance = tolerance_for(run.precision(index), self._config)
+                allowed = tolerance * l2_norm(expected[both])
                 allowed += torch.finfo(grad.dtype).tiny * len(found) * abs(factor) + 1e-12
                 if l2_norm(found[both] - expected[both]) > allowed:
                     return index
@@ -137,9 +137,8 @@ class Checker:
                 continue
             is_settled, slopes = compare_with_differences(run, index, grad, self._config)
             if slopes and grad is None:
-                result.fail(
-                    "dropped", f"There is no gradient for {name}, but {slopes.found}", index
-                )
+                message = f"There is no gradient for {name}, but {slopes.found}"
+                result.fail("dropped", message, index)
             elif slopes:
                 result.fail(check, f"The gradient of {name} {slopes}", index, slopes)
             elif not is_settled:
@@ -150,14 +149,12 @@ class Checker:
     def _against_wider(
         self, result: CaseResult, run: Pass, grads: Gradients, reference: CaseResult
     ) -> None:
+        expected = reference.with_gradient | {defect.input_index for defect in reference.defects}
         for index in grads.keys() - result.with_gradient:
-            if index in reference.with_gradient or any(
-                x.input_index == index for x in reference.defects
-            ):
+            if index in expected:
                 result.fail("dropped", f"There is no gradient for {self._names[index]}", index)
-        if not (wider := reference.case.dtype):
-            return
-        if not (defect := discrepancy(run, grads, wider, self._names, self._config)):
+        wider = reference.case.dtype
+        if not (wider and (defect := discrepancy(run, grads, wider, self._names, self._config))):
             return
         for draw in range(1, _REDRAWS + 1):
             try:
@@ -172,10 +169,7 @@ class Checker:
         result.defects.append(defect)
 
 
-_REMEDY = "If there is to be none, say so with once_differentiable or second_order=False"
-
-
-class Backward:
+class BackwardFunction:
     """A pass's gradients, from its inputs followed by its incoming gradients."""
 
     def __init__(self, run: Pass) -> None:
@@ -195,23 +189,17 @@ class Backward:
 def check_second_order(first: Pass, names: Sequence[str], config: AuditConfig) -> CaseResult:
     case, count = first.case, len(first.case.tensors)
     names = [*names, *(f"incoming gradient {index}" for index in first.used)]
-    whole = replace(
-        case,
-        tensors=(*case.tensors, *first.incoming),
-        wanted=(*case.wanted, *range(count, len(names))),
-    )
+    wanted = *case.wanted, *range(count, len(names))
+    whole = replace(case, tensors=(*case.tensors, *first.incoming), wanted=wanted)
     try:
-        run = Pass(Backward(first), whole, first.seed, uses_all=True)
-        nodes = (node for output in run.outputs for node in nodes_behind(output.grad_fn))
-        if any(map(refuses_backward, nodes)):
+        run = Pass(BackwardFunction(first), whole, first.seed, uses_all=True)
+        if any(map(refuses_backward, run.autograd_nodes())):
             return CaseResult(case, note="The second order is declared absent.")
         grads = run.gradients(run.incoming_copies())
     except Exception as error:
         return CaseResult(case, note=f"There is no second order: it raises {describe(error)}")
 
-    result = CaseResult(
-        case, run, with_gradient=set(case.wanted) & {x for x in grads if grads[x] is not None}
-    )
+    result = CaseResult(case, run, with_gradient={x for x in case.wanted if grads[x] is not None})
     for index, grad in grads.items():
         is_settled, slopes = compare_with_differences(run, index, grad, config)
         if slopes:

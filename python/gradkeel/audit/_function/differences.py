@@ -1,6 +1,6 @@
-"""Judging a gradient by central differences along random directions, over a ladder of steps.
+"""Judging a gradient by central differences along random directions, at several step sizes.
 
-Agreement at any step clears a gradient, since it does not happen by chance. To convict one, three
+Agreement at any step passes a gradient, since it does not happen by chance. To fail one, three
 neighbouring steps must agree with each other and not with it, where the function is smooth.
 """
 
@@ -15,8 +15,8 @@ from gradkeel.audit._config import AuditConfig
 from gradkeel.audit._function.interception import casts_made_by
 from gradkeel.audit._function.passes import Pass, Vector, as_vector, l2_norm, typical_size
 
-# Steps are 2^-n of the input's size: the one to try first, those that may convict, and finer ones.
-# The finer ones may be lost in a function that rounds to float32 inside, so they can only clear.
+# Steps are 2^-n of the input's size: the one to try first, those that can fail a gradient, and
+# finer ones. Those may be lost in a function that rounds to float32 inside, so they only pass one.
 _STEP_EXPONENTS = {
     torch.float64: (19, (4, 7, 10, 13, 16, 19, 22), (25, 28, 31, 34)),
     torch.float32: (9, (3, 5, 7, 9, 11), (13,)),
@@ -65,7 +65,10 @@ class _Estimate(NamedTuple):
     step: float
     slope: float
     size: float  # Of the slope's terms, since their sum may be small by chance.
-    second_difference: Vector  # Each output's slope on one side, less that on the other.
+    curvature: Vector  # Each output's slope on one side, less that on the other.
+
+
+_Plateau = tuple[_Estimate, float]  # With its error bar.
 
 
 class _Line:
@@ -82,11 +85,8 @@ class _Line:
         up, down = (differences.weighted(sign * step * self.direction) for sign in (1, -1))
         if up is None or down is None:
             return None
-        terms, second_difference = (
-            (up - down) / (2 * step),
-            (up + down - 2 * differences.centre) / step,
-        )
-        return _Estimate(step, float(terms.sum()), l2_norm(terms), second_difference)
+        terms, curvature = (up - down) / (2 * step), (up + down - 2 * differences.centre) / step
+        return _Estimate(step, float(terms.sum()), l2_norm(terms), curvature)
 
     def agrees(self, tolerance: float) -> bool:
         first, coarse, fine = self.differences.exponents
@@ -94,26 +94,19 @@ class _Line:
             if estimate := self.estimate(exponent):
                 # A gradient that cancels to nothing leaves only rounding to compare.
                 rounding = self.differences.rounding / estimate.step if exponent == first else 0
-                if (
-                    abs(estimate.slope - self.claimed)
-                    <= tolerance * max(self.size, estimate.size) + rounding
-                ):
+                allowed = tolerance * max(self.size, estimate.size) + rounding
+                if abs(estimate.slope - self.claimed) <= allowed:
                     return True
         return False
 
-    def plateau(self, noise: float) -> tuple[_Estimate, float] | None:
+    def plateau(self, noise: float) -> _Plateau | None:
         """Return the slope that three steps agree on best, and its error bar."""
-        estimates, found = (
-            [self.estimate(exponent) for exponent in self.differences.exponents[1]],
-            [],
-        )
+        estimates, found = list(map(self.estimate, self.differences.exponents[1])), []
         for large, middle, small in zip(estimates, estimates[1:], estimates[2:], strict=False):
             if large and middle and small:
                 spread = np.ptp([large.slope, middle.slope, small.slope])
                 # Curvature bends in proportion to the step, and a kink does not.
-                kink = l2_norm(
-                    small.second_difference - middle.second_difference * small.step / middle.step
-                )
+                kink = l2_norm(small.curvature - middle.curvature * small.step / middle.step)
                 # Steps that are all too long for a function also agree, on a slope near zero.
                 if spread + kink <= middle.size / 4 + noise / small.step:
                     found.append((middle, float(spread + kink + noise / small.step)))
@@ -121,11 +114,10 @@ class _Line:
 
     def is_backed_by_a_long_step(self, plateau: _Estimate) -> bool:
         """A function that rounds coarsely is flat up close, and has the claimed slope from afar."""
-        estimates = (self.estimate(exponent) for exponent in self.differences.exponents[1])
+        estimates = filter(None, map(self.estimate, self.differences.exponents[1]))
         gap = abs(plateau.slope - self.claimed)
-        return any(
-            x and x.step > plateau.step and abs(x.slope - self.claimed) < gap / 4 for x in estimates
-        )
+        longer = (x for x in estimates if x.step > plateau.step)
+        return any(abs(x.slope - self.claimed) < gap / 4 for x in longer)
 
 
 class FiniteDifferences:
@@ -137,19 +129,17 @@ class FiniteDifferences:
         self._run, self._index = run, index
         self._point = run.case.tensors[index]
         self._generator = torch.Generator().manual_seed(config.seed + index)
-        self._counts = np.isfinite(run.values)
-        self._weights = as_vector(run.incoming)[self._counts]
-        self.centre = self._weights * run.values[self._counts]
+        self._is_finite = np.isfinite(run.values)
+        self._weights = as_vector(run.incoming)[self._is_finite]
+        self.centre = self._weights * run.values[self._is_finite]
         self.dtype = dtype or run.precision(index)
-        self.exponents, self._tolerance = (
-            _STEP_EXPONENTS[self.dtype],
-            tolerance_for(self.dtype, config),
-        )
+        self.exponents = _STEP_EXPONENTS[self.dtype]
+        self._tolerance = tolerance_for(self.dtype, config)
         self.rounding = 4 * torch.finfo(self.dtype).eps * l2_norm(self.centre)
 
     def weighted(self, shift: Tensor) -> Vector | None:
         values = self._run.values_at(self._index, (self._point + shift).to(self._point.dtype))
-        if values is None or not np.isfinite(values := values[self._counts]).all():
+        if values is None or not np.isfinite(values := values[self._is_finite]).all():
             return None
         return self._weights * values
 
@@ -169,14 +159,10 @@ class FiniteDifferences:
         for line, (estimate, error) in zip(lines, plateaus, strict=True):
             allowed = tolerance * max(line.size, estimate.size) + _MARGIN * error
             allowed += self._negligible(is_flat=abs(estimate.slope) <= _MARGIN * error)
-            if abs(estimate.slope - line.claimed) > allowed and not line.is_backed_by_a_long_step(
-                estimate
-            ):
-                found.append(
-                    Slopes(
-                        line.direction, estimate.step, line.claimed, estimate.slope, error, allowed
-                    )
-                )
+            is_far = abs(estimate.slope - line.claimed) > allowed
+            if is_far and not line.is_backed_by_a_long_step(estimate):
+                slopes = line.claimed, estimate.slope
+                found.append(Slopes(line.direction, estimate.step, *slopes, error, allowed))
         return Comparison(True, found[0]) if len(found) > 1 else Comparison(False)
 
     def _negligible(self, *, is_flat: bool) -> float:
@@ -197,9 +183,7 @@ class FiniteDifferences:
             for estimate, error in plateaus
         )
 
-    def _linear_plateaus(
-        self, lines: list[_Line], tolerance: float
-    ) -> list[tuple[_Estimate, float]]:
+    def _linear_plateaus(self, lines: list[_Line], tolerance: float) -> list[_Plateau]:
         """The third direction is the sum of the others. At a tie, the slopes may not add up."""
         again = self.weighted(torch.zeros_like(self._point))
         if again is None:
@@ -228,8 +212,6 @@ def compare_with_differences(
         return comparison
     casts = casts_made_by(lambda: run.values_at(index, run.case.tensors[index]))
     coarsest = max([differences.dtype, *casts], key=lambda dtype: torch.finfo(dtype).eps)
-    return (
-        comparison
-        if coarsest == differences.dtype
-        else FiniteDifferences(run, index, config, coarsest).compare(gradient)
-    )
+    if coarsest == differences.dtype:
+        return comparison
+    return FiniteDifferences(run, index, config, coarsest).compare(gradient)

@@ -56,11 +56,8 @@ def rounding_to(eps: float, generator: torch.Generator) -> Iterator[None]:
     def handle(call: Call) -> Any:
         result = call.run()
         for tensor in () if call.operator.is_view else call.results(result):
-            if (
-                tensor.layout == torch.strided
-                and is_readable(tensor)
-                and tensor.is_floating_point()
-            ):
+            is_dense = tensor.layout == torch.strided and is_readable(tensor)
+            if is_dense and tensor.is_floating_point():
                 mantissa, exponent = torch.frexp(tensor)
                 chance = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor)
                 rounded = torch.ldexp((mantissa * units + chance).floor() / units, exponent)

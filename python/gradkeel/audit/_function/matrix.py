@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -37,11 +36,9 @@ class CaseMatrix:
         groups = [results]
         for case in cases.reshaped(example, sample.given, config.shapes, config.seed):
             groups.append(self._in_each_dtype(case, config.dtypes))
-        # Layouts differ only where there is room for them.
-        multidimensional = next(filter(_is_multidimensional, groups), results)
-        extras = self._extras(results) + (
-            self._extras(multidimensional) if multidimensional is not results else []
-        )
+        # Layouts differ only for tensors with several dimensions.
+        matrices = next(filter(_is_multidimensional, groups), results)
+        extras = self._extras(results) + (self._extras(matrices) if matrices is not results else [])
         return [result for group in groups for result in group] + extras
 
     def _in_each_dtype(self, case: Case, dtypes: Sequence[torch.dtype]) -> list[CaseResult]:
@@ -57,7 +54,8 @@ class CaseMatrix:
             elif not reference and dtype.itemsize > dtypes[0].itemsize:
                 # A wider type that was not asked for may serve as the reference, or be absent.
                 result = self._check(case.in_dtype(dtype), None)
-                results += [result] * result.has_backward
+                if result.has_backward:
+                    results.append(result)
         return results
 
     def _extras(self, group: list[CaseResult]) -> list[CaseResult]:
@@ -70,24 +68,21 @@ class CaseMatrix:
                 if run.has_sparse_gradient:  # Autograd cannot pass one on to a view.
                     layouts = (case for case in layouts if case.layouts == (CONTIGUOUS,))
                 results += [self._check(case, reference) for case in layouts]
-            large = (self._check(case, reference) for case in cases.enlarged(result.case))
-            results += [_allowing_float16_overflow(x) for x in large if not x.is_missing]
+            large = (cases.enlarged(result.case, factor) for factor in cases.LARGE_FACTORS)
+            checked = (self._check(case, reference) for case in large)
+            results += [_allowing_float16_overflow(x) for x in checked if not x.is_missing]
         # Zero is a kink of many functions, where nothing else can be judged.
         at_zero = self._check(cases.with_zeros(reference.case), None)
-        results += [at_zero] * any(defect.check == "finite" for defect in at_zero.defects)
+        if any(defect.check == "finite" for defect in at_zero.defects):
+            results.append(at_zero)
         subsets = cases.subsets_of(reference.case, run.used, self._sample.names)
         checked = (self._check(case, None) for case in subsets)
         # By design, a reentrant checkpoint or a reversible layer runs no backward pass unless one
         # of its inputs requires a gradient.
         results += [x for x in checked if not (x.is_missing and run.has_inner_backward)]
         if run.has_unused_outputs:
-            for index in silently_untracked(
-                lambda: Pass(self._sample, run.case, run.seed).every_output
-            ):
-                remark = f"only output {index} is used"
-                results.append(
-                    self._check(replace(run.case, only_output=index, remark=remark), None)
-                )
+            lost = silently_untracked(lambda: Pass(self._sample, run.case, run.seed).every_output)
+            results += [self._check(run.case.using_only(index), None) for index in lost]
         if self._config.second_order and self._config.check_numerical and not reference.defects:
             results.append(check_second_order(run, self._sample.names, self._config))
         return results
@@ -123,12 +118,8 @@ def summarize(name: str, sample_results: SampleResults, config: AuditConfig) -> 
     lacking = {x.case.dtype for x in counted if x.is_missing} - working
     failing = dict.fromkeys(x.case.shape for x in counted if x.defects)
     # To agree with a reference whose values are wrong is no pass.
-    wrong_shapes = {
-        x.case.shape
-        for x in counted
-        for y in x.defects
-        if y.check == "values" and not x.case.remark
-    }
+    wrong = (x.case for x in counted if any(y.check == "values" for y in x.defects))
+    wrong_shapes = {case.shape for case in wrong if not case.remark}
     passed = [x for x in counted if not (x.defects or x.doubt or x.case.shape in wrong_shapes)]
     return FunctionAudit(
         name,
@@ -139,9 +130,7 @@ def summarize(name: str, sample_results: SampleResults, config: AuditConfig) -> 
         failing_shapes=tuple(failing),
         cases=len(counted),
         coverage=len(passed) / len(counted) if counted else None,
-        failures=tuple(
-            sorted(_failures(sample_results), key=lambda failure: failure.check in MISSING_CHECKS)
-        ),
+        failures=tuple(sorted(_failures(sample_results), key=lambda x: x.check in MISSING_CHECKS)),
         notes=tuple(_notes(results, counted)),
     )
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from gradkeel._tracing import (
     intercepting,
@@ -61,13 +62,11 @@ class Pass:
         self, function: FlatFunction, case: Case, seed: int, *, uses_all: bool = False
     ) -> None:
         self.function, self.case, self.seed = function, case, seed
-        self.leaves = [
-            x.detach().requires_grad_(i in case.wanted) for i, x in enumerate(case.tensors)
-        ]
+        tensors = enumerate(case.tensors)
+        self.leaves = [x.detach().requires_grad_(index in case.wanted) for index, x in tensors]
         self.inputs = [lay_out(x, case.layout_of(index)) for index, x in enumerate(self.leaves)]
-        outputs = function(self.inputs)
+        self.every_output = outputs = function(self.inputs)
         self.has_sparse_gradient = self.has_inner_backward = False
-        self.every_output = outputs
         tracked = [index for index, x in enumerate(outputs) if x.requires_grad]
         self.used = tracked if tracked and not uses_all else list(range(len(outputs)))
         self.used = self.used if case.only_output is None else [case.only_output]
@@ -83,8 +82,10 @@ class Pass:
 
     @property
     def is_reentrant(self) -> bool:
-        nodes = (node for output in self.outputs for node in nodes_behind(output.grad_fn))
-        return any(map(is_reentrant, nodes))
+        return any(map(is_reentrant, self.autograd_nodes()))
+
+    def autograd_nodes(self) -> set[Node]:
+        return {node for output in self.outputs for node in nodes_behind(output.grad_fn)}
 
     def gradients(self, incoming: Sequence[Tensor]) -> Gradients:
         """Return each wanted input's, and keep the graph."""
@@ -93,7 +94,13 @@ class Pass:
             return dict.fromkeys(self.case.wanted)
         outputs, grads = zip(*pairs, strict=True)
         leaves = [self.leaves[index] for index in self.case.wanted]
-        found = (_by_backward if self.is_reentrant else _by_grad)(outputs, leaves, grads)
+        for leaf in leaves:
+            leaf.grad = None
+        if self.is_reentrant:
+            found = _by_backward(outputs, leaves, grads)
+        else:
+            own = torch.autograd.grad(outputs, leaves, grads, retain_graph=True, allow_unused=True)
+            found = with_written_gradients(own, leaves)
         self.has_inner_backward = self.is_reentrant or any(x.grad is not None for x in leaves)
         self.has_sparse_gradient = any(x is not None and x.layout != torch.strided for x in found)
         return {
@@ -122,21 +129,10 @@ class Pass:
         return values if values.shape == self.values.shape else None
 
 
-def _by_grad(
-    outputs: Sequence[Tensor], leaves: Sequence[Tensor], incoming: Sequence[Tensor]
-) -> Sequence[Tensor | None]:
-    for leaf in leaves:
-        leaf.grad = None
-    found = torch.autograd.grad(outputs, leaves, incoming, retain_graph=True, allow_unused=True)
-    return with_written_gradients(found, leaves)
-
-
 def _by_backward(
     outputs: Sequence[Tensor], leaves: Sequence[Tensor], incoming: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
     """A reentrant checkpoint refuses ``grad``, and writes to ``.grad`` of whatever it uses."""
-    for leaf in leaves:
-        leaf.grad = None
     with leaving_unchanged(nn.Module()) as journal, intercepting(journal.run):
         for leaf in (x for output in outputs for x in leaves_among(nodes_behind(output.grad_fn))):
             journal.set_grad_aside(leaf)
@@ -152,7 +148,5 @@ def _incoming(output: Tensor, layout: str, generator: torch.Generator) -> Tensor
         return (spread + spread.sign() / 2).bfloat16().float()
 
     values = torch.complex(draw(), draw()) if output.is_complex() else draw()
-    is_finite = (
-        output.detach().to(torch.complex128 if output.is_complex() else torch.float64).isfinite()
-    )
-    return fitted(values * is_finite, layout).to(output.dtype)
+    wide = output.detach().to(torch.complex128 if output.is_complex() else torch.float64)
+    return fitted(values * wide.isfinite(), layout).to(output.dtype)

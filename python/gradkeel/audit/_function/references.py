@@ -1,4 +1,4 @@
-"""Comparing a pass with its twin: the same values, contiguous and perhaps in a wider type."""
+"""Comparing a pass with its reference: the same values, contiguous and perhaps in a wider type."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +16,7 @@ from gradkeel.audit._function.interception import rounding_to
 from gradkeel.audit._function.passes import (
     Gradients,
     Pass,
+    Vector,
     as_vector,
     l2_norm,
     typical_size,
@@ -41,7 +42,7 @@ def matches_contiguous(run: Pass, grads: Gradients) -> bool:
     if not (reference := contiguous_reference(run)):
         return False
 
-    def comparable(grad: Tensor | None, index: int) -> np.typing.NDArray[np.float64]:
+    def comparable(grad: Tensor | None, index: int) -> Vector:
         grad = torch.zeros_like(run.case.tensors[index]) if grad is None else grad
         # The slices of an expanded tensor are one, and share a gradient.
         return as_vector([grad.sum(0) if run.case.layout_of(index) == EXPANDED else grad])
@@ -60,32 +61,34 @@ def discrepancy(
     if not (found := contiguous_reference(run, case.in_dtype(wider))):
         return None
     reference, expected = found
-    counts = np.isfinite(run.values)
-    if reference.values.shape != counts.shape or not np.isfinite(reference.values[counts]).all():
+    is_finite = np.isfinite(run.values)
+    if reference.values.shape != is_finite.shape:
         return None
-    size = l2_norm(reference.values[counts])
-    forward_error = l2_norm(run.values[counts] - reference.values[counts]) / size if size else 0.0
+    values, wide_values = run.values[is_finite], reference.values[is_finite]
+    if not np.isfinite(wide_values).all():
+        return None
+    forward_error = l2_norm(values - wide_values) / size if (size := l2_norm(wide_values)) else 0.0
     kind = dtype_name(wider)
     for index, grad in grads.items():
-        if grad is None or (truth := expected[index]) is None:
+        if grad is None or (wide_grad := expected[index]) is None:
             continue
         label, limits = f"The gradient of {names[index]}", torch.finfo(run.precision(index))
-        ours, theirs = as_vector([grad]), as_vector([truth])
-        both = np.isfinite(ours) & np.isfinite(theirs)
+        actual, exact = as_vector([grad]), as_vector([wide_grad])
+        both = np.isfinite(actual) & np.isfinite(exact)
         has_sound_output = run.is_finite and forward_error < 0.1
-        if not both.all() and has_sound_output and np.abs(theirs).max() < limits.max / 16:
+        if not both.all() and has_sound_output and np.abs(exact).max() < limits.max / 16:
             message = f"{label} is not finite, though the output is, and so is that in {kind}"
             return Defect("finite", message, case, run, index)
-        error, scale = l2_norm(ours[both] - theirs[both]), l2_norm(theirs[both])
+        error, scale = l2_norm(actual[both] - exact[both]), l2_norm(exact[both])
         allowed = (tolerance_for(run.precision(index), config) + 8 * forward_error) * scale
-        allowed += limits.tiny * len(ours)
+        allowed += limits.tiny * len(actual)
         if error <= allowed or (case.factor > 1 and scale < _ordinary_size(reference, index) / 10):
             continue
-        allowed += _rounding_error(reference, index, truth, limits.eps)
+        allowed += _rounding_error(reference, index, wide_grad, limits.eps)
         if error > allowed:
             message = f"{label} is {error / (scale or error):.1%} away from that in {kind}"
             check = "dtype" if case.has_plain_layout else "layout"
-            return Defect(check, message, case, run, index, Expected(truth, allowed))
+            return Defect(check, message, case, run, index, Expected(wide_grad, allowed))
     return None
 
 
@@ -99,12 +102,9 @@ def _rounding_error(reference: Pass, index: int, grad: Tensor, eps: float) -> fl
     """Return what errors of ``eps`` in the inputs, and in each intermediate result, can do."""
     generator, case, largest = torch.Generator().manual_seed(0), reference.case, 0.0
     for _ in range(_ROUNDINGS):
-        tensors = list(case.tensors)
-        for own in case.wanted:
-            factors = 1 + eps * (2 * uniform(tensors[own], generator) - 1)
-            tensors[own] = (tensors[own] * factors).to(tensors[own].dtype)
+        nearby = case.scaled(lambda x: 1 + eps * (2 * uniform(x, generator) - 1))
         with rounding_to(eps, generator):
-            moved = contiguous_reference(reference, replace(case, tensors=tuple(tensors)))
+            moved = contiguous_reference(reference, nearby)
         if not moved:
             return np.inf
         shift = vector_of(moved[1][index], grad) - as_vector([grad])

@@ -4,20 +4,15 @@ import inspect
 import textwrap
 from collections.abc import Iterable
 
+from gradkeel._compat.reproducers import IMPORT_TREE_LEAVES
 from gradkeel.audit._function.case_results import Defect, Expected
 from gradkeel.audit._function.cases import CONTIGUOUS, lay_out
-from gradkeel.audit._function.checks import LOSS_SCALE, Backward
+from gradkeel.audit._function.checks import LOSS_SCALE, BackwardFunction
 from gradkeel.audit._function.differences import Slopes
 from gradkeel.audit._function.samples import SampleCall
 from gradkeel.audit._function.source_code import FLAT_CALL, call_source, tensor_source
 
-_IMPORTS = """\
-import random
-
-import numpy
-import torch
-from torch.utils._pytree import tree_leaves
-"""
+_IMPORTS = f"import random\n\nimport numpy\nimport torch\n{IMPORT_TREE_LEAVES}\n"
 _RUN = """
 def run(inputs):
     for seed in (torch.manual_seed, random.seed, numpy.random.seed):
@@ -95,7 +90,7 @@ torch.testing.assert_close(gradient(incoming), grad, equal_nan=True)
 def reproducer_of(sample: SampleCall, defect: Defect) -> str:
     run = defect.run
     case = run.case if run else defect.case
-    first = run.function.first if run and isinstance(run.function, Backward) else run
+    first = run.function.first if run and isinstance(run.function, BackwardFunction) else run
     index = case.wanted[0] if defect.input_index is None else defect.input_index
     definition, call = call_source(sample)
 
@@ -114,7 +109,7 @@ def reproducer_of(sample: SampleCall, defect: Defect) -> str:
     parts.append(_GRADIENT.format(copies=copies, wanted=list(case.wanted), grad=differentiate))
 
     leaves = (
-        tensor_source(tensor) + ".requires_grad_()" * (own in case.wanted)
+        tensor_source(tensor) + (".requires_grad_()" if own in case.wanted else "")
         for own, tensor in enumerate(case.tensors)
     )
     parts.append(_listing("leaves", leaves))
@@ -129,7 +124,8 @@ def reproducer_of(sample: SampleCall, defect: Defect) -> str:
     if call == FLAT_CALL:  # A module must hold the script's tensors through the backward pass.
         running = "with fn.borrowed():\n" + textwrap.indent(running, "    ")
     body = "\n".join([*parts, running])
-    return "import base64\nimport io\n" * ("base64." in body) + f"{_IMPORTS}\n{body}"
+    decoders = "import base64\nimport io\n" if "base64." in body else ""
+    return f"{decoders}{_IMPORTS}\n{body}"
 
 
 def _ending(defect: Defect, index: int) -> str:

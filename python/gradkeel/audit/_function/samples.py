@@ -4,7 +4,7 @@ import contextlib
 import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,9 +22,7 @@ from gradkeel._tracing import (
     tensors_in,
 )
 
-
-class FlatFunction(Protocol):
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]: ...
+FlatFunction = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 def is_continuous(tensor: Tensor) -> bool:
@@ -62,15 +60,13 @@ class SampleCall:
         self.fn, self.args, self.kwargs, self.source = fn, tuple(args), dict(kwargs or {}), source
         named = {f"input {index}": x for index, x in enumerate(self.args)} | self.kwargs
         found = {
-            name + f"[{index}]" * (value is not tensor): tensor
+            name if value is tensor else f"{name}[{index}]": tensor
             for name, value in named.items()
             for index, tensor in enumerate(filter(_is_dense, tensors_in(value)))
         }
         # As in gradcheck, marking some inputs leaves out the others.
-        marked = [
-            name for name, tensor in found.items() if tensor.requires_grad and is_continuous(tensor)
-        ]
-        marked = marked or [name for name, tensor in found.items() if is_continuous(tensor)]
+        continuous = [name for name, tensor in found.items() if is_continuous(tensor)]
+        marked = [name for name in continuous if found[name].requires_grad] or continuous
         self.given = len(found)
         if isinstance(fn, nn.Module):
             found |= dict(fn.named_parameters()) | dict(fn.named_buffers())

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from gradkeel.audit._function.samples import SampleCall
 
-# The call of a Subject, which stands in for a module or for arguments that have no spelling.
+# The call of a SampleCall, which stands in for a module or for arguments that have no literal.
 FLAT_CALL = "fn(inputs)"
 _MAX_LITERAL_ELEMENTS = 500
 _MAX_REMEMBERED = 256
@@ -93,7 +93,7 @@ def _import_source(fn: Any) -> str | None:
         holder = sys.modules.get(module)
         if functools.reduce(lambda x, y: getattr(x, y, None), path.split("."), holder) is named:
             is_importable = all(part.isidentifier() for part in module.split("."))
-            start = _sys_path_source(module) + f"import {module}\n\n" * (module != "torch")
+            start = _sys_path_source(module) + ("" if module == "torch" else f"import {module}\n\n")
             return f"{start}fn = {module}.{path}{suffix}" if is_importable else None
     return None
 
@@ -113,7 +113,8 @@ def _literal(value: Any, prefix: str = "") -> str | None:
     if isinstance(value, list | tuple):
         items = [_literal(item) for item in value]
         inside = ", ".join(map(str, items))
-        text = f"[{inside}]" if isinstance(value, list) else f"({inside}{',' * (len(items) == 1)})"
+        inside += "," if isinstance(value, tuple) and len(items) == 1 else ""
+        text = f"[{inside}]" if isinstance(value, list) else f"({inside})"
         return None if None in items or hasattr(value, "_fields") else prefix + text
     if isinstance(value, float) and not math.isfinite(value):
         return f"{prefix}float({str(value)!r})"

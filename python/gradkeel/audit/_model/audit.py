@@ -15,7 +15,7 @@ from gradkeel.audit._model.trace import ParamsByGradient, Reason, trace_gradient
 from gradkeel.audit._model.unregistered import held_by, unregistered_findings
 from gradkeel.losses import TermsFunction, diagnose
 
-# Each round of small steps wakes what lies behind one more layer that starts at zero.
+# Each round of small steps gives a gradient to what lies behind one more layer that starts at zero.
 _MAX_ROUNDS, _STEP = 8, 1e-2
 
 _IN_THE_GRAPH = "Keep the value as a tensor, and combine tensors with torch.stack or arithmetic."
@@ -74,10 +74,8 @@ def audit_model(model: nn.Module, loss: Callable[[], Any], optimizer: Any = None
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
     if not callable(loss):
-        raise TypeError(
-            "loss must be a function that runs the forward pass: pass lambda: ..., not a "
-            + type(loss).__name__
-        )
+        remedy = f"pass lambda: ..., not a {type(loss).__name__}"
+        raise TypeError(f"loss must be a function that runs the forward pass: {remedy}")
     if not ((params := trainable(model)) or held_by(model)):
         raise ValueError("the model has no parameter that requires a gradient")
     refuse_shards(model, "audit_model")

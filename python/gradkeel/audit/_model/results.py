@@ -45,11 +45,8 @@ class ModelFinding(Result):
         return f"{_HEADLINES[self.kind]} for {some_of(self.params)}"
 
     def __str__(self) -> str:
-        details = {
-            "cause": self.message,
-            **place_details(self.file, self.line, self.module),
-            "fix": self.fix,
-        }
+        place = place_details(self.file, self.line, self.module)
+        details = {"cause": self.message, **place, "fix": self.fix}
         return detailed(self._headline(), details)
 
 

@@ -2,9 +2,8 @@
 
 import contextlib
 import math
-import sys
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -49,7 +48,7 @@ _HOST_READERS = (Tensor.numpy, Tensor.__array__)
 
 
 class Reason(NamedTuple):
-    """Why a gradient is absent or zero. The kind is that of a cut, or one in _model.py."""
+    """Why a gradient is absent or zero. The kind is that of a cut, or one in audit.py."""
 
     kind: str
     site: Site | None = None
@@ -60,7 +59,7 @@ class ParamsByGradient(NamedTuple):
     """The names of the parameters with each kind of gradient.
 
     Attributes:
-        wakers: For each parameter that is all zeros and has a gradient, the sign of that.
+        zero_param_signs: For each parameter that is all zeros and has a gradient, the sign of that.
         unregistered: The trainable tensors that are not among the parameters.
     """
 
@@ -80,32 +79,27 @@ def trace_gradients(
         torch.enable_grad(),
         leaving_unchanged(model, loss=loss) as journal,
     ):
-        locator = Locator(model, sys._getframe())
-        finder = UnregisteredFinder(model, loss, locator)
-        return _Trace(model, journal, locator, finder).trace_gradients(loss, shifts)
+        return _Trace(model, loss, journal, Locator(model)).run(shifts)
 
 
 class _Trace:
-    def __init__(
-        self, model: nn.Module, journal: Journal, locator: Locator, finder: UnregisteredFinder
-    ) -> None:
-        self._finder = finder
+    def __init__(self, model: nn.Module, loss: TermsFunction, journal: Journal, locator: Locator):
+        self._loss, self._finder = loss, UnregisteredFinder(model, loss, locator)
         self._params, self._journal, self._locator = trainable(model), journal, locator
         self._lineage, self._watcher = Lineage(self._params), BackwardWatcher()
-        self._is_forward = False
+        self._is_forward = True
         self._last_site: Site | None = None
         self._unnumbered: dict[Node, Site | None] = {}  # Such as that of a missing derivative.
         # If the backward pass raises: why, for those behind that node, and None for the others.
         self._failures: dict[int, Reason | None] = {}
 
-    def trace_gradients(
-        self, loss: TermsFunction, shifts: Mapping[str, Tensor]
-    ) -> ParamsByGradient:
+    def run(self, shifts: Mapping[str, Tensor]) -> ParamsByGradient:
         with intercepting(self._journal.run):
             for name, shift in shifts.items():
                 self._params[name].data.add_(shift)
-        with self._forward():
-            terms = evaluate(loss)
+        with intercepting(self._handle), noticing_functions(self._notice):
+            terms = evaluate(self._loss)
+        self._is_forward = False
         grads = self._backward(terms.total())
 
         cuts = self._lineage.cuts_to_the_host()
@@ -116,7 +110,8 @@ class _Trace:
         norms = dict(zip(grads, norms_of(list(grads.values())).tolist(), strict=True))
         for name, param in self._params.items():
             if id(param) in self._failures:
-                found.absent.update({name: why} if (why := self._failures[id(param)]) else {})
+                if reason := self._failures[id(param)]:
+                    found.absent[name] = reason
             elif name not in grads:
                 found.absent[name] = self._why_absent(param, cuts.get(name), uses.get(name))
             elif not math.isfinite(norms[name]):
@@ -131,13 +126,6 @@ class _Trace:
         made_here = set() if has_rewrap else set(filter(self._journal.is_made_here, leaves))
         found.unregistered.extend(self._finder.among(leaves, made_here))
         return found
-
-    @contextlib.contextmanager
-    def _forward(self) -> Iterator[None]:
-        self._is_forward = True
-        with intercepting(self._handle), noticing_functions(self._notice):
-            yield
-        self._is_forward = False
 
     def _backward(self, total: Tensor | None) -> dict[str, Tensor]:
         if total is None:
@@ -172,11 +160,8 @@ class _Trace:
         return result
 
     def _notice(self, function: Any, args: tuple[Any, ...], result: Any) -> None:
-        if (
-            isinstance(result, Tensor)
-            and (node := result.grad_fn)
-            and not self._locator.maker_of(node)
-        ):
+        node = result.grad_fn if isinstance(result, Tensor) else None
+        if node and not self._locator.maker_of(node):
             self._unnumbered.setdefault(node, self._last_site)
         if function == Tensor.data.__set__:  # type: ignore[attr-defined]
             function, args, result = Tensor.data.__get__, args[1:], args[0]  # type: ignore[attr-defined]
@@ -227,18 +212,19 @@ class BackwardWatcher:
 
     def __init__(self) -> None:
         self.running: Node | None = None
-        self._senders: dict[Node, list[tuple[Node, int | None]]] = defaultdict(list)
+        self._parents: dict[Node, list[tuple[Node, int | None]]] = defaultdict(list)
         self._accumulators: dict[int, Node] = {}
         self._passed: dict[Node, list[bool | None]] = {}  # Whether each result was not zero.
-        self._fed: set[Node] = set()
-        self._handles: dict[Node, list[Any]] = {}
+        self._reached: set[Node] = set()
+        self._watched: set[Node] = set()
+        self._hooks = contextlib.ExitStack()
 
     def watch(self, outer: Node | None, roots: object) -> None:
         """``outer`` is the node that runs this pass inside another, as a checkpoint does."""
         for root in tensors_in(roots):
             if outer and root.grad_fn:
-                self._senders[root.grad_fn].append((outer, None))
-            for node in nodes_behind(root.grad_fn) - self._handles.keys():
+                self._parents[root.grad_fn].append((outer, None))
+            for node in nodes_behind(root.grad_fn) - self._watched:
                 self._watch(node)
 
     def leaves(self) -> list[Tensor]:
@@ -246,22 +232,20 @@ class BackwardWatcher:
         return leaves_among(set(self._accumulators.values()))
 
     def close(self) -> None:
-        for handles in self._handles.values():
-            for handle in handles:
-                handle.remove()
+        self._hooks.close()
 
     def stop_before(self, param: Tensor) -> Stop | None:
         """Return the nearest node to a parameter that a gradient reached."""
         start = self._accumulators.get(id(param))
         pending, seen = deque([start] if start else []), {start}
         while pending:
-            for sender, place in self._senders[pending.popleft()]:
-                if sender in self._fed:
-                    passed = False if place is None else self._passed[sender][place]
-                    return Stop(sender, passed is not None)
-                if sender not in seen:
-                    seen.add(sender)
-                    pending.append(sender)
+            for parent, place in self._parents[pending.popleft()]:
+                if parent in self._reached:
+                    passed = False if place is None else self._passed[parent][place]
+                    return Stop(parent, passed is not None)
+                if parent not in seen:
+                    seen.add(parent)
+                    pending.append(parent)
         return None
 
     def _watch(self, node: Node) -> None:
@@ -269,16 +253,15 @@ class BackwardWatcher:
             self._accumulators[id(leaf)] = node
         for place, (following, _) in enumerate(node.next_functions):
             if following:
-                self._senders[following].append((node, place))
-        self._handles[node] = [
-            node.register_prehook(partial(self._begin, node)),
-            node.register_hook(partial(self._end, node)),
-        ]
+                self._parents[following].append((node, place))
+        self._watched.add(node)
+        self._hooks.enter_context(node.register_prehook(partial(self._begin, node)))
+        self._hooks.enter_context(node.register_hook(partial(self._end, node)))
 
     def _begin(self, node: Node, given: Iterable[Tensor | None]) -> None:
         self.running, self._passed[node] = node, [False] * len(node.next_functions)
         if any(grad is not None and not is_zero(grad) for grad in given):
-            self._fed.add(node)
+            self._reached.add(node)
 
     def _end(self, node: Node, results: Iterable[Tensor | None], _: object) -> None:
         self._passed[node] = [None if grad is None else not is_zero(grad) for grad in results]

@@ -80,11 +80,9 @@ class UnregisteredFinder:
             if (is_parameter or tensor in self._held) and tensor not in self._first_uses:
                 self._first_uses[tensor] = site
                 # An input may require a gradient too, as for a gradient penalty.
-                if not is_parameter and self._is_input(tensor):
+                inputs = () if is_parameter else self._locator.module_inputs() or ()
+                if any(tensor is x for x in inputs):
                     self._inputs.add(tensor)
-
-    def _is_input(self, tensor: Tensor) -> bool:
-        return any(tensor is x for x in self._locator.module_inputs() or ())
 
     def among(self, leaves: list[Tensor], made_here: set[Tensor]) -> list[Unregistered]:
         """Take the leaves of the loss's graph, and those that the forward pass has made."""
@@ -95,10 +93,9 @@ class UnregisteredFinder:
                 # A kept activation comes from the model's parameters, and is none itself.
                 if self._registered.isdisjoint(behind):
                     origin = "attribute" if tensor.is_leaf else "computed"
+                    site = self._first_uses[tensor]
                     for leaf in behind:
-                        found.setdefault(
-                            leaf, Unregistered(leaf, name, origin, self._first_uses[tensor])
-                        )
+                        found.setdefault(leaf, Unregistered(leaf, name, origin, site))
         for leaf, site in self._first_uses.items():
             if leaf not in found and isinstance(leaf, nn.Parameter):
                 origin = "other_model" if leaf in self._of_other_models else "outside"

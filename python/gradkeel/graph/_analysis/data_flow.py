@@ -2,13 +2,13 @@
 
 import bisect
 import heapq
-import itertools
 from dataclasses import dataclass, field
 
 from gradkeel._results import Result
 from gradkeel.graph._analysis.memory import is_alive
 from gradkeel.graph._graph import Graph
 from gradkeel.graph._nodes import NodeId, Value
+from gradkeel.graph._sums import timeline_of, total_bytes
 
 
 @dataclass(frozen=True)
@@ -64,33 +64,30 @@ class DataFlow(Result):
 
 def analyze_data_flow(graph: Graph) -> DataFlow:
     ids = [node.id for node in graph]
-    changes = [0] * (len(ids) + 1)
     lifetimes = {}
     for value, uses in zip(graph.values, graph._readers, strict=True):
-        changes[value.birth or 0] += 1
-        changes[len(ids) if value.death is None else value.death + 1] -= 1
         birth, death = (None if step is None else ids[step] for step in (value.birth, value.death))
         lifetimes[value.name] = Lifetime(birth, tuple(map(ids.__getitem__, uses)), death)
 
     plans = [plan for plan in _share(graph) if len(plan) > 1]
-    sizes = [[value.bytes or 0 for value in plan] for plan in plans]
+    buffers = [
+        SharedBuffer(tuple(x.name for x in plan), max(x.bytes or 0 for x in plan)) for plan in plans
+    ]
+    saved = sum(map(total_bytes, plans)) - sum(buffer.bytes for buffer in buffers)
     is_sized = not graph.values or any(value.bytes is not None for value in graph.values)
     return DataFlow(
         {node.id: tuple(node.dependencies) for node in graph},
         lifetimes,
-        dict(zip(ids, itertools.accumulate(changes), strict=False)),
-        tuple(
-            SharedBuffer(tuple(value.name for value in plan), max(own))
-            for plan, own in zip(plans, sizes, strict=True)
-        ),
-        sum(sum(own) - max(own) for own in sizes) if is_sized else None,
+        dict(zip(ids, timeline_of(graph.values, len(ids), counts=True), strict=True)),
+        tuple(buffers),
+        saved if is_sized else None,
         graph,
     )
 
 
 def _share(graph: Graph) -> list[list[Value]]:
     """Give each value in turn the smallest free buffer that fits, or else grow the largest."""
-    lives = [
+    lifetimes = [
         (value.birth, max(uses, default=value.birth), value)
         for value, uses in zip(graph.values, graph._readers, strict=True)
         if value.bytes and value.birth is not None and value.death is not None
@@ -99,7 +96,7 @@ def _share(graph: Graph) -> list[list[Value]]:
     plans: list[list[Value]] = []
     free: list[tuple[int, int]] = []  # Size and plan, in order.
     busy: list[tuple[int, int, int]] = []  # Last use, size and plan.
-    for birth, last_use, value in sorted(lives, key=lambda life: life[0]):
+    for birth, last_use, value in sorted(lifetimes, key=lambda x: x[0]):
         while busy and busy[0][0] < birth:
             bisect.insort(free, heapq.heappop(busy)[1:])
         wanted = value.bytes or 0

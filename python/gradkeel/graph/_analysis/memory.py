@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 from gradkeel._results import Result
 from gradkeel.graph._graph import Graph
 from gradkeel.graph._nodes import NodeId, Value
-from gradkeel.graph._sums import by_key, by_module, known_sum, timeline_of
+from gradkeel.graph._sums import by_key, by_module, known_sum, timeline_of, total_bytes
+
+_MIB = 1 << 20
+_ALIGNMENT = 512
 
 
 @dataclass(frozen=True)
 class Memory(Result):
-    """In bytes, over all devices. Figures are None if no value's size is known.
+    """In bytes, over all devices. Totals are None if no value's size is known.
 
     Attributes:
         total: Of all values, as if none were ever freed.
@@ -58,12 +61,13 @@ def analyze_memory(graph: Graph) -> Memory:
     sized = [value for value in graph.values if value.bytes]
     total = known_sum(value.bytes for value in graph.values)
     is_known = total is not None
-    resident = sum(value.bytes or 0 for value in sized if value.birth is None)
+    resident = total_bytes(value for value in sized if value.birth is None)
     timeline = timeline_of(sized, len(graph)) if is_known else []
     peak = max(timeline, default=resident)
     position = timeline.index(peak) if timeline else 0
     alive = [value for value in sized if is_alive(value, position)]
     saved = [value for value in sized if "saved" in value.traits]
+    origins = [x.kind if x.birth is None else graph.nodes[x.birth].type for x in alive]
     reserved = reserved_bytes(_events(sized))
     # A handmade graph does not say what autograd keeps.
     knows_autograd = not graph.nodes or bool(graph.modules)
@@ -74,13 +78,10 @@ def analyze_memory(graph: Graph) -> Memory:
         measured_peak=None if graph.measured_peak is None else resident + graph.measured_peak,
         peak_node=graph.nodes[position].id if timeline else None,
         by_kind=by_key((value.kind, value.bytes) for value in alive),
-        by_type=by_key(
-            (value.kind if value.birth is None else graph.nodes[value.birth].type, value.bytes)
-            for value in alive
-        ),
+        by_type=by_key(zip(origins, (value.bytes for value in alive), strict=True)),
         by_module=by_module((value.module, value.bytes) for value in alive),
         largest=tuple(heapq.nlargest(10, alive, key=lambda value: value.bytes or 0)),
-        saved=sum(value.bytes or 0 for value in saved) if knows_autograd else None,
+        saved=total_bytes(saved) if knows_autograd else None,
         saved_by_module=by_module((value.module, value.bytes) for value in saved),
         reserved=reserved if is_known else None,
         fragmentation=1 - peak / reserved if reserved else None,
@@ -94,10 +95,6 @@ def _events(values: list[Value]) -> list[tuple[int, int]]:
     timed = [(-1 if x.birth is None else x.birth, 0, key) for key, x in enumerate(values)]
     timed += [(x.death, 1, key) for key, x in enumerate(values) if x.death is not None]
     return [(key, values[key].bytes or 0) for _, _, key in sorted(timed)]
-
-
-_MIB = 1 << 20
-_ALIGNMENT = 512
 
 
 def _rounded(size: int, alignment: int) -> int:
@@ -145,7 +142,10 @@ class _Pool:
 
 
 def reserved_bytes(events: Iterable[tuple[int, int]]) -> int:
-    """Each event is a key and a size. The second event with a key frees it."""
+    """Return what an allocator like torch's caching one for CUDA would reserve.
+
+    Each event is a key and a size. The second event with a key frees it.
+    """
     small, large = _Pool(_ALIGNMENT), _Pool(_MIB + 1)
     held: dict[int, tuple[_Pool, tuple[int, int]]] = {}
     for key, wanted in events:

@@ -56,17 +56,31 @@ class GraphAnalysis(ReportableResult):
 
     def table(self, depth: int | None = None) -> str:
         """Return the table by module, down to this depth or by default as far as fits a screen."""
-
-        return module_table(self, depth)
+        if depth is not None:
+            check_count("depth", depth, 0)
+        titles, rows = _module_rows(self, depth, _SCREEN_ROWS)
+        lines = [["  " * row.depth + (row.path or "(model)"), *row.cells] for row in rows]
+        return "\n".join(text_table([["module", *titles], *lines], 2)) if rows else ""
 
     def __str__(self) -> str:
-
         return describe(self)
 
     __repr__ = __str__
 
     def _section(self) -> Section:
-        return Section("Graph", "graph/templates/graph.html", graph_values(self))
+        graph, timeline = self._graph, self.memory and self.memory.timeline
+        titles, rows = _module_rows(self, None, _PAGE_ROWS)
+        values = {
+            "name": graph.modules[0].type if graph.modules else "Graph",
+            "analysis": self,
+            "headline": headline(self),
+            "titles": titles,
+            "modules": rows,
+            "findings": (self.opportunities or ())[:_PAGE_FINDINGS],
+            "chart_data": _memory_chart(graph, timeline) if timeline else None,
+            "units": _units,
+        }
+        return Section("Graph", "graph/templates/graph.html", values)
 
 
 def analyze_graph(
@@ -100,73 +114,59 @@ def analyze_graph(
     )
 
 
-class ModuleRow(NamedTuple):
+class _ModuleRow(NamedTuple):
     path: str
     depth: int
     cells: list[str]
 
 
 def describe(analysis: GraphAnalysis, depth: int | None = None) -> str:
-    amounts = [line for name, text in headline(analysis) for line in wrapped(text, f"{name:<15}")]
+    """Return the table by module, the headline and the largest findings."""
+    totals = [x for name, text in headline(analysis) for x in wrapped(text, f"{name:<15}")]
     findings = analysis.opportunities or ()
-    advice = [
-        line for x in findings[:_SCREEN_FINDINGS] for line in wrapped(str(x), f"{x.priority:<8}")
-    ]
+    advice = [y for x in findings[:_SCREEN_FINDINGS] for y in wrapped(str(x), f"{x.priority:<8}")]
     if len(findings) > _SCREEN_FINDINGS:
         advice.append(f"... and {len(findings) - _SCREEN_FINDINGS:,} smaller opportunities")
-    parts = module_table(analysis, depth), "\n".join(amounts), "\n".join(advice)
-    return "\n\n".join(filter(None, parts))
+    return "\n\n".join(filter(None, (analysis.table(depth), "\n".join(totals), "\n".join(advice))))
 
 
 def headline(analysis: GraphAnalysis) -> list[tuple[str, str]]:
-    """Return the main figures that are known, each with its name."""
+    """Return the main totals that are known, each with its name."""
     flops, memory, paths = analysis.flops, analysis.memory, analysis.bottlenecks
-    lines = [("Nodes", in_full(len(analysis._graph))), ("Parameters", in_full(analysis.parameters))]
+    lines = {"Nodes": in_full(len(analysis._graph)), "Parameters": in_full(analysis.parameters)}
     if flops and flops.total is not None:
-        text = f"{flops.total:,}, of which {in_full(flops.matmul)} in matrix products"
-        lines.append(
-            ("FLOPs", text + (f"; {flops.intensity:.3g} a byte" if flops.intensity else ""))
-        )
+        lines["FLOPs"] = f"{flops.total:,}, of which {in_full(flops.matmul)} in matrix products"
+        lines["FLOPs"] += f"; {flops.intensity:.3g} a byte" if flops.intensity else ""
     if flops and flops.uncounted:
-        ops = [f"{op} ({count:,})" for op, count in flops.uncounted.items()]
-        lines.append(("Uncounted", some_of(ops, 10)))
+        lines["Uncounted"] = some_of([f"{op} ({n:,})" for op, n in flops.uncounted.items()], 10)
     if memory and memory.peak:
         kinds = ", ".join(f"{kind} {in_bytes(size)}" for kind, size in memory.by_kind.items())
-        lines.append(("Peak memory", f"{in_bytes(memory.peak)}: {kinds}"))
-        lines.append(("Measured peak", in_bytes(memory.measured_peak)))
-        lines.append(("Autograd saves", in_bytes(memory.saved or None)))
-    lines.append(("Time", in_seconds(analysis.time)))
+        lines["Peak memory"] = f"{in_bytes(memory.peak)}: {kinds}"
+        lines["Measured peak"] = in_bytes(memory.measured_peak)
+        lines["Autograd saves"] = in_bytes(memory.saved or None)
+    lines["Time"] = in_seconds(analysis.time)
     if paths and paths.critical_path:
         lengths = {"time": in_seconds(paths.length), "flops": f"{in_flops(paths.length)}FLOPs"}
         length = f", {lengths[paths.measure]}" if paths.measure in lengths else ""
-        lines.append(("Critical path", f"{len(paths.critical_path):,} nodes{length}"))
+        lines["Critical path"] = f"{len(paths.critical_path):,} nodes{length}"
     if paths and paths.slow_nodes:
-        slow = [f"{label_of(x)} ({in_seconds(x.time)})" for x in paths.slow_nodes]
-        lines.append(("Slow nodes", some_of(slow, 3)))
-    return [(name, text) for name, text in lines if text != UNKNOWN]
+        slow = [f"{_label(x)} ({in_seconds(x.time)})" for x in paths.slow_nodes]
+        lines["Slow nodes"] = some_of(slow, 3)
+    return [(name, text) for name, text in lines.items() if text != UNKNOWN]
 
 
-def label_of(node: Node) -> str:
+def _label(node: Node) -> str:
     return f"{node.id} in {node.module}" if node.module else str(node.id)
 
 
-def module_table(analysis: GraphAnalysis, depth: int | None) -> str:
-    if depth is not None:
-        check_count("depth", depth, 0)
-    titles, rows = module_rows(analysis, depth, _SCREEN_ROWS)
-    lines = [["  " * row.depth + (row.path or "(model)"), *row.cells] for row in rows]
-    return "\n".join(text_table([["module", *titles], *lines], 2)) if rows else ""
-
-
-def module_rows(
+def _module_rows(
     analysis: GraphAnalysis, depth: int | None, limit: int
-) -> tuple[list[str], list[ModuleRow]]:
+) -> tuple[list[str], list[_ModuleRow]]:
     """Return the titles and a row for each module, as deep as ``limit`` rows allow by default."""
     graph, flops, memory = analysis._graph, analysis.flops, analysis.memory
     types = {module.path: module.type for module in graph.modules}
-    parameters = by_module((x.path, x.parameters) for x in graph.modules) or by_module(
-        (node.module, node.parameters) for node in graph
-    )
+    parameters = by_module((module.path, module.parameters) for module in graph.modules)
+    parameters = parameters or by_module((node.module, node.parameters) for node in graph)
     counts, times = flops.by_module if flops else {}, by_module((x.module, x.time) for x in graph)
     total = flops.total if flops else None
     columns = {
@@ -185,7 +185,7 @@ def module_rows(
         totals = itertools.accumulate(sizes[level] for level in range(len(sizes)))
         depth = max(sum(size <= limit for size in totals) - 1, 1)
     return list(columns), [
-        ModuleRow(path, level, [column.get(path, UNKNOWN) for column in columns.values()])
+        _ModuleRow(path, level, [column.get(path, UNKNOWN) for column in columns.values()])
         for path, level in depths.items()
         if level <= depth
     ]
@@ -199,23 +199,8 @@ def _paths_in(graph: Graph) -> list[str]:
     return sorted(paths, key=lambda path: [places[outer] for outer in enclosing(path)])
 
 
-def graph_values(analysis: GraphAnalysis) -> dict[str, Any]:
-    graph, memory = analysis._graph, analysis.memory
-    titles, rows = module_rows(analysis, None, _PAGE_ROWS)
-    return {
-        "name": graph.modules[0].type if graph.modules else "Graph",
-        "analysis": analysis,
-        "headline": headline(analysis),
-        "titles": titles,
-        "modules": rows,
-        "findings": (analysis.opportunities or ())[:_PAGE_FINDINGS],
-        "chart_data": _timeline(graph, memory.timeline) if memory and memory.timeline else None,
-        "units": _units,
-    }
-
-
-def _timeline(graph: Graph, totals: tuple[int, ...]) -> dict[str, Any]:
-    """A long pass is drawn by the fullest node of each stretch, so that no peak is lost."""
+def _memory_chart(graph: Graph, totals: tuple[int, ...]) -> dict[str, Any]:
+    """A long pass is drawn by the fullest node of each span, so that no peak is lost."""
     spans = np.array_split(np.arange(len(totals)), min(len(totals), _CHART_POINTS))
     drawn = [max(span.tolist(), key=totals.__getitem__) for span in spans]
     series = []
@@ -225,8 +210,8 @@ def _timeline(graph: Graph, totals: tuple[int, ...]) -> dict[str, Any]:
             series.append((kind, [alive[position] for position in drawn]))
     return {
         "positions": drawn,
-        "labels": [label_of(graph.nodes[position]) for position in drawn],
+        "labels": [_label(graph.nodes[position]) for position in drawn],
         "series": series,
-        "peak": (totals.index(max(totals)), max(totals), _units.in_bytes(max(totals))),
+        "peak": (totals.index(max(totals)), max(totals), in_bytes(max(totals))),
         "backward": next((node.position for node in graph if node.phase == "backward"), None),
     }

@@ -1,7 +1,5 @@
 """The shape of a graph."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter
 from dataclasses import dataclass, field

@@ -1,7 +1,6 @@
 """capture_graph."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -165,9 +164,8 @@ class _ModelCall:
         elif tensors := reachable_tensors(output):
             scalar = tensors[0].sum()
         else:
-            raise ValueError(
-                f"found no tensor in the output, a {type(output).__name__}: pass loss="
-            )
+            kind = type(output).__name__
+            raise ValueError(f"found no tensor in the output, a {kind}: pass loss=")
         if not isinstance(scalar, Tensor) or scalar.numel() != 1:
             got = f"shape {tuple(scalar.shape)}" if isinstance(scalar, Tensor) else repr(scalar)
             raise ValueError(f"loss must return a tensor with one element; got {got}")
@@ -180,9 +178,8 @@ class _ModelCall:
 
 
 def _record(call: _ModelCall, journal: Journal, is_timed: bool) -> Recorder:
-    recorder = Recorder(Locator(call.module, sys._getframe()), journal, is_timed)
-    given = (*call.args, *call.kwargs.values())
-    recorder.scalars.add([x for x in given if type(x) in (int, float)])
+    recorder = Recorder(Locator(call.module), journal, is_timed)
+    recorder.scalars.add([*call.args, *call.kwargs.values()])
     recorder.storages.add_model(call.module, call.inputs())
     with intercepting(recorder.run), noticing_host_reads(recorder.read_on_host):
         call.run(journal, recorder)
@@ -199,7 +196,7 @@ def _faster_of(first: Recorder, second: Recorder) -> Recorder:
 
 def _detaching() -> Callable[[Tensor], Tensor]:
     """Return a function that takes an input out of the caller's own autograd graph."""
-    made: dict[int, Tensor] = {}
+    made: dict[int, Tensor] = {}  # A tensor that is passed twice stays one.
 
     def detached(tensor: Tensor) -> Tensor:
         if tensor.grad_fn is None:

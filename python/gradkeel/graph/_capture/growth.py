@@ -19,7 +19,7 @@ class PowerLaw(Result):
 
     Attributes:
         error: The largest relative distance of a point from the fit.
-        points: The figure at each size.
+        points: The measured value at each size.
     """
 
     exponent: float
@@ -33,7 +33,7 @@ class PowerLaw(Result):
 
 @dataclass(frozen=True)
 class Growth(Result):
-    """A fit for each figure, or None where it is not known or is 0 at some size.
+    """A fit for each quantity, or None where it is not known or is 0 at some size.
 
     Attributes:
         flops: The total.
@@ -63,13 +63,11 @@ def measure_growth(
         **options: Those of ``capture_graph``. ``profile`` is on unless ``fake`` is.
     """
     sizes = list(inputs) if isinstance(inputs, Mapping) else []
-    if len(sizes) < 2 or not all(
-        isinstance(x, numbers.Real) and 0 < float(x) < np.inf for x in sizes
-    ):
+    are_positive = all(isinstance(x, numbers.Real) and 0 < float(x) < np.inf for x in sizes)
+    if len(sizes) < 2 or not are_positive:
         raise ValueError("inputs must be a dict from two or more positive sizes to their arguments")
-    options.setdefault(
-        "profile", not (options.get("fake") or lacks_values(module_behind(model), inputs))
-    )
+    is_fake = options.get("fake") or lacks_values(module_behind(model), inputs)
+    options.setdefault("profile", not is_fake)
     amounts = []
     for args in inputs.values():
         graph = capture_graph(model, args, **options)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradkeel._compat.packed_weights import PackedWeights, packed_in
+from gradkeel._compat.storages import is_view
 from gradkeel._tensors import overlaps_itself
 from gradkeel._tracing import (
     Call,
@@ -22,9 +23,7 @@ from gradkeel._tracing import (
 from gradkeel.graph._capture.storages import Storage, StorageTracker, describe
 from gradkeel.graph._capture.traits import DynamicScalars, traits_of
 from gradkeel.graph._costs.formulas import Cost, cost_of, distinct_bytes, traffic_of
-from gradkeel.graph._nodes import Value
-
-Fields = dict[str, Any]
+from gradkeel.graph._nodes import Fields, Kind, Value
 
 
 class Recorder:
@@ -53,19 +52,15 @@ class Recorder:
             return result
 
         # torch.tensor() makes its result outside, and then shows it here.
-        inputs = (
-            []
-            if operator.name == "lift_fresh" and not self.storages.get(call.inputs[0])
-            else call.inputs
-        )
+        is_new_constant = operator.name == "lift_fresh" and not self.storages.get(call.inputs[0])
+        inputs = [] if is_new_constant else call.inputs
         node = self._begin(operator.name, site, inputs)
         expression = self._expression(call, inputs)
         result, seconds = self._timed(call)
 
         results = call.results(result)
-        node["needs"] += [
-            x.writer for x in map(self.storages.get, results) if x and x.writer is not None
-        ]
+        reused = filter(None, map(self.storages.get, results))
+        node["needs"] += [storage.writer for storage in reused if storage.writer is not None]
         packed = self._read_packed(node, call)
         cost, traffic = cost_of(call, result, packed), traffic_of(call, results, packed)
         self._describe(node, cost, results, traffic, seconds)
@@ -77,7 +72,8 @@ class Recorder:
         self._note_patterns(node, call, site)
         if self.scalars.may_be_in(call):
             node["traits"].add("source")
-        if "host_read" in node["traits"] and type(result) in (int, float):
+        if "host_read" in node["traits"]:
+            self._host_reads[self._locator.whole_stack()].append(node)
             self.scalars.add([result])
         self.nodes.append(node)
         return result
@@ -86,7 +82,7 @@ class Recorder:
         node = self._begin(op, self._locator.here(op), [tensor])
         self._describe(node, Cost("control_flow", 0, 0), [], distinct_bytes(tensor), None)
         node["traits"] = {"host_read", "effect"}
-        self.scalars.add_unknown()
+        self.scalars.has_unknown = True
         self._host_reads[self._locator.whole_stack()].append(node)
         self.nodes.append(node)
 
@@ -106,11 +102,8 @@ class Recorder:
             storage = None if leaf.grad is None else self.storages.get(leaf.grad)
             if storage and storage.birth is not None:
                 owner = self.storages.resident(leaf)
-                storage.name, storage.kind, storage.module = (
-                    f"{owner.name}.grad",
-                    "gradient",
-                    owner.module,
-                )
+                storage.name, storage.module = f"{owner.name}.grad", owner.module
+                storage.kind = "gradient"
         forward_nodes = self._forward_nodes or 0
         for storage in self._after_forward:
             if storage.death is None:
@@ -119,10 +112,8 @@ class Recorder:
             if len(self.nodes) > forward_nodes:
                 is_saved = storage.death >= forward_nodes and storage is not self._loss
             else:
-                is_saved, storage.death = (
-                    torch.is_grad_enabled() and "output" not in storage.traits,
-                    None,
-                )
+                is_saved = torch.is_grad_enabled() and "output" not in storage.traits
+                storage.death = None
             if is_saved:
                 storage.traits.add("saved")
 
@@ -199,7 +190,7 @@ class Recorder:
         self, node: Fields, call: Call, results: list[Tensor], expression: int | None
     ) -> None:
         position = len(self.nodes)
-        kind = "temporary" if node["phase"] == "backward" else "activation"
+        kind: Kind = "temporary" if node["phase"] == "backward" else "activation"
         # BLAS cannot read an expanded matrix, such as the gradient of a sum.
         for index, matrix in enumerate(call.inputs[-2:] if node["op"] in ("mm", "addmm") else ()):
             if matrix.layout == torch.strided and overlaps_itself(matrix):
@@ -226,8 +217,6 @@ class Recorder:
             node["writes"].append(storage)
 
     def _note_patterns(self, node: Fields, call: Call, site: Site) -> None:
-        if "host_read" in node["traits"]:
-            self._host_reads[self._locator.whole_stack()].append(node)
         # One of torch's functions may call several operators. A loop calls the same one again.
         if "view" not in node["traits"] and site.instruction and not site.is_backward:
             instruction, previous = self._previous or (None, node)
@@ -239,7 +228,7 @@ class Recorder:
         if site.is_backward and call.operator.exact_name == "add" and len(call.inputs) == 2:
             total, storage = call.inputs[0], node["reads"][0]
             is_from_elsewhere = self._autograd_nodes.get(storage.writer) not in (None, site.node)
-            if is_from_elsewhere and total._base is None and not torch.is_grad_enabled():
+            if is_from_elsewhere and not is_view(total) and not torch.is_grad_enabled():
                 self._accumulations.append(node)
         if "empty" in call.operator.name and (given := self._locator.function_inputs()) is not None:
             needs = [need for x in given for need in _producers(x, self.storages.resident(x))]
@@ -252,19 +241,12 @@ class Recorder:
                 storage.views[identity_of(alias)] = producer
 
     def _expression(self, call: Call, inputs: list[Tensor]) -> int | None:
+        """Return a number that is the same for calls that compute the same from the same."""
         operator = call.operator
-        if (
-            not inputs
-            or call.written
-            or call.is_random
-            or operator.is_view
-            or operator.namespace != "aten"
-            or packed_in(call.args)
-        ):
-            return None
-        if "empty" in operator.name or any(
-            x.layout != torch.strided or x.is_nested for x in inputs
-        ):
+        is_pure = operator.namespace == "aten" and not (call.written or call.is_random)
+        computes = inputs and not operator.is_view and "empty" not in operator.name
+        is_dense = all(x.layout == torch.strided and not x.is_nested for x in inputs)
+        if not (is_pure and computes and is_dense) or packed_in(call.args):
             return None
 
         def key(value: Any) -> object:
@@ -278,11 +260,10 @@ class Recorder:
 
 def _producers(tensor: Tensor, storage: Storage) -> list[int]:
     """Return the nodes that made this view and that wrote it since, or else its last writer."""
-    view = storage.views.get(identity_of(tensor))
-    is_written_since = storage.writer is not None and (view is None or storage.writer > view)
-    return [
-        need for need in (view, storage.writer if is_written_since else None) if need is not None
-    ]
+    view, writer = storage.views.get(identity_of(tensor)), storage.writer
+    if view is None:
+        return [] if writer is None else [writer]
+    return [view, writer] if writer is not None and writer > view else [view]
 
 
 def _accumulate_in_place(node: Fields) -> None:

@@ -1,4 +1,4 @@
-"""The life of each storage during a capture."""
+"""The lifetime of each storage during a capture."""
 
 import dataclasses
 import weakref
@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradkeel._compat.packed_weights import PackedWeights, is_packed, read_packed
+from gradkeel._compat.packed_weights import PackedWeights, is_packed, read_packed, stored_parts
 from gradkeel._text import dtype_name
 from gradkeel._tracing import (
     StorageNotes,
@@ -18,15 +18,15 @@ from gradkeel._tracing import (
     storage_of,
 )
 from gradkeel.graph._costs.formulas import distinct_bytes
-from gradkeel.graph._nodes import Shape, Value
+from gradkeel.graph._nodes import Kind, Shape, Value
 
 
 @dataclasses.dataclass(eq=False)
 class Storage:
-    """A :class:`Value` in the making."""
+    """A :class:`Value` that is still being recorded."""
 
     name: str
-    kind: str
+    kind: Kind
     bytes: int
     shape: Shape
     dtype: str
@@ -62,7 +62,7 @@ class StorageTracker:
     def add_model(self, model: nn.Module, inputs: dict[str, Tensor]) -> None:
         """Note what is there before the pass."""
         for name, param in named_tensors(model).items():
-            for part in _stored_parts(param):
+            for part in stored_parts(param):
                 self.resident(part, name, "parameter")
         for name, value in _attributes(model).items():
             if is_packed(value):
@@ -72,8 +72,8 @@ class StorageTracker:
         for name, tensor in _held_by(model).items():
             self.resident(tensor, name, "buffer")
 
-    def resident(self, tensor: Tensor, name: str = "", kind: str = "external") -> Storage:
-        """Return the life of a tensor, which is from before the pass if it is not yet known."""
+    def resident(self, tensor: Tensor, name: str = "", kind: Kind = "external") -> Storage:
+        """Return the storage of a tensor, which is from before the pass if it is not yet known."""
         if storage := self._notes.get(tensor):
             if storage.birth is None and storage.kind != "parameter":
                 storage.bytes = max(storage.bytes, distinct_bytes(tensor))
@@ -81,27 +81,22 @@ class StorageTracker:
                 storage.bytes = min(storage.bytes + distinct_bytes(tensor), _stored_bytes(tensor))
             return storage
         kind = "parameter" if kind == "external" and isinstance(tensor, nn.Parameter) else kind
-        self.stray_parameters += tensor.numel() * (kind == "parameter" and not name)
+        if kind == "parameter" and not name:
+            self.stray_parameters += tensor.numel()
         module = name.rpartition(".")[0] if name and kind != "input" else None
+        name = name or f"{kind} {len(self.tracked)}"
         # A batch may be a slice of the whole data set.
-        storage = Storage(
-            name or f"{kind} {len(self.tracked)}",
-            kind,
-            distinct_bytes(tensor),
-            *describe(tensor),
-            module,
-        )
+        storage = Storage(name, kind, distinct_bytes(tensor), *describe(tensor), module)
         if tensor.requires_grad:
             storage.traits.add("trainable")
         return self._add(tensor, storage)
 
     def packed(self, packed: Any, name: str, module: str | None) -> tuple[PackedWeights, Storage]:
-        """Return what an object of packed weights holds, and its life."""
+        """Return what an object of packed weights holds, and its storage."""
         if hash(packed) not in self._packed:
             contents = read_packed(packed)
-            storage = Storage(
-                name, "parameter", contents.bytes, contents.shapes[0], contents.dtype, module
-            )
+            shape, dtype = contents.shapes[0], contents.dtype
+            storage = Storage(name, "parameter", contents.bytes, shape, dtype, module)
             self.tracked.append(storage)
             self._packed[hash(packed)] = packed, contents, storage
         return self._packed[hash(packed)][1:]
@@ -113,16 +108,15 @@ class StorageTracker:
             counts[storage.module or ""] += contents.parameters
         return counts
 
-    def add_allocated(self, tensor: Tensor, name: str, kind: str, module: str | None) -> Storage:
-        storage = Storage(
-            name, kind, _stored_bytes(tensor), *describe(tensor), module, self._count_nodes()
-        )
+    def add_allocated(self, tensor: Tensor, name: str, kind: Kind, module: str | None) -> Storage:
+        birth = self._count_nodes()
+        storage = Storage(name, kind, _stored_bytes(tensor), *describe(tensor), module, birth)
+
+        def on_free(_: object) -> None:
+            storage.death = max(self._count_nodes() - 1, birth)
+
         if (untyped := storage_of(tensor)) is not None:
-
-            def freed(_: object) -> None:
-                storage.death = max(self._count_nodes() - 1, storage.birth or 0)
-
-            self._watchers.append(weakref.ref(untyped, freed))
+            self._watchers.append(weakref.ref(untyped, on_free))
         return self._add(tensor, storage)
 
     def share(self, view: Tensor, base: Tensor) -> Storage:
@@ -130,12 +124,10 @@ class StorageTracker:
         self._notes[view] = storage = self.resident(base)
         return storage
 
-    def note_hidden_copy(self, tensor: Tensor, name: str, kind: str, module: str | None) -> None:
+    def note_hidden_copy(self, tensor: Tensor, name: str, kind: Kind, module: str | None) -> None:
         """Count a dense copy that the kernel of the next node makes, and frees before it ends."""
-        size, position = tensor.numel() * tensor.itemsize, self._count_nodes()
-        self.tracked.append(
-            Storage(name, kind, size, *describe(tensor), module, position, position)
-        )
+        size, now = tensor.numel() * tensor.itemsize, self._count_nodes()
+        self.tracked.append(Storage(name, kind, size, *describe(tensor), module, now, now))
 
     def rewritten(self, tensor: Tensor) -> Storage:
         storage = self.resident(tensor)
@@ -150,20 +142,12 @@ class StorageTracker:
 
     def mark_constants(self, model: nn.Module) -> None:
         """Mark the buffers that the pass has neither written nor replaced."""
-        for tensor in _held_by(model).values():
-            if (
-                (storage := self._notes.get(tensor))
-                and storage.kind == "buffer"
-                and storage.writer is None
-            ):
+        for storage in map(self._notes.get, _held_by(model).values()):
+            if storage and storage.kind == "buffer" and storage.writer is None:
                 storage.traits.add("constant")
 
     def alive(self) -> list[Storage]:
-        return [
-            storage
-            for storage in self.tracked
-            if storage.birth is not None and storage.death is None
-        ]
+        return [x for x in self.tracked if x.birth is not None and x.death is None]
 
     def close(self) -> None:
         self._watchers.clear()
@@ -198,11 +182,3 @@ def _attributes(model: nn.Module) -> dict[str, Any]:
         for path, module in named_modules(model)
         for key, value in vars(module).items()
     }
-
-
-def _stored_parts(tensor: Tensor) -> list[Tensor]:
-    """A subclass, such as a quantized weight, may keep its values in smaller tensors."""
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return [tensor]
-    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-    return [part for x in inner if isinstance(x, Tensor) for part in _stored_parts(x)]

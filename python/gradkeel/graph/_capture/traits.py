@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,17 +19,17 @@ _HOST_READS = ("local_scalar_dense", "equal", "allclose", "nonzero", "masked_sel
 def traits_of(call: Call, site: Site, results: list[Tensor], kind: str, reads: bool) -> set[str]:
     operator, name = call.operator, call.operator.name
     is_elementwise = operator.is_pointwise or (kind == "activation" and "softmax" not in name)
+    has_mask = name == "index" and any(index.dtype == torch.bool for index in call.inputs[1:])
     traits = {
         "view": (operator.is_view and reads) or operator.only_aliases or operator.changes_layout,
         "pointwise": is_elementwise and name != "clone" and bool(results),
         "in_place": bool(call.written),
         "random": call.is_random,
-        "host_read": name in _HOST_READS or (name == "index" and _has_mask(call)),
+        "host_read": name in _HOST_READS or has_mask,
         # What it does may not all be in its results.
         "effect": not results or operator.namespace != "aten",
         "differentiated": is_differentiated(call),
-        "training": kind == "normalization"
-        and bool(call.written or call.arguments.get("training")),
+        "training": kind == "normalization" and (call.written or call.arguments.get("training")),
         "narrow_operands": kind in ("matmul", "convolution") and _has_narrow_operands(call),
         "recomputed": site.is_recomputed,
         "in_layer": site.in_layer,
@@ -48,10 +49,6 @@ def _has_narrow_operands(call: Call) -> bool:
     return bool(packed_in(call.args)) or any(x.itemsize < 4 for x in matrices)
 
 
-def _has_mask(call: Call) -> bool:
-    return any(index.dtype == torch.bool for index in call.inputs[1:])
-
-
 class DynamicScalars:
     """Python numbers that may differ at the next call: arguments, and values read from tensors.
 
@@ -60,18 +57,15 @@ class DynamicScalars:
 
     def __init__(self) -> None:
         self._numbers: set[float] = set()
-        self._has_unknown = False
+        self.has_unknown = False  # Whether values were read as a list or an array.
         self._random_state = _host_random_state()
 
-    def add(self, numbers: Iterable[float]) -> None:
-        self._numbers.update(numbers)
-
-    def add_unknown(self) -> None:
-        self._has_unknown = True
+    def add(self, values: Iterable[Any]) -> None:
+        self._numbers.update(x for x in values if type(x) in (int, float))
 
     def may_be_in(self, call: Call) -> bool:
         """Whether one of them may be among a call's arguments."""
-        has_any = self._has_unknown or bool(self._numbers)
+        has_any = self.has_unknown or bool(self._numbers)
         if call.operator.name == "lift_fresh":
             return has_any or _host_random_state() != self._random_state
         return has_any and any(

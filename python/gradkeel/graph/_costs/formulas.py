@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gradkeel._compat.flop_counter import registered_flop_formula
 from gradkeel._compat.packed_weights import PackedWeights
 from gradkeel._tracing import Call, operator_name, stored_values, tensors_in
 from gradkeel.graph._costs.matmul_flops import packed_product, product_formula
@@ -60,7 +61,9 @@ def cost_of(call: Call, result: object, packed: list[PackedWeights]) -> Cost:
     if operator.is_view or operator.changes_layout:
         return Cost("shape", 0, 0)
     if not is_own:
-        return _from_flop_counter(name, call, result)
+        if counter := registered_flop_formula(operator.function):
+            return _formula_cost(name, "matmul", counter(*call.args, **call.kwargs, out_val=result))
+        return Cost("custom", 0, 0) if operator.is_collective else Cost("custom", None, None)
 
     first = next(iter(tensors_in(result) + call.written), None)
     if packed and first is not None:
@@ -68,23 +71,17 @@ def cost_of(call: Call, result: object, packed: list[PackedWeights]) -> Cost:
     if product := product_formula(operator.name):
         counted = product(call.arguments, first)
         return Cost(kind, sum(counted), counted[0]) if counted else Cost(kind, None, None)
-    flops = (
-        None
-        if kind in PRODUCT_TYPES or operator.is_higher_order
-        else other_flops(call, kind, first)
-    )
+    if kind in PRODUCT_TYPES or operator.is_higher_order:
+        return Cost(kind, None, None)
+    flops = other_flops(call, kind, first)
     return Cost(kind, flops, None if flops is None else 0)
 
 
 def traffic_of(call: Call, results: list[Tensor], packed: list[PackedWeights]) -> int:
     """Return the bytes read and written, if each operand is touched once."""
     operator = call.operator
-    if (
-        operator.is_view
-        or operator.changes_layout
-        or operator.only_aliases
-        or "empty" in operator.name
-    ):
+    is_alias = operator.is_view or operator.changes_layout or operator.only_aliases
+    if is_alias or "empty" in operator.name:
         return 0
     written, inputs = sum(map(distinct_bytes, results)), call.inputs
     if operator.name in _GATHERS:
@@ -114,7 +111,7 @@ def _of_packed(call: Call, kind: str, result: Tensor, packed: list[PackedWeights
         return Cost(kind, None, None)
     if kind == "embedding":
         is_bag = "bag" in call.operator.name
-        return Cost(kind, call.inputs[0].numel() * result.size(-1) * is_bag, 0)
+        return Cost(kind, call.inputs[0].numel() * result.size(-1) if is_bag else 0, 0)
     products, others = packed_product(call.operator.name, call.inputs[0], result, packed)
     return Cost(kind, products + others, products)
 
@@ -124,12 +121,3 @@ def _formula_cost(name: str, kind: str, flops: object) -> Cost:
         raise ValueError(f"the formula for {name} must return a number, 0 or more; got {flops!r}")
     count = flops if isinstance(flops, int) else round(float(flops))
     return Cost(kind, count, count if kind in PRODUCT_TYPES else 0)
-
-
-def _from_flop_counter(name: str, call: Call, result: object) -> Cost:
-    """Libraries of kernels register their products with torch's own counter."""
-    from torch.utils.flop_counter import flop_registry
-
-    if formula := flop_registry.get(getattr(call.operator.function, "overloadpacket", None)):
-        return _formula_cost(name, "matmul", formula(*call.args, **call.kwargs, out_val=result))
-    return Cost("custom", 0, 0) if call.operator.is_collective else Cost("custom", None, None)

@@ -7,6 +7,7 @@ and the others.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -86,27 +87,27 @@ def _convolution_backward(args: Arguments, _: object) -> tuple[int, int]:
     return products * (for_input + for_weight), grad.numel() * for_bias
 
 
-def _scores(args: Arguments, length_dim: int) -> int | None:
+def _scores(args: Arguments, seq_dim: int) -> int | None:
     query, key = args["query"], args["key"]
     is_packed = any(args.get(name) is not None for name in ("cum_seq_q", "cu_seqlens_q"))
-    if query.is_nested or (is_packed and length_dim == 1):
+    if query.is_nested or (is_packed and seq_dim == 1):
         return None  # The lengths are values, and no shape.
-    return int(math.prod(query.shape[:-1]) * key.shape[length_dim])
+    return int(math.prod(query.shape[:-1]) * key.shape[seq_dim])
 
 
-def _attention(args: Arguments, _: object, length_dim: int = -2) -> tuple[int, int] | None:
-    if (scores := _scores(args, length_dim)) is None:
+def _attention(args: Arguments, _: object, seq_dim: int = -2) -> tuple[int, int] | None:
+    if (scores := _scores(args, seq_dim)) is None:
         return None
     return 2 * scores * (args["query"].size(-1) + args["value"].size(-1)), _SCORE_FLOPS * scores
 
 
-def _attention_backward(args: Arguments, _: object, length_dim: int = -2) -> tuple[int, int] | None:
-    if (scores := _scores(args, length_dim)) is None:
+def _attention_grad(args: Arguments, _: object, seq_dim: int = -2) -> tuple[int, int] | None:
+    if (scores := _scores(args, seq_dim)) is None:
         return None
     query, key, value = (args[name].requires_grad for name in ("query", "key", "value"))
-    widths = args["query"].size(-1) * (query + key) + args["value"].size(-1) * (
-        value + (query or key)
-    )
+    # Each gradient that is needed takes one product, and so does that of the scores.
+    widths = args["query"].size(-1) * (query + key)
+    widths += args["value"].size(-1) * (value + (query or key))
     return 2 * scores * widths, _SCORE_FLOPS * scores
 
 
@@ -160,10 +161,9 @@ def _whole_rnn_backward(args: Arguments, result: object) -> tuple[int, int]:
     (forward, others), stride = _whole_rnn(args, result), args["weight_stride0"]
     for_input, for_state, _, for_weights = args["output_mask"]
     first_layer = args["weight"][: stride * (1 + args["bidirectional"]) : stride]
-    unneeded = (not for_input) * _tokens(args["input"]) * sum(map(torch.numel, first_layer))
-    unneeded += (
-        (not for_state) * args["hx"].size(1) * sum(map(torch.numel, args["weight"][1::stride]))
-    )
+    unneeded = 0 if for_input else _tokens(args["input"]) * sum(map(torch.numel, first_layer))
+    if not for_state:
+        unneeded += args["hx"].size(1) * sum(map(torch.numel, args["weight"][1::stride]))
     return forward * (1 + for_weights) - 2 * unneeded, 2 * others
 
 
@@ -193,9 +193,8 @@ _NAMED: dict[str, Formula] = {
     "trilinear": _trilinear,
     "convolution convolution_overrideable mkldnn_convolution cudnn_convolution miopen_convolution "
     "slow_conv2d_forward slow_conv3d_forward cudnn_convolution_relu": _convolution,
-    "cudnn_convolution_transpose slow_conv_transpose2d slow_conv_transpose3d": (
-        lambda args, result: _convolution(args, result, transposed=True)
-    ),
+    "cudnn_convolution_transpose": partial(_convolution, transposed=True),
+    "slow_conv_transpose2d slow_conv_transpose3d": partial(_convolution, transposed=True),
     "convolution_backward convolution_backward_overrideable": _convolution_backward,
     "conv_tbc": lambda args, result: (2 * _tokens(result) * args["weight"].numel(), result.numel()),
     "native_multi_head_attention": lambda args, _: _multi_head(
@@ -203,10 +202,8 @@ _NAMED: dict[str, Formula] = {
     ),
     "transformer_encoder_layer_fwd": _encoder_layer,
     # These two keep the length before the heads.
-    "flash_attention_forward efficient_attention_forward": lambda a, r: _attention(a, r, 1),
-    "flash_attention_backward efficient_attention_backward": lambda a, r: _attention_backward(
-        a, r, 1
-    ),
+    "flash_attention_forward efficient_attention_forward": partial(_attention, seq_dim=1),
+    "flash_attention_backward efficient_attention_backward": partial(_attention_grad, seq_dim=1),
     "mkldnn_rnn_layer": _rnn_layer,
     "mkldnn_rnn_layer_backward": _rnn_layer_backward,
     "cudnn_rnn miopen_rnn": _whole_rnn,
@@ -217,5 +214,5 @@ _FORMULAS = {name: formula for names, formula in _NAMED.items() for name in name
 
 def product_formula(op: str) -> Formula | None:
     if op.startswith(("scaled_dot_product", "flex_attention")):
-        return _attention_backward if op.endswith("backward") else _attention
+        return _attention_grad if op.endswith("backward") else _attention
     return _FORMULAS.get(op)

@@ -34,7 +34,6 @@ _PATTERNS = {
     r"|rand.*|normal|uniform|exponential|upsample.*|grid_sampler.*|affine_grid.*|fft_.*|linalg_.*"
     r"|cholesky.*|triangular_solve|bucketize|searchsorted|isin|.*quantize.*|foreach_.*",
 }
-_COMPILED = {kind: re.compile(pattern) for kind, pattern in _PATTERNS.items()}
 _PASS = re.compile(r"_(dense_)?(forward|backward)(_data|_impl)?$")
 
 
@@ -45,8 +44,5 @@ def family_of(op: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def type_of(op: str, is_pointwise: bool = False) -> str:
-    family = family_of(op)
-    fallback = "arithmetic" if is_pointwise else "custom"
-    return next(
-        (kind for kind, pattern in _COMPILED.items() if pattern.fullmatch(family)), fallback
-    )
+    matches = (kind for kind, pattern in _PATTERNS.items() if re.fullmatch(pattern, family_of(op)))
+    return next(matches, "arithmetic" if is_pointwise else "custom")

@@ -49,9 +49,8 @@ def other_flops(call: Call, kind: str, result: Tensor | None) -> int | None:
         return first if op in ("equal", "allclose") else 0
     if kind == "normalization" and "input" in args:
         has_statistics = "running_mean" not in args or args.get("training", args.get("train"))
-        each = (5 if has_statistics else 2) + sum(
-            args.get(x) is not None for x in ("weight", "bias")
-        )
+        affine = sum(args.get(name) is not None for name in ("weight", "bias"))
+        each = (5 if has_statistics else 2) + affine
         return int(each * args["input"].numel() * (1 + is_backward))
     if kind == "pooling":
         return _pooling(call, size, is_backward)
@@ -97,10 +96,7 @@ def _reduction(call: Call, family: str, size: int, is_backward: bool) -> int:
         pairs = first.numel() if is_backward else size
         return 3 * pairs * call.inputs[is_backward].size(-1) * (1 + is_backward)
     if family == "sort" or family.startswith("unique"):
-        length = (
-            first.size(call.arguments.get("dim", -1))
-            if family == "sort" and first.dim()
-            else first.numel()
-        )
+        is_along_dim = family == "sort" and first.dim()
+        length = first.size(call.arguments.get("dim", -1)) if is_along_dim else first.numel()
         return first.numel() * math.ceil(math.log2(max(length, 1)))
     return stored_count(first)

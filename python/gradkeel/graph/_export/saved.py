@@ -35,7 +35,8 @@ def _stated_fields(record: Node | Value | Module) -> Fields:
 
 def unpack(text: str | bytes) -> tuple[list[Fields], list[Value] | None, list[Module], int | None]:
     """Return the nodes' fields, the values unless it is handmade, the modules and the peak."""
-    data = {"modules": []} | FORMAT.parse(text)
+    data = FORMAT.parse(text)
+    data.setdefault("modules", [])
     peak = read_value(Count | None, _plain(data.get("measured_peak")), "measured_peak")
     _check_size("the graph", "measured_peak", peak)
     nodes = _table(data, "nodes", Node)
@@ -47,8 +48,8 @@ def unpack(text: str | bytes) -> tuple[list[Fields], list[Value] | None, list[Mo
         if max(node.get("reads", ()) + node.get("writes", ()), default=-1) >= len(values):
             raise ValueError(f"node {node['id']!r} uses a value that the graph does not have")
     for value in values:
-        life = [step for step in (value.birth, value.death) if step is not None]
-        if life != sorted(life) or max(life, default=-1) >= len(nodes):
+        span = [step for step in (value.birth, value.death) if step is not None]
+        if span != sorted(span) or max(span, default=-1) >= len(nodes):
             raise ValueError(f"value {value.name!r} has an impossible birth or death")
     return nodes, values, modules, peak
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradkeel._results import Result
@@ -11,37 +11,28 @@ from gradkeel.graph._nodes import Node, NodeId, Value
 from gradkeel.graph._sums import known_sum, timeline_of
 from gradkeel.graph._units import in_bytes, in_flops, in_seconds
 
-# The difficulty and the fix, for each kind.
-_KINDS = {
-    "fuse_matmul_add": (
-        "easy",
-        "Use torch.addmm, baddbmm or F.linear, which add as they multiply.",
-    ),
-    "fuse_elementwise": ("easy", "Use torch.compile or a fused function, to read memory once."),
-    "fuse_conv_batch_norm": (
-        "easy",
-        "Fold the norm into the weights, with torch.nn.utils.fuse_conv_bn_eval.",
-    ),
-    "handwritten_attention": (
-        "medium",
-        "Use F.scaled_dot_product_attention, or need_weights=False in MultiheadAttention.",
-    ),
-    "repeated_subexpression": ("easy", "Compute it once, and reuse the result."),
-    "dead_result": ("easy", "Remove it, or compute it only when it is wanted."),
-    "recomputed_constant": (
-        "easy",
-        "Compute it once for each input shape, and keep it in a buffer.",
-    ),
-    "needless_copy": ("easy", "Use the tensor itself."),
-    "needless_cast": ("easy", "Stay in one type, unless the rounding is intended."),
-    "host_read_in_loop": (
-        "medium",
-        "Keep the values in a tensor, and read them after the loop: each read waits for a GPU.",
-    ),
-    "large_tensor": ("hard", "Compute it in chunks."),
-    "lower_precision": ("medium", "Try torch.autocast with bfloat16, and check the accuracy."),
-    "checkpoint": ("medium", "Wrap them in torch.utils.checkpoint.checkpoint."),
+_FIXES = {
+    "fuse_matmul_add": "Use torch.addmm, baddbmm or F.linear, which add as they multiply.",
+    "fuse_elementwise": "Use torch.compile or a fused function, to read memory once.",
+    "fuse_conv_batch_norm": "Fold the norm into the weights, with "
+    "torch.nn.utils.fuse_conv_bn_eval.",
+    "handwritten_attention": "Use F.scaled_dot_product_attention, or need_weights=False in "
+    "MultiheadAttention.",
+    "repeated_subexpression": "Compute it once, and reuse the result.",
+    "dead_result": "Remove it, or compute it only when it is wanted.",
+    "recomputed_constant": "Compute it once for each input shape, and keep it in a buffer.",
+    "needless_copy": "Use the tensor itself.",
+    "needless_cast": "Stay in one type, unless the rounding is intended.",
+    "host_read_in_loop": "Keep the values in a tensor, and read them after the loop: each read "
+    "waits for a GPU.",
+    "large_tensor": "Compute it in chunks.",
+    "lower_precision": "Try torch.autocast with bfloat16, and check the accuracy.",
+    "checkpoint": "Wrap them in torch.utils.checkpoint.checkpoint.",
 }
+# The other fixes are easy.
+_DIFFICULTIES = {"large_tensor": "hard"} | dict.fromkeys(
+    ("handwritten_attention", "host_read_in_loop", "lower_precision", "checkpoint"), "medium"
+)
 
 
 @dataclass(frozen=True)
@@ -132,43 +123,33 @@ def findings_from(graph: Graph, matches: Iterable[Match]) -> tuple[Finding, ...]
     groups = defaultdict(list)
     for match in matches:
         groups[match.kind, match.message, match.nodes[0].file, match.nodes[0].line].append(match)
-    whole = saving_without(graph.nodes)
     peak = max(timeline_of(graph.values, len(graph)), default=0)
-    totals = vars(whole) | {"memory": peak}
+    totals = vars(saving_without(graph.nodes)) | {"memory": peak}
 
     findings = []
     for (kind, message, file, line), group in groups.items():
-        amounts = {
-            own.name: known_sum(getattr(match.saving, own.name) for match in group)
-            for own in fields(Saving)
-        }
+        saved = {name: known_sum(getattr(x.saving, name) for x in group) for name in totals}
         # The places may never be alive together.
-        amounts["memory"] = amounts["memory"] and max(x.saving.memory or 0 for x in group)
-        shares = [x / totals[name] for name, x in amounts.items() if x is not None and totals[name]]
+        saved["memory"] = saved["memory"] and max(x.saving.memory or 0 for x in group)
+        shares = [x / totals[name] for name, x in saved.items() if x is not None and totals[name]]
         share = max(shares, default=None)
         priority = "high" if (share or 0) >= 0.1 else "medium" if (share or 0) >= 0.01 else "low"
-        difficulty, fix = _KINDS[kind]
         nodes = tuple(dict.fromkeys(node.id for match in group for node in match.nodes))
-        place = len(group), file, line, group[0].nodes[0].module
-        findings.append(
-            Finding(
-                kind, message, fix, nodes, *place, Saving(**amounts), share, priority, difficulty
-            )
-        )
+        place = nodes, len(group), file, line, group[0].nodes[0].module
+        worth = Saving(**saved), share, priority, _DIFFICULTIES.get(kind, "easy")
+        findings.append(Finding(kind, message, _FIXES[kind], *place, *worth))
     return tuple(sorted(findings, key=lambda finding: -(finding.share or 0)))
 
 
 class ForwardPass:
+    """The forward pass as its author wrote it: without views, and without autograd's nodes."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._needs, self._users = graph._topology.without_views
         self.nodes = [x for x in graph if x.phase == "forward" and x.position in self._needs]
         writes = Counter(index for node in graph for index in node.writes)
-        self._changed = {
-            index
-            for index, count in writes.items()
-            if count > (graph.values[index].birth is not None)
-        }
+        self._changed = {x for x in writes if writes[x] > (graph.values[x].birth is not None)}
 
     def needs(self, node: Node) -> list[Node]:
         return [self.graph.nodes[index] for index in self._needs[node.position]]

@@ -51,11 +51,8 @@ def elementwise_chains(forward: ForwardPass) -> Iterator[Match]:
 def convolutions_with_norms(forward: ForwardPass) -> Iterator[Match]:
     for node in forward.nodes:
         user = forward.only_user(node) if node.type == "convolution" else None
-        if (
-            user
-            and "batchnorm" in user.op.lower().replace("_", "")
-            and "training" not in user.traits
-        ):
+        is_batch_norm = user and "batchnorm" in user.op.lower().replace("_", "")
+        if user and is_batch_norm and "training" not in user.traits:
             message = "A convolution is followed by a batch norm with fixed statistics"
             yield Match("fuse_conv_batch_norm", message, (node, user), saving_without([user]))
 
@@ -100,7 +97,7 @@ def _weighting_after(forward: ForwardPass, softmax: Node) -> list[Node] | None:
     path = [softmax]
     while len(path) < _MAX_STEPS_IN_ATTENTION:
         # Dropout makes its mask in the shape of the weights, and MultiheadAttention their mean.
-        users = [x for x in forward.users(path[-1]) if x.op != "empty_like" and x.op != "mean"]
+        users = [x for x in forward.users(path[-1]) if x.op not in ("empty_like", "mean")]
         if len(users) != 1:
             break
         if _is_product_of_activations(forward, users[0]):

@@ -1,16 +1,24 @@
 """Opportunities to save memory: large tensors, wide dtypes, and activation checkpointing."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 from gradkeel._text import some_of
 from gradkeel.graph._graph import Graph
 from gradkeel.graph._nodes import PRODUCT_TYPES, Node, Value, enclosing, item_size
 from gradkeel.graph._opportunities.findings import Match, Saving
-from gradkeel.graph._sums import known_sum, timeline_of
+from gradkeel.graph._sums import known_sum, timeline_of, total_bytes
 from gradkeel.graph._units import in_bytes, in_flops
+
+# Recomputing is not worth a smaller share of the peak.
+_LEAST_SHARE = 0.05
+_LEAST_VALUES_FOR_SEGMENTS = 12
+
+# Each value that autograd saves, with the nodes that make and read it.
+_Saved = list[tuple[Value, list[Node]]]
 
 
 def large_tensors(graph: Graph, threshold: float) -> Iterator[Match]:
@@ -35,19 +43,14 @@ def wide_products(graph: Graph) -> Iterator[Match]:
             yield Match("lower_precision", f"Matrix products run in {dtype}", nodes, saving)
 
 
-# Recomputing is not worth a smaller share of the peak.
-_LEAST_SHARE = 0.05
-_LEAST_VALUES_FOR_SEGMENTS = 12
-
-# Each value that autograd saves, with the nodes that make and read it.
-_Saved = list[tuple[Value, list[Node]]]
-
-
 class _Plan(NamedTuple):
     inner: dict[int, list[Value]]  # By block.
     starts: dict[int, int]  # Where the backward pass of each begins.
     modules: list[str]
     segment: int  # How many modules, or else saved values, make one block.
+
+    def freed_bytes(self) -> int:
+        return sum(map(total_bytes, self.inner.values()))
 
 
 def checkpoint_blocks(graph: Graph) -> Iterator[Match]:
@@ -62,16 +65,12 @@ def checkpoint_blocks(graph: Graph) -> Iterator[Match]:
         if value.module not in checkpointed
     ]
     # Following a plan through costs a pass over the graph, so only the likeliest few are.
-    by_module = sorted(_module_plans(graph, saved), key=_bytes_dropped, reverse=True)[:8]
+    by_module = sorted(_module_plans(graph, saved), key=_Plan.freed_bytes, reverse=True)[:8]
     for plans in (by_module, [] if checkpointed else list(_segment_plans(saved))):
         peaks = [_peak_with(plan, timeline) for plan in plans]
         if peaks and (saving := max(timeline) - min(peaks)) > _LEAST_SHARE * max(timeline):
             yield _match(graph, saving, plans[peaks.index(min(peaks))])
             return
-
-
-def _bytes_dropped(plan: _Plan) -> int:
-    return sum(value.bytes or 0 for own in plan.inner.values() for value in own)
 
 
 def _module_plans(graph: Graph, values: _Saved) -> Iterator[_Plan]:
@@ -109,7 +108,7 @@ def _module_plans(graph: Graph, values: _Saved) -> Iterator[_Plan]:
 
 
 def _segment_plans(saved: _Saved) -> Iterator[_Plan]:
-    """Yield a plan for a loop whose body is no module of its own: equal stretches of the pass."""
+    """Yield a plan for a loop whose body is no module of its own: equal segments of the pass."""
     if len(saved) < _LEAST_VALUES_FOR_SEGMENTS:
         return
     length = math.isqrt(len(saved))
@@ -137,19 +136,14 @@ def _inner_values(
 
 def _peak_with(plan: _Plan, timeline: list[int]) -> int:
     """Each block's values go at its end, and come back when its backward pass begins."""
-    changes: Counter[int] = Counter()
+    changes = [0] * len(timeline)
     for block, values in plan.inner.items():
         end = max(value.birth or 0 for value in values) + 1
         start = min(plan.starts[block], *(value.death or 0 for value in values))
         if end < start:
-            size = sum(value.bytes or 0 for value in values)
-            changes[end] -= size
-            changes[start] += size
-    peak = change = 0
-    for position, alive in enumerate(timeline):
-        change += changes.get(position, 0)
-        peak = max(peak, alive + change)
-    return peak
+            changes[end] -= total_bytes(values)
+            changes[start] += total_bytes(values)
+    return max(x + change for x, change in zip(timeline, accumulate(changes), strict=True))
 
 
 def _match(graph: Graph, saving: int, plan: _Plan) -> Match:
@@ -157,7 +151,8 @@ def _match(graph: Graph, saving: int, plan: _Plan) -> Match:
         inside = set(plan.modules)
         paths = {x for x in {node.module for node in graph} if not inside.isdisjoint(enclosing(x))}
         nodes = [node for node in graph if node.phase == "forward" and node.module in paths]
-        what = some_of(plan.modules, 3) + f", in segments of {plan.segment}," * (plan.segment > 1)
+        what = some_of(plan.modules, 3)
+        what += f", in segments of {plan.segment}," if plan.segment > 1 else ""
     else:
         births = [value.birth or 0 for own in plan.inner.values() for value in own]
         nodes = list(graph.nodes[min(births) : max(births) + 1])

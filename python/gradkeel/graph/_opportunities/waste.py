@@ -54,9 +54,8 @@ def dead_results(forward: ForwardPass) -> Iterator[Match]:
     # If part of a layer is needed, the user has no say in the rest.
     used_layers = {x.module for x in graph if needed[x.position] and "in_layer" in x.traits}
     for group in _grouped(forward, dead):
-        if not all(
-            "in_layer" in x.traits and x.module in used_layers and not x.parameters for x in group
-        ):
+        in_used_layer = ("in_layer" in x.traits and x.module in used_layers for x in group)
+        if not all(in_used_layer) or any(node.parameters for node in group):
             message = f"The result of {group[0].op} is never used"
             yield Match("dead_result", message, group, saving_without(group))
 
@@ -70,7 +69,7 @@ def constants(forward: ForwardPass) -> Iterator[Match]:
         return value.birth is not None or "constant" in value.traits
 
     fixed: dict[int, Node] = {}
-    varying_values: set[int] = set()
+    varying: set[int] = set()
     for node in forward.nodes:
         is_constant = (
             all(need.position in fixed for need in forward.needs(node))
@@ -81,10 +80,8 @@ def constants(forward: ForwardPass) -> Iterator[Match]:
         if is_constant:
             fixed[node.position] = node
         else:
-            varying_values.update(node.writes)
-    cached = [
-        x for x in fixed.values() if varying_values.isdisjoint(x.writes) and _costs_something(x)
-    ]
+            varying.update(node.writes)
+    cached = [x for x in fixed.values() if varying.isdisjoint(x.writes) and _costs_something(x)]
     for group in _grouped(forward, cached):
         is_trivial = all(node.shape == () for node in group)
         if not is_trivial and not all("in_layer" in node.traits for node in group):
@@ -105,12 +102,8 @@ def copies(forward: ForwardPass) -> Iterator[Match]:
                 message = f"{source.dtype} is cast to {node.dtype} and straight back"
                 yield Match("needless_cast", message, (node, user), saving_without([node, user]))
         elif not is_cast and _is_needless_copy(forward, node):
-            yield Match(
-                "needless_copy",
-                f"{node.op} copies what nothing changes",
-                (node,),
-                saving_without([node]),
-            )
+            message = f"{node.op} copies what nothing changes"
+            yield Match("needless_copy", message, (node,), saving_without([node]))
 
 
 def _is_needless_copy(forward: ForwardPass, node: Node) -> bool:

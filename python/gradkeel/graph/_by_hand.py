@@ -60,7 +60,7 @@ def _traits(node: Fields) -> tuple[str, ...]:
     return ("pointwise",) if is_elementwise else ()
 
 
-def _derive_costs(node: Fields, Kind, inputs: list[Fields]) -> None:
+def _derive_costs(node: Fields, inputs: list[Fields]) -> None:
     size = size_of(node.get("shape"))
     if size is not None:
         node.setdefault("bytes", size * item_size(node.setdefault("dtype", "float32")))
@@ -76,7 +76,7 @@ def _derive_costs(node: Fields, Kind, inputs: list[Fields]) -> None:
         node.setdefault("matmul_flops", node["flops"] if node["type"] in PRODUCT_TYPES else 0)
 
 
-def _flops(node: Fields, Kind, size: int | None) -> int | None:
+def _flops(node: Fields, size: int | None) -> int | None:
     kind, shapes = node["type"], node.get("input_shapes", ())
     first = shapes[0] if shapes else None
     if "matmul_flops" in node:

@@ -13,7 +13,7 @@ from gradkeel.graph._sums import timeline_of, total_bytes
 
 @dataclass(frozen=True)
 class Lifetime(Result):
-    """The life of one value.
+    """The lifetime of one value.
 
     Attributes:
         birth: The node that made it. None if it was there before the pass.

@@ -37,8 +37,8 @@ def place_of(tensor: Tensor) -> tuple[object, ...]:
 
 
 def identity_of(tensor: Tensor | torch.Generator) -> int:
-    """As ``id``, for the tensor itself: its Python object may come and go."""
-    return tensor._cdata
+    """As ``id``, for the tensor or generator itself: its Python object may come and go."""
+    return tensor._cdata  # type: ignore[union-attr]
 
 
 def is_view(tensor: Tensor) -> bool:

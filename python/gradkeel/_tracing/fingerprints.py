@@ -53,10 +53,12 @@ class Fingerprints:
 
     def _hash(self, item: Any, seen: set[int], depth: int = 0) -> int:
         kind: Any = type(item)
-        if issubclass(kind, Tensor):
+        if kind is dict or kind is list or kind is tuple:  # The rows of most datasets.
+            parts = (*item, *item.values()) if kind is dict else item
+        elif issubclass(kind, Tensor):
             is_lazy = nn.parameter.is_lazy(item)
             return hash((id(item), item.requires_grad, is_lazy or version_of(item)))
-        if issubclass(kind, np.ndarray | bytearray | array.array):
+        elif issubclass(kind, np.ndarray | bytearray | array.array):
             if (values := np.asarray(item)).dtype != object:
                 return self._checksum(values)
             parts = tuple(values.flat)

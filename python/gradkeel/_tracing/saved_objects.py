@@ -117,7 +117,7 @@ class SavedObjects:
         kind: Any = type(item)
         base, slots = container_type(kind), slots_of(kind)
         if base not in (None, tuple, frozenset) and base.__len__(item) <= _MAX_COPIED_ITEMS:
-            yield save_container(item, base)
+            yield _save_container(item, base)
         if kind is base:
             return
         if kind is CellType:
@@ -136,7 +136,7 @@ class SavedObjects:
         elif rewind := _save_generator(item):
             self.generators.append(rewind)
         if (attributes := attributes_of(item)) is not None:
-            yield save_container(attributes, dict)
+            yield _save_container(attributes, dict)
         if slots:
             yield _save_bindings(
                 partial(read_slots, item, slots),
@@ -188,7 +188,7 @@ class SavedObjects:
             self.unchecked.append(name)
 
 
-def save_container(container: Any, base: Any) -> Restorer:
+def _save_container(container: Any, base: Any) -> Restorer:
     # Each module has a dozen dicts. A closure for each would keep the garbage collector busy.
     return partial(_restore_container, container, base, contents_of(container, base))
 

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from gradkeel._compat.modules import tensor_tables
-from gradkeel._tracing.reachable import container_type
-from gradkeel._tracing.saved_objects import save_container
 from gradkeel._tracing.saved_tensors import overwrite
 
 # A forward pass may spoil the running statistics that its replay reads, so buffers are copied.
@@ -57,9 +55,7 @@ class Snapshot:
     def __init__(self, model: nn.Module) -> None:
         # An attribute may describe a buffer, as the length of a cache does, so both go back.
         tables = [table for module in model.modules() for table in tensor_tables(module)]
-        self._tables = [
-            save_container(x, base) for x in tables if (base := container_type(type(x)))
-        ]
+        self._tables = [(table, table.copy()) for table in tables if isinstance(table, dict)]
         self._random = RandomState(model.parameters())
         self._copies, room = [], _MAX_BUFFER_BYTES
         dense = [x for x in model.buffers() if type(x) is Tensor and x.layout == torch.strided]
@@ -71,8 +67,10 @@ class Snapshot:
         self.uncopied = dense[len(self._copies) :]
 
     def restore(self) -> None:
-        for restore_table in self._tables:
-            restore_table()
+        for table, saved in self._tables:
+            table.update(saved)
+            for key in table.keys() - saved.keys():
+                del table[key]
         for buffer, values in self._copies:
             if buffer.shape == values.shape:
                 overwrite(buffer, values)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradkeel._compat.optimizers import run_eagerly
 from gradkeel._text import some_of
-from gradkeel._tracing import bypassing, find_wrappers, leaving_unchanged, refuse_shards, trainable
+from gradkeel._tracing import bypassing, find_wrappers, refuse_shards, trainable
 from gradkeel.audit._model.results import Kind, ModelAudit, ModelFinding
 from gradkeel.audit._model.trace import ParamsByGradient, Reason, trace_gradients
 from gradkeel.audit._model.unregistered import held_by, unregistered_findings
@@ -141,9 +141,7 @@ def _grouped(kind: Kind, reasons: dict[str, Reason]) -> Iterator[ModelFinding]:
 def _nonfinite(model: nn.Module, terms: TermsFunction, names: list[str]) -> Iterator[ModelFinding]:
     if not (rest := dict.fromkeys(names)):
         return
-    with leaving_unchanged(model, loss=terms):
-        faults = diagnose(model, terms).report.faults
-    for x in faults:
+    for x in diagnose(model, terms).report.faults:
         if x.kind != "no_grad":
             rest = {name: None for name in rest if name not in x.params}
             place = x.file, x.line, x.module

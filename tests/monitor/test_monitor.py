@@ -16,7 +16,7 @@ from torch import nn, optim
 from bench.training_runs import SICK, start
 from gradkeel import BGEAdam, GradientMonitor, NonFiniteGradientError, RunLog
 from gradkeel._backends import native
-from gradkeel._looking import looking
+from gradkeel._dry_run import dry_run
 from tests.helpers import assert_identical, snapshot
 from tests.monitor.helpers import (
     assert_figures,
@@ -230,7 +230,7 @@ def test_what_a_tool_runs_and_undoes_is_not_seen(kind, tmp_path):
     model, optimizer, monitor = watched(kind, log_dir=tmp_path)
     train(model, optimizer, 2)
     before = monitor.results().to_json()
-    with looking():
+    with dry_run():
         train(model, optimizer, 1)
         optimizer.step(lambda: None)
         for _ in range(25):  # as many as would pass for a stalled GradScaler

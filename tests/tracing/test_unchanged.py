@@ -21,7 +21,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import gradkeel
 from gradkeel import BGEAdam, GradkeelWarning, capture_graph
-from gradkeel._looking import is_looking
+from gradkeel._dry_run import is_dry_run
 from tests.graph.models import Running
 from tests.helpers import assert_identical
 
@@ -141,7 +141,7 @@ def test_closures_bound_arguments_and_globals_come_back():
     def function(argument, default=third):
         nonlocal count
         count += 1
-        collected.append(is_looking())
+        collected.append(is_dry_run())
         for helpers in (first, argument, default):
             change_helpers(helpers)
         bound()
@@ -151,7 +151,7 @@ def test_closures_bound_arguments_and_globals_come_back():
     for helpers in (first, second, third, fourth, HELPERS):
         assert_as_new(helpers)
     assert (count, TABLE, "LATE" in globals()) == (0, None, False)
-    assert (collected, is_looking()) == ([True], False)
+    assert (collected, is_dry_run()) == ([True], False)
 
 
 def test_flags_hooks_and_replaced_parts_come_back(look):

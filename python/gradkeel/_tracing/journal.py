@@ -13,8 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradkeel._compat.dispatch import Call, tensors_in, unobserved
 from gradkeel._compat.storages import StorageNotes, identity_of, storage_of
+from gradkeel._dry_run import dry_run
 from gradkeel._errors import warn
-from gradkeel._looking import looking
 from gradkeel._text import some_of
 from gradkeel._tracing.interrupts import deferring_interrupts
 from gradkeel._tracing.saved_objects import SavedObjects
@@ -176,7 +176,7 @@ def leaving_unchanged(
         raise ValueError("the model has lazy modules that are not yet initialized: run it once")
     # Autocast would reuse casts of the weights from before the trace, or leave behind its own.
     torch.clear_autocast_cache()
-    with deferring_interrupts() as may_stop, looking():
+    with deferring_interrupts() as may_stop, dry_run():
         journal = Journal(may_stop, keeps_grads)
         # A scripted module keeps its children and its tensors where no walk finds them.
         modules = {f"model.{name}".rstrip("."): x for name, x in model.named_modules()}

@@ -6,8 +6,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from gradkeel._compat.trainers import call_first, lightning_callbacks, unwrap_optimizer
+from gradkeel._dry_run import is_dry_run
 from gradkeel._errors import needing_extra
-from gradkeel._looking import is_looking
 from gradkeel.integrations._probe import ProbeCallback
 from gradkeel.monitor import GradientMonitor, OfOptimizer, watcher_of
 
@@ -88,7 +88,7 @@ class MonitorCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         # L-BFGS comes here for each evaluation of its closure, and the first counts.
-        if not self._looks_before_step or is_looking() or self._last_step == trainer.global_step:
+        if not self._looks_before_step or is_dry_run() or self._last_step == trainer.global_step:
             return
         self._last_step = trainer.global_step
         for watcher in map(watcher_of, self.monitors.values()):

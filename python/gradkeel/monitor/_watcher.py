@@ -12,8 +12,8 @@ from gradkeel._arguments import check_count
 from gradkeel._backends import is_capturing
 from gradkeel._compat.grad_scaler import scale_in_gradients
 from gradkeel._distributed import is_distributed
+from gradkeel._dry_run import is_dry_run
 from gradkeel._errors import FormatError, UnusableError
-from gradkeel._looking import is_looking
 from gradkeel.monitor._arrays import Floats, has_any
 from gradkeel.monitor._names import describe_misfit, match_names
 from gradkeel.monitor._outputs import Outputs
@@ -80,7 +80,7 @@ class Watcher:
 
     def hold(self) -> None:
         """Read the gradients before a trainer changes them. The step to come gets this sample."""
-        if not is_looking():
+        if not is_dry_run():
             self._held = self._look_ahead()
 
     def drop_held(self) -> None:
@@ -88,7 +88,7 @@ class Watcher:
 
     def commit(self) -> list[Alert]:
         """Count a step now, in place of the optimizer's next one."""
-        if is_looking():
+        if is_dry_run():
             return []
         sample = self._take_held(self._count) or self._look_ahead()
         self._has_seen_next_step = True
@@ -131,7 +131,7 @@ class Watcher:
     # Looking when a hook calls.
 
     def _wants_step(self) -> bool:
-        if is_looking():
+        if is_dry_run():
             return False
         has_seen, self._has_seen_next_step = self._has_seen_next_step, False
         return not has_seen and self._count_step()
@@ -210,7 +210,7 @@ class Watcher:
     # Following the model, and saved states.
 
     def _follow_model(self) -> None:
-        if not (self._is_closed or is_looking()) and self._layers.are_stale():
+        if not (self._is_closed or is_dry_run()) and self._layers.are_stale():
             self._refresh()
 
     def _refresh(self, saved_names: Sequence[str] = ()) -> None:

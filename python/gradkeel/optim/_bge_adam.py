@@ -17,7 +17,7 @@ from gradkeel._compat.optimizers import run_eagerly, wrap_step
 from gradkeel._compat.tensors import has_values
 from gradkeel._compat.wrappers import Peers, is_flattened_by_fsdp1, zero_redundancy_peers
 from gradkeel._distributed import local
-from gradkeel._looking import is_looking
+from gradkeel._dry_run import is_dry_run
 from gradkeel.optim import _checkpoint, _fsdp1
 from gradkeel.optim._capture import check_capturable
 from gradkeel.optim._observers import ObservedBatch, Observer
@@ -200,7 +200,7 @@ class BGEAdam(Optimizer):
                 loss = closure()
         groups, log = self.param_groups, self._log
         policy = read_policy(groups)
-        if is_looking():
+        if is_dry_run():
             # The tool sees, and can undo, only torch's operations. The step is not counted.
             run_step(groups, self.state, policy._replace(backend="torch"), self._partition_peers)
         elif is_capturing() and any(map(is_on_gpu, self._local_params())):

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from gradkeel._compat.optimizers import after_backward, run_eagerly
 from gradkeel._compat.tensors import is_plain
-from gradkeel._looking import is_looking
+from gradkeel._dry_run import is_dry_run
 from gradkeel.optim import BGEAdam, ObservedBatch
 
 # What BGEAdam shares of its step. Other optimizers share nothing.
@@ -113,7 +113,7 @@ class StallHook:
             self._handle.remove()
 
     def _count_gradient(self) -> None:
-        if self._param is not None and self._param.grad is None and not is_looking():
+        if self._param is not None and self._param.grad is None and not is_dry_run():
             self._unused_gradients += 1
             if self._unused_gradients > MAX_ROUTINE_OVERFLOWS and (on_stall := self._on_stall()):
                 self._unused_gradients = 0

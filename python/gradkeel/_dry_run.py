@@ -6,22 +6,22 @@ from collections.abc import Iterator
 
 
 class _ThreadState(threading.local):
-    is_looking = False
+    is_dry_run = False
 
 
 _state = _ThreadState()
 
 
-def is_looking() -> bool:
+def is_dry_run() -> bool:
     """Whether what this thread does now will be undone, and so must not be counted or logged."""
-    return _state.is_looking
+    return _state.is_dry_run
 
 
 @contextlib.contextmanager
-def looking() -> Iterator[None]:
-    """Make ``is_looking()`` true in this thread for the length of the block."""
-    before, _state.is_looking = _state.is_looking, True
+def dry_run() -> Iterator[None]:
+    """Make ``is_dry_run()`` true in this thread for the length of the block."""
+    before, _state.is_dry_run = _state.is_dry_run, True
     try:
         yield
     finally:
-        _state.is_looking = before
+        _state.is_dry_run = before

@@ -59,9 +59,8 @@ def read_alert(record: Any, names: Container[str]) -> Alert:
         alert = msgspec.convert(record, Alert, strict=False)  # JSON spells NaN as a string.
     except msgspec.ValidationError as error:
         raise ValueError(f"an alert is damaged: {error}") from None
-    is_known = alert.kind in KINDS and all(name in names for name in alert.layers)
-    if not (is_known and alert.layer in alert.layers):
-        raise ValueError("an alert is of an unknown kind or layer")
+    if not (alert.layer in alert.layers and all(name in names for name in alert.layers)):
+        raise ValueError("an alert is of an unknown layer")
     if not (record.keys() >= {"message", "advice", "timestamp"} and abs(alert.step) < 2**63):
         raise ValueError("an alert lacks a field, or its step is out of range")
     return alert

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from gradkeel._errors import reading_saved_data
 from gradkeel._files import PathLike, replacing
 from gradkeel._results import Convertible, spell_nonfinite
+from gradkeel.monitor._causes import KINDS
 from gradkeel.monitor._results import Alert, read_alert
 from gradkeel.monitor.log import format as log_format
 from gradkeel.monitor.log.format import (
@@ -202,7 +203,9 @@ class RunLog(Convertible):
             try:
                 record = json.loads(line)
                 alert, row = read_alert(record, known), int(record["row"])
-                if log_format.fails_checksum(record):
+                # With a checksum to vouch for it, an unknown kind is a later release's.
+                is_garbled = alert.kind not in KINDS and "checksum" not in record
+                if is_garbled or log_format.fails_checksum(record):
                     raise ValueError("the line has changed")
             except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
                 damaged += 1

@@ -138,7 +138,8 @@ class RobustRules(NormRules):
             level = (offsets[(len(offsets) - 1) // 2] + offsets[len(offsets) // 2]) / 2
             return np.concatenate([logs, logs - level, [level]])
         # With too few peers to go by, the model is taken to be at its usual level.
-        return np.concatenate([logs, logs - np.nan_to_num(before.median[-1]), [np.nan]])
+        level = before.median[-1] if before.size[-1] else 0.0
+        return np.concatenate([logs, logs - level, [np.nan]])
 
     def _limit_runaways(self, center: Floats, rise: Floats, before: WindowStats) -> None:
         """Cap the rise of the model's level, or without one, that of each layer."""

@@ -85,4 +85,4 @@ def test_pickled_results_keep_their_meaning(results):
     assert results["function_audit"].status == "missing"
     assert results["audit_report"].coverage == results["auditor"].audit_all().coverage
     debugger = results["debugger"]
-    assert debugger.check(lambda: {"sum": sum(p.sum() for p in debugger.model.parameters())}).ok
+    assert debugger.check(lambda: {"sum": sum(p.sum() for p in debugger._model.parameters())}).ok

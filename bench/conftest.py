@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradkeel._backends import native
+from gradkeel._backends import cpu
 
 ROOT = Path(__file__).parents[1]
 THREADS = 2
@@ -71,7 +71,7 @@ def traffic(tmp_path_factory):
 
 def pytest_terminal_summary(terminalreporter, config):
     write = terminalreporter.write_line
-    write(f"torch {torch.__version__}, {native.instruction_set()}, {THREADS} threads")
+    write(f"torch {torch.__version__}, {cpu.instruction_set()}, {THREADS} threads")
     for table, cases in config.stash.get(RESULTS, {}).items():
         write(f"\n| {table} | " + " | ".join(cases) + " |")
         write("|---" * (1 + len(cases)) + "|")

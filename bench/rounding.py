@@ -2,7 +2,7 @@
 
 import torch
 
-from gradkeel._backends.residuals import exact_weights, store_weights
+from gradkeel._backends.torch_ops.residuals import exact_weights, store_weights
 
 STEPS = 1000
 SIZES = (1e-3, 1e-4, 1e-5, 1e-6)

@@ -4,7 +4,7 @@ import hypothesis
 import pytest
 import torch
 
-from gradkeel._backends import native
+from gradkeel._backends import cpu
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -17,7 +17,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-INSTRUCTION_SETS = native.available_instruction_sets()
+INSTRUCTION_SETS = cpu.available_instruction_sets()
 # Each builds for minutes. Started late, one would keep the other worker waiting at the end.
 SLOW_FILES = {"test_package.py", "test_native.py", "test_emulated.py"}
 
@@ -32,7 +32,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(params=INSTRUCTION_SETS)
 def instruction_set(request):
-    with native.using_instruction_set(request.param):
+    with cpu.using_instruction_set(request.param):
         yield request.param
 
 
@@ -42,7 +42,7 @@ def backend(request):
     if request.param == "torch":
         yield "torch"
     else:
-        with native.using_instruction_set(request.param):
+        with cpu.using_instruction_set(request.param):
             yield "native"
 
 

@@ -15,7 +15,16 @@ from torch.utils.data import DataLoader
 
 from bench.soak import soak
 from gradkeel import BGEAdam, GradientMonitor, RunLog, capture_graph, tensor_stats
-from tests.helpers import assert_identical, make_params, set_grads, snapshot, train
+from gradkeel._backends.torch_ops import batch as torch_batch
+from tests.helpers import (
+    LAYOUTS,
+    assert_identical,
+    make_params,
+    params_of,
+    set_grads,
+    snapshot,
+    train,
+)
 
 # Large enough for torch's pool, and of both kinds: shared between threads, and whole.
 SHAPES = (300, 300), *[(40, 50)] * 8
@@ -123,8 +132,68 @@ def test_ctrl_c_at_any_line_leaves_a_step_done_or_undone(tmp_path, earlier_steps
     assert line > 200
 
 
-def test_a_real_signal_waits_for_the_kernels():
-    optimizer = BGEAdam(params := make_params(*[(500, 500)] * 8))
+def with_gaps(param):
+    return nn.Parameter(LAYOUTS["gaps"](param.detach()))
+
+
+INTERRUPTED = {
+    "plain": lambda: BGEAdam(make_params((3, 2), (4, 2))),
+    "clipped": lambda: BGEAdam(make_params((3, 2), (4, 2)), max_grad_norm=1.0),
+    "gaps": lambda: BGEAdam(map(with_gaps, make_params((3, 2), (4, 2)))),
+    "torch": lambda: BGEAdam(make_params((3, 2), (4, 2)), backend="torch"),
+}
+
+
+@pytest.mark.parametrize("is_poisoned", [False, True])
+@pytest.mark.parametrize("kind", INTERRUPTED)
+def test_an_interrupted_step_is_undone_or_else_done_and_counted(kind, is_poisoned):
+    def prepared():
+        train(optimizer := INTERRUPTED[kind](), [0])
+        set_grads(params := params_of(optimizer), 1)
+        params[0].grad[0, 0] *= torch.nan if is_poisoned else 1
+        return optimizer
+
+    def outcome(optimizer):
+        state = [{key: x.tolist() for key, x in each.items()} for each in snapshot(optimizer)]
+        stats = optimizer.performance_stats()
+        return state, stats.steps, stats.skips, str(optimizer.grad_norm)
+
+    undone = outcome(finished := prepared())
+    finished.step()
+    seen = set()
+    for line in itertools.count(0, 1 if kind in ("plain", "clipped") else 5):
+        if not interrupted((optimizer := prepared()).step, line):
+            break
+        seen.add([undone, outcome(finished)].index(outcome(optimizer)))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert seen == {0, 1}
+
+
+def test_a_handler_that_saves_a_checkpoint_sees_no_half_step(monkeypatch):
+    optimizer, counts = BGEAdam(params := make_params(3, 4), backend="torch"), []
+    set_grads(params, 0)
+    update = torch_batch.update_block
+
+    def signal_and_update(*arguments):
+        if len(arguments[0][0].values) == 4:
+            signal.raise_signal(signal.SIGTERM)
+        update(*arguments)
+
+    def save(*_):
+        counts.append([bool(optimizer.state[param]["exp_avg"].any()) for param in params])
+
+    monkeypatch.setattr(torch_batch, "update_block", signal_and_update)
+    previous = signal.signal(signal.SIGTERM, save)
+    try:
+        optimizer.step()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert counts == [[True, True]]
+
+
+@pytest.mark.parametrize("layout", [lambda param: param, with_gaps], ids=["dense", "gaps"])
+def test_a_real_signal_waits_for_the_kernels(layout):
+    optimizer = BGEAdam(params := list(map(layout, make_params(*[(500, 500)] * 8))))
     train(optimizer, [0])
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
@@ -135,6 +204,7 @@ def test_a_real_signal_waits_for_the_kernels():
     finally:
         signal.signal(signal.SIGALRM, previous)
     (steps,) = {int(optimizer.state[param]["step"]) for param in params}
+    assert optimizer.performance_stats().steps == steps
     twin = BGEAdam(make_params(*[(500, 500)] * 8))
     train(twin, [0])
     for _ in range(steps - 1):

@@ -15,123 +15,134 @@
 namespace gradkeel {
 namespace {
 
-using Table = py::array_t<double, py::array::c_style | py::array::forcecast>;
+using Array = py::array_t<double, py::array::forcecast>;
 
-// A table with a row for each field of the record that `column(index)` returns.
-template <class Column>
-Table make_table(size_t columns, Column column) {
-  constexpr size_t kRows = sizeof(column(0)) / sizeof(double);
-  Table table({kRows, columns});
-  auto cells = table.mutable_unchecked<2>();
-  for (size_t index = 0; index < columns; ++index) {
-    const auto values = bit_cast<std::array<double, kRows>>(column(index));
-    for (size_t row = 0; row < kRows; ++row) cells(row, index) = values[row];
+// A table with the record that `row(index)` returns in each row. Its columns are contiguous.
+template <class Row>
+py::array make_table(size_t rows, Row row) {
+  constexpr size_t kColumns = sizeof(row(0)) / sizeof(double);
+  py::array_t<double, py::array::f_style> table({rows, kColumns});
+  double* cells = table.mutable_data();
+  for (size_t index = 0; index < rows; ++index) {
+    const auto values = bit_cast<std::array<double, kColumns>>(row(index));
+    for (size_t column = 0; column < kColumns; ++column)
+      cells[column * rows + index] = values[column];
   }
   return table;
 }
 
+py::array measure_stats(const std::vector<DenseTensor>& tensors) {
+  std::vector<Summary> summaries;
+  {
+    const py::gil_scoped_release unlocked;
+    summaries = summarize(tensors, torch_thread_pool());
+  }
+  return make_table(tensors.size(), [&](size_t index) { return summaries[index].stats(); });
+}
+
+// Also returns the indices of the tensors that no kernel can read as they are, whose rows are void.
+py::tuple measure_tensors(const py::tuple& tensors) {
+  py::list declined;
+  const py::array table = measure_stats(TensorReader::instance().read_all(tensors, {}, declined));
+  return py::make_tuple(table, declined);
+}
+
+// The native part of CpuBatch in _backends/cpu.py. Measuring returns a GradSummary's fields.
+// Called again, no method steps a parameter twice, so an interrupted step can be finished.
 class Batch : public SlotList {
  public:
   Batch() : SlotList(Device{}) {}
 
-  // Both return a Reading: see _backends/rule.py. measure() writes to no tensor.
-  py::tuple measure() {
+  bool is_updated() const { return is_updated_; }
+
+  py::tuple measure(bool with_stats) {
+    if (with_stats) {
+      const py::array table = measure_stats(gradients_of(slots_));
+      read_magnitudes(table);
+      return summary(table);
+    }
     {
       const py::gil_scoped_release unlocked;
       gradkeel::measure(slots_, progress_, torch_thread_pool());
     }
-    return reading();
+    return summary(magnitudes());
   }
 
-  py::tuple update(double clip) {
-    {
-      const py::gil_scoped_release unlocked;
-      gradkeel::update(slots_, rules_, clip, progress_, torch_thread_pool());
+  py::tuple measure_and_update() {
+    step();
+    return summary(magnitudes());
+  }
+
+  // `factors` has one value for each slot, or one for all. Returns each slot's Betas.
+  py::array update(const Array& table, const Array& factors) {
+    read_magnitudes(table);
+    if (factors.ndim() > 0 &&
+        (factors.ndim() > 1 || static_cast<size_t>(factors.size()) != size())) {
+      throw py::value_error("there must be one factor, or one for each parameter");
     }
-    mark_written([&](size_t index) { return progress_[index].updated; });
-    return reading();
-  }
-
-  // Makes the step's one read of the gradients now, and takes all their figures from it.
-  void observe() {
-    const py::gil_scoped_release unlocked;
-    summaries_ = summarize_gradients(slots_, progress_, torch_thread_pool());
-  }
-
-  // After observe(): a column of Figures and Betas for each slot.
-  Table observations() const {
-    struct Column {
-      Figures figures;
-      Betas betas;
-    };
-    return make_table(summaries_.size(), [&](size_t index) {
-      return Column{summaries_[index].figures(), progress_[index].betas};
-    });
-  }
-
-  // (l1, norm, mean_log) for each slot, after measure(). A shard's are set to the whole tensor's.
-  using MagnitudeRows = std::vector<std::array<double, 3>>;
-
-  MagnitudeRows magnitudes() const {
-    MagnitudeRows rows;
-    for (const Progress& slot : progress_) {
-      rows.push_back({slot.magnitudes.l1, slot.magnitudes.norm, slot.magnitudes.mean_log});
+    for (size_t index = 0; index < size(); ++index) {
+      progress_[index].factor = factors.ndim() > 0 ? factors.at(index) : *factors.data();
     }
-    return rows;
-  }
-
-  void set_magnitudes(const MagnitudeRows& rows) {
-    for (size_t index = 0; index < progress_.size(); ++index) {
-      const auto [l1, norm, mean_log] = rows.at(index);
-      progress_[index].magnitudes = {l1, norm, mean_log};
-    }
+    step();
+    return make_table(size(), [&](size_t index) { return progress_[index].betas; });
   }
 
  private:
-  py::tuple reading() const {
-    static const py::handle name = PyUnicode_InternFromString("native");
-    double norm = 0;
-    py::list nonfinite;
-    for (size_t index = 0; index < progress_.size(); ++index) {
-      const Magnitudes& magnitudes = progress_[index].magnitudes;
-      norm = merge_norms(norm, magnitudes.norm);
-      if (!magnitudes.finite()) nonfinite.append(objects_[index].param);
+  void step() {
+    if (!is_updated_) {
+      const py::gil_scoped_release unlocked;
+      gradkeel::update(slots_, rules_, progress_, torch_thread_pool());
+      is_updated_ = true;
     }
-    return py::make_tuple(norm, nonfinite, slots_.empty() ? Py_None : name);
+    mark_written([&](size_t index) { return progress_[index].updated; });
+  }
+
+  void read_magnitudes(const Array& table) {
+    const auto cells = table.unchecked<2>();
+    if (static_cast<size_t>(cells.shape(0)) != size() || cells.shape(1) < 3) {
+      throw py::value_error("the table must have a row for each parameter");
+    }
+    progress_.resize(size());
+    for (size_t index = 0; index < size(); ++index) {
+      progress_[index].magnitudes = {cells(index, 0), cells(index, 1), cells(index, 2)};
+      progress_[index].measured = true;
+    }
+  }
+
+  py::array magnitudes() const {
+    return make_table(size(), [&](size_t index) { return progress_[index].magnitudes; });
+  }
+
+  py::tuple summary(const py::array& table) const {
+    double norm = 0;
+    bool nonfinite = false;
+    for (const Progress& slot : progress_) {
+      norm = merge_norms(norm, slot.magnitudes.norm);
+      nonfinite |= !slot.magnitudes.finite();
+    }
+    return py::make_tuple(table, norm, nonfinite, false);
   }
 
   std::vector<Progress> progress_;
-  std::vector<Summary> summaries_;
+  bool is_updated_ = false;
 };
 
-// A column of Figures for each tensor, and the indices of the tensors that no kernel can read as
-// they are, whose columns are void.
-py::tuple summarize_tensors(const py::tuple& tensors) {
-  py::list declined;
-  const std::vector<DenseTensor> dense = TensorReader::instance().read_all(tensors, {}, declined);
-  std::vector<Summary> summaries;
-  {
-    const py::gil_scoped_release unlocked;
-    summaries = summarize(dense, torch_thread_pool());
-  }
-  const auto figures = [&](size_t index) { return summaries[index].figures(); };
-  return py::make_tuple(make_table(dense.size(), figures), declined);
-}
-
 // Pushes a value to each series, and returns a column of WindowStats for each.
-Table push_to_windows(Windows& windows, const Table& values, size_t detailed_series) {
+py::object push_to_windows(Windows& windows, const Array& values, size_t detailed_series) {
   if (values.ndim() != 1 || static_cast<size_t>(values.size()) != windows.series()) {
     throw py::value_error("there must be one value for each series");
   }
-  return make_table(windows.series(), [&](size_t series) {
-    windows.push(series, values.data()[series]);
-    return windows.stats(series, series < detailed_series);
-  });
+  return make_table(windows.series(),
+                    [&](size_t series) {
+                      windows.push(series, values.at(series));
+                      return windows.stats(series, series < detailed_series);
+                    })
+      .attr("T");
 }
 
 // A column for each series, the oldest value first, and NaN where there is none yet.
-Table window_values(const Windows& windows) {
-  Table table({windows.size(), windows.series()});
+Array window_values(const Windows& windows) {
+  Array table({windows.size(), windows.series()});
   auto cells = table.mutable_unchecked<2>();
   for (size_t series = 0; series < windows.series(); ++series) {
     for (size_t age = 0; age < windows.size(); ++age) {
@@ -155,11 +166,9 @@ PYBIND11_MODULE(_cpu, module) {
       .def("add_group", &Batch::add_group)
       .def("add", &Batch::add)
       .def("params", &Batch::params)
-      .def("observe", &Batch::observe)
-      .def("observations", &Batch::observations)
+      .def("is_updated", &Batch::is_updated)
       .def("measure", &Batch::measure)
-      .def("magnitudes", &Batch::magnitudes)
-      .def("set_magnitudes", &Batch::set_magnitudes)
+      .def("measure_and_update", &Batch::measure_and_update)
       .def("update", &Batch::update);
   py::class_<Windows>(module, "Windows")
       .def(py::init([](size_t series, size_t size) {
@@ -168,7 +177,7 @@ PYBIND11_MODULE(_cpu, module) {
       }))
       .def("push", &push_to_windows)
       .def("values", &window_values);
-  module.def("summarize", &summarize_tensors);
+  module.def("measure", &measure_tensors);
   module.def("available_instruction_sets", &available_instruction_sets);
   module.def("instruction_set", &instruction_set);
   module.def("select_instruction_set", &select_instruction_set);

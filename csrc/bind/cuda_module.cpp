@@ -4,6 +4,7 @@
 #include <cstring>
 #include <optional>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "bind/slot_list.h"
@@ -20,6 +21,14 @@ T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
+// A table's address, and how many values lie between its rows.
+using Strided = std::pair<uintptr_t, uint32_t>;
+
+template <class T>
+Rows<T> rows_at(Strided table) {
+  return {at<double>(table.first), table.second};
+}
+
 class Batch : public SlotList {
  public:
   explicit Batch(int device) : SlotList({dlpack::kDeviceCuda, device}) {}
@@ -29,9 +38,9 @@ class Batch : public SlotList {
   StepLayout lay_out() const {
     std::vector<LiveRule> rules;
     for (size_t index = 0; index < rules_.size(); ++index) {
-      const py::object live = python_rules_[index].attr("live");
-      rules.push_back({rules_[index], read_setting(live, "lr"), read_setting(live, "beta1"),
-                       read_setting(live, "beta2")});
+      const py::object& rule = python_rules_[index];
+      rules.push_back({rules_[index], read_setting(rule, "lr"), read_setting(rule, "beta1"),
+                       read_setting(rule, "beta2")});
     }
     return StepLayout(slots_, rules, cache_bytes(device_.index));
   }
@@ -42,9 +51,10 @@ class Batch : public SlotList {
   }
 
  private:
-  Elements read_setting(const py::object& live, const char* name) const {
-    if (live.is_none() || !live.contains(name)) return {};
-    const std::optional<TensorView> view = TensorReader::instance().read(live[name], device_);
+  Elements read_setting(const py::object& rule, const char* name) const {
+    const py::object value = rule.attr(name);
+    if (PyFloat_Check(value.ptr())) return {};
+    const std::optional<TensorView> view = TensorReader::instance().read(value, device_);
     if (!view || !view->dtype || view->numel != 1) {
       throw std::invalid_argument(std::string("the kernels cannot read the tensor given as ") +
                                   name);
@@ -71,7 +81,7 @@ PYBIND11_MODULE(_cuda, module) {
   // A launch blocks while the device's queue is full.
   const py::call_guard<py::gil_scoped_release> unlocked;
 
-  module.attr("PARCEL_BYTES") = kParcelBytes;
+  module.attr("LAUNCH_ARGS_BYTES") = kLaunchArgsBytes;
   module.def("build_description", &build_description);
   module.def("lay_out_summary", &lay_out_summary);
 
@@ -102,36 +112,36 @@ PYBIND11_MODULE(_cuda, module) {
   py::class_<StepLayout, Layout>(module, "StepLayout", py::module_local())
       .def(
           "measure",
-          [](const StepLayout& self, const Queue& queue, double max_norm, uintptr_t report) {
-            measure(self, queue, max_norm, at<Verdict>(report));
+          [](const StepLayout& self, const Queue& queue, uintptr_t table) {
+            measure(self, queue, at<Magnitudes>(table));
           },
           unlocked)
       .def(
           "conclude",
-          [](const StepLayout& self, const Queue& queue, double max_norm, uintptr_t report) {
-            conclude(self, queue, max_norm, at<Verdict>(report));
+          [](const StepLayout& self, const Queue& queue, Strided table, uintptr_t summary) {
+            conclude(self, queue, rows_at<Magnitudes>(table), at<GradSummary>(summary));
           },
           unlocked)
       .def(
           "update",
-          [](const StepLayout& self, const Queue& queue, uintptr_t magnitudes, uintptr_t clip,
+          [](const StepLayout& self, const Queue& queue, Strided table, Strided factors,
              uintptr_t betas) {
-            update(self, queue, at<Magnitudes>(magnitudes), at<double>(clip), at<Betas>(betas));
+            update(self, queue, rows_at<Magnitudes>(table), rows_at<double>(factors),
+                   at<Betas>(betas));
           },
           unlocked)
       .def(
           "measure_and_update",
-          [](const StepLayout& self, const Queue& queue, uintptr_t report) {
-            measure_and_update(self, queue, at<Verdict>(report));
+          [](const StepLayout& self, const Queue& queue, uintptr_t table) {
+            measure_and_update(self, queue, at<Magnitudes>(table));
           },
           unlocked);
 
   py::class_<SummaryLayout, Layout>(module, "SummaryLayout", py::module_local())
       .def(
-          "summarize",
-          [](const SummaryLayout& self, const Queue& queue, uintptr_t figures,
-             uintptr_t magnitudes) {
-            summarize(self, queue, at<Figures>(figures), at<Magnitudes>(magnitudes));
+          "measure",
+          [](const SummaryLayout& self, const Queue& queue, uintptr_t table) {
+            measure(self, queue, at<Stats>(table));
           },
           unlocked);
 }

@@ -43,17 +43,31 @@ py::object lookup_in_order(py::handle state, py::handle param, Py_ssize_t& posit
   return own(value);
 }
 
+// A setting that is a tensor on a GPU stays 0: the kernels read it there.
+Rule read_rule(py::handle source) {
+  static const std::vector<py::handle> names = [] {
+    std::vector<py::handle> interned;
+    Rule().for_each([&](const char* name, auto&) { interned.push_back(Names::intern(name)); });
+    return interned;
+  }();
+  Rule rule{};
+  auto name = names.begin();
+  rule.for_each([&](const char*, auto& setting) {
+    const py::object value = source.attr(*name++);
+    if (PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr())) {
+      setting = value.cast<std::remove_reference_t<decltype(setting)>>();
+    }
+  });
+  return rule;
+}
+
 }  // namespace
 
 // Makes it the last rule, which add_slot() goes by.
-void SlotList::keep_rule(const py::tuple& rule) {
+void SlotList::keep_rule(py::handle rule) {
   if (!python_rules_.empty() && python_rules_.back().is(rule)) return;
-  const auto number = [&](int index) { return rule[index].cast<double>(); };
-  const auto flag = [&](int index) { return rule[index].cast<bool>(); };
-  rules_.push_back({number(0), number(1), number(2), number(3), number(4), number(5), number(6),
-                    number(7), number(8), flag(9), flag(10), flag(11), flag(12), flag(13),
-                    rule[14].cast<uint32_t>()});
-  python_rules_.push_back(rule);
+  rules_.push_back(read_rule(rule));
+  python_rules_.push_back(own(rule));
 }
 
 SlotList::Objects SlotList::collect(py::handle param, py::handle values, py::handle grad,
@@ -80,10 +94,9 @@ bool SlotList::read_tensors(const Objects& objects, Slot& slot) const {
     const std::optional<TensorView> view = reader.read(tensor, device_);
     return view && view->is_ordered_like(*values) ? view : std::nullopt;
   };
-  const DType wide = arithmetic_dtype(slot.param.dtype);
-  const auto read_floats = [&](py::handle tensor, DType other_choice, Elements& elements) {
+  const auto read_floats = [&](py::handle tensor, DType dtype, DType other, Elements& elements) {
     const std::optional<TensorView> view = read_alike(tensor);
-    if (!view || (view->dtype != wide && view->dtype != other_choice)) return false;
+    if (!view || (view->dtype != dtype && view->dtype != other)) return false;
     elements = {view->data, *view->dtype};
     return true;
   };
@@ -94,14 +107,15 @@ bool SlotList::read_tensors(const Objects& objects, Slot& slot) const {
   } else if (!objects.residual.is_none()) {
     return false;  // left from before a change of type, for Python to remove
   }
-  return read_floats(objects.grad, slot.param.dtype, slot.grad) &&
-         read_floats(objects.exp_avg, wide, slot.exp_avg) &&
-         read_floats(objects.exp_avg_sq, wide, slot.exp_avg_sq);
+  const DType param = slot.param.dtype, moment = moment_dtype(param);
+  return read_floats(objects.grad, param, arithmetic_dtype(param), slot.grad) &&
+         read_floats(objects.exp_avg, moment, moment, slot.exp_avg) &&
+         read_floats(objects.exp_avg_sq, moment, moment, slot.exp_avg_sq);
 }
 
 bool SlotList::add_slot(Objects& objects) {
   const TensorReader& reader = TensorReader::instance();
-  const int64_t scalar_count = Scalars::kHeaderSize + rules_.back().history_size;
+  const int64_t scalar_count = Scalars::kHeaderSize + rules_.back().max_entropy_history;
   Slot slot;
   slot.rule = rules_.size() - 1;
   slot.scalars = {reader.read_doubles(objects.step, device_, 1),
@@ -114,13 +128,13 @@ bool SlotList::add_slot(Objects& objects) {
     __builtin_prefetch(slot.scalars.entropy_state);
   }
 
-  if (!read_tensors(objects, slot) || (is_host && !slot.scalars.is_sound())) return false;
+  if (!read_tensors(objects, slot) || (is_host && !slot.scalars.is_valid())) return false;
   slots_.push_back(slot);
   objects_.push_back(std::move(objects));
   return true;
 }
 
-py::list SlotList::add_group(const py::tuple& rule, const py::tuple& params, py::handle state) {
+py::list SlotList::add_group(py::handle rule, const py::tuple& params, py::handle state) {
   // With many small tensors, the step's time goes to cache misses on torch's own objects. So
   // each loop here fetches what a later turn will need.
   constexpr size_t kAhead = 2;
@@ -152,7 +166,7 @@ py::list SlotList::add_group(const py::tuple& rule, const py::tuple& params, py:
   return declined;
 }
 
-bool SlotList::add(const py::tuple& rule, py::handle param, int64_t whole_numel, py::handle values,
+bool SlotList::add(py::handle rule, py::handle param, int64_t whole_numel, py::handle values,
                    py::handle grad, py::handle state) {
   Objects objects = collect(param, values, grad, state);
   keep_rule(rule);

@@ -28,11 +28,11 @@ class SlotList {
 
   // Takes the parameters that have a gradient and that a kernel can step as they are, with
   // their entries in the optimizer's `state`. Returns the others that have a gradient.
-  py::list add_group(const py::tuple& rule, const py::tuple& params, py::handle state);
+  py::list add_group(py::handle rule, const py::tuple& params, py::handle state);
 
   // Takes one parameter of `whole_numel` elements by way of stand-ins for its values and its
   // gradient, which may be shards. Returns whether it could.
-  bool add(const py::tuple& rule, py::handle param, int64_t whole_numel, py::handle values,
+  bool add(py::handle rule, py::handle param, int64_t whole_numel, py::handle values,
            py::handle grad, py::handle state);
 
  protected:
@@ -58,12 +58,12 @@ class SlotList {
   std::vector<Slot> slots_;
   std::vector<Objects> objects_;  // one for each slot
   std::vector<Rule> rules_;
-  std::vector<py::tuple> python_rules_;  // one for each rule
+  std::vector<py::object> python_rules_;  // one for each rule
 
  private:
   static Objects collect(py::handle param, py::handle values, py::handle grad, py::handle state);
   bool read_tensors(const Objects& objects, Slot& slot) const;
-  void keep_rule(const py::tuple& rule);
+  void keep_rule(py::handle rule);
   bool add_slot(Objects& objects);
 
   Py_ssize_t state_position_ = 0;

@@ -35,9 +35,13 @@ struct Float16 {
   }
 };
 
-// The type that sums, moments and updates of stored values are computed in.
+// The type that sums and updates of stored values are computed in.
 template <class Stored>
 using Arithmetic = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
+
+// The type that a parameter's moments are stored in.
+template <class Param>
+using Moment = std::conditional_t<std::is_same_v<Param, double>, double, float>;
 
 // A 16-bit weight has a residual: how many float32 values lie between it and the exact weight,
 // counted away from zero. The two make up a float32 weight, so small updates add up. For float16
@@ -51,6 +55,8 @@ inline constexpr int kDTypeCount = 4;
 inline bool is_16_bit(DType dtype) { return dtype == DType::kBFloat16 || dtype == DType::kFloat16; }
 
 inline DType arithmetic_dtype(DType dtype) { return is_16_bit(dtype) ? DType::kFloat32 : dtype; }
+
+inline DType moment_dtype(DType param) { return is_16_bit(param) ? DType::kFloat32 : param; }
 
 inline int64_t size_of(DType dtype) {
   return is_16_bit(dtype) ? 2 : dtype == DType::kFloat32 ? 4 : 8;

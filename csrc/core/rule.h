@@ -12,12 +12,32 @@
 // The per-tensor part of BGE-Adam: from a gradient's magnitudes to the plan for its elements.
 namespace gradkeel {
 
-// One parameter group's settings. The order is that of Rule in _backends/rule.py.
+// One parameter group's settings.
 struct Rule {
   double lr, beta1, beta2, eps, weight_decay;
   double entropy_scaling, beta1_adaptation, beta2_adaptation, min_entropy;
   bool centered, bias_correction, entropy_weighting, adaptive_parameters, maximize;
-  int64_t history_size;
+  int64_t max_entropy_history;
+
+  // Gives each setting with its name in Rule of _backends/rule.py.
+  template <class Visit>
+  void for_each(Visit visit) {
+    visit("lr", lr);
+    visit("beta1", beta1);
+    visit("beta2", beta2);
+    visit("eps", eps);
+    visit("weight_decay", weight_decay);
+    visit("entropy_scaling", entropy_scaling);
+    visit("beta1_adaptation", beta1_adaptation);
+    visit("beta2_adaptation", beta2_adaptation);
+    visit("min_entropy", min_entropy);
+    visit("centered", centered);
+    visit("bias_correction", bias_correction);
+    visit("entropy_weighting", entropy_weighting);
+    visit("adaptive_parameters", adaptive_parameters);
+    visit("maximize", maximize);
+    visit("max_entropy_history", max_entropy_history);
+  }
 };
 
 // One tensor's float64 state: state["step"] and state["entropy_state"].
@@ -34,17 +54,19 @@ struct Scalars {
   GK_DEVICE double& beta2_product() const { return entropy_state[2]; }
   GK_DEVICE double* history() const { return entropy_state + kHeaderSize; }
 
-  GK_DEVICE bool is_sound() const {
+  GK_DEVICE bool is_valid() const {
     const auto is_fraction = [](double value) { return value >= 0 && value <= 1; };
     return *step >= 0 && *step < 0x1p53 && std::isfinite(mean_entropy()) &&
            is_fraction(beta1_product()) && is_fraction(beta2_product());
   }
 };
 
-// A gradient too small to have an entropy leaves its tensor alone, unless the rule is AdamW's.
-GK_DEVICE inline bool is_negligible(const Rule& rule, double clipped_l1) {
+// A tensor is skipped if its factor is NaN or its gradient is not finite. So is one whose gradient
+// is too small to have an entropy, unless the rule is AdamW's.
+GK_DEVICE inline bool is_skipped(const Rule& rule, const Magnitudes& grad, double factor) {
+  if (std::isnan(factor) || !grad.finite()) return true;
   const bool uses_entropy = rule.entropy_weighting || rule.adaptive_parameters;
-  return uses_entropy && (clipped_l1 < rule.eps || clipped_l1 == 0);
+  return uses_entropy && (grad.l1 * factor < rule.eps || grad.l1 * factor == 0);
 }
 
 // The upper clamps of the betas.
@@ -64,8 +86,8 @@ GK_DEVICE inline bool missed_steps(const Rule& rule, Scalars state) {
 // Counts the step, records the entropy, and returns the signal h that moves the betas.
 GK_DEVICE inline double record_entropy(const Rule& rule, Scalars state, double entropy,
                                        int64_t numel) {
-  if (rule.history_size > 0) {
-    state.history()[static_cast<int64_t>(*state.step) % rule.history_size] = entropy;
+  if (rule.max_entropy_history > 0) {
+    state.history()[static_cast<int64_t>(*state.step) % rule.max_entropy_history] = entropy;
   }
   const double normalized = entropy / std::log(static_cast<double>(larger<int64_t>(numel, 2)));
   if (*state.step == 0 || state.mean_entropy() < 0 || missed_steps(rule, state)) {
@@ -97,9 +119,9 @@ GK_DEVICE inline double bias_correction(const Rule& rule, double beta, double pr
 }
 
 // Advances the tensor's scalars by one step and plans its update for a parameter of `dtype`.
-// `grad` is finite and not yet scaled by `clip`.
+// `grad` is finite and not yet scaled by `factor`.
 GK_DEVICE inline Plan advance(const Rule& rule, Scalars state, const Magnitudes& grad,
-                              int64_t numel, double clip, DType dtype) {
+                              int64_t numel, double factor, DType dtype) {
   const double entropy = larger(grad.entropy(numel), rule.min_entropy);
   const double signal = record_entropy(rule, state, entropy, numel);
   const double beta1 =
@@ -120,7 +142,7 @@ GK_DEVICE inline Plan advance(const Rule& rule, Scalars state, const Magnitudes&
 
   Plan plan;
   plan.prescale = huge ? 1 / limit : 1;
-  plan.gain = (rule.maximize ? -clip : clip) / plan.prescale;
+  plan.gain = (rule.maximize ? -factor : factor) / plan.prescale;
   plan.falloff = scaling == 0 ? 0 : -smaller(scaling / (grad.l1 * plan.prescale), largest);
   plan.beta1 = beta1;
   plan.beta2 = beta2;

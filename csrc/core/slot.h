@@ -11,7 +11,7 @@
 namespace gradkeel {
 
 // One parameter's part in a step. Its tensors are dense, in the same order, and on one device.
-// The gradient has the parameter's type or its arithmetic type, which the moments have.
+// The gradient has the parameter's type or its arithmetic type.
 struct Slot {
   Elements param, grad, exp_avg, exp_avg_sq;
   int16_t* residual = nullptr;  // for 16-bit parameters

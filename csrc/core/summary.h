@@ -9,9 +9,11 @@
 
 namespace gradkeel {
 
-// One row of tensor_stats, in the order of FIGURES in _backends/summary.py.
-struct Figures {
-  double norm, l1, mean, std, min, max, entropy, zeros, nonfinite;
+// A tensor's row in a table, in the order of COLUMNS in _backends/protocol.py. A table without
+// statistics has the magnitudes alone.
+struct Stats {
+  Magnitudes magnitudes;
+  double mean, std, min, max, entropy, zeros, nonfinite;
 };
 
 // Everything that tensor_stats reports, for a chunk or a whole tensor.
@@ -40,10 +42,9 @@ struct Summary {
     max = std::isnan(other.max) ? other.max : larger(max, other.max);
   }
 
-  GK_DEVICE Figures figures() const {
-    if (count == 0) return {0, 0, kNaN, kNaN, kNaN, kNaN, 0, 0, 0};
-    return {magnitudes.norm,
-            magnitudes.l1,
+  GK_DEVICE Stats stats() const {
+    if (count == 0) return {{}, kNaN, kNaN, kNaN, kNaN, 0, 0, 0};
+    return {magnitudes,
             mean,
             deviation_norm / std::sqrt(static_cast<double>(count)),
             min,

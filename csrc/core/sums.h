@@ -80,7 +80,7 @@ GK_DEVICE inline Summary scaled_back(Summary summary, int twos, const SummarySum
   return summary;
 }
 
-// NaN and inf spread to the figures as they do in torch's own reductions. The extremes in `sums`
+// NaN and inf spread to the stats as they do in torch's own reductions. The extremes in `sums`
 // pass over NaN, which shows in its l1.
 GK_DEVICE inline Summary nonfinite_summary(const SummarySums& sums, int64_t size,
                                            int64_t nonfinite) {

@@ -33,6 +33,7 @@ GK_INLINE void prefetch_ahead(const void* address) {
 template <class Param, class Grad, Regime regime>
 class Updater {
   using T = Arithmetic<Param>;
+  using M = Moment<Param>;
   static constexpr bool kHasResidual = sizeof(Param) == 2;
 
  public:
@@ -40,8 +41,8 @@ class Updater {
       : param_(static_cast<Param*>(span.param)),
         residual_(span.residual),
         grad_(static_cast<const Grad*>(span.grad)),
-        exp_avg_(static_cast<T*>(span.exp_avg)),
-        exp_avg_sq_(static_cast<T*>(span.exp_avg_sq)),
+        exp_avg_(static_cast<M*>(span.exp_avg)),
+        exp_avg_sq_(static_cast<M*>(span.exp_avg_sq)),
         descent_(*span.plan),
         caching_(span.caching) {}
 
@@ -70,20 +71,20 @@ class Updater {
     if constexpr (kHasResidual) prefetch_ahead<1, caching>(residual_ + at);
   }
 
-  GK_INLINE void vector(Param* param, int16_t* residual, const Grad* grad, T* exp_avg,
-                        T* exp_avg_sq) const {
+  GK_INLINE void vector(Param* param, int16_t* residual, const Grad* grad, M* exp_avg,
+                        M* exp_avg_sq) const {
     const Vec<T> weights = load_weights(param, residual);
     Vec<T> m = load(exp_avg), v = load(exp_avg_sq);
     const Vec<T> updated = weights - descent_(weights, load(grad), m, v);
-    store_lanes(m.raw, exp_avg);
-    store_lanes(v.raw, exp_avg_sq);
+    store(m, exp_avg);
+    store(v, exp_avg_sq);
     store_weights(updated, param, residual);
   }
 
   GK_INLINE void tail(int64_t at, int64_t count) const {
     Tail<Param, kLanes<T>> param(param_ + at, count);
     const Tail<Grad, kLanes<T>> grad(grad_ + at, count);
-    Tail<T, kLanes<T>> exp_avg(exp_avg_ + at, count), exp_avg_sq(exp_avg_sq_ + at, count);
+    Tail<M, kLanes<T>> exp_avg(exp_avg_ + at, count), exp_avg_sq(exp_avg_sq_ + at, count);
     if constexpr (kHasResidual) {
       Tail<int16_t, kLanes<T>> residual(residual_ + at, count);
       vector(param.values, residual.values, grad.values, exp_avg.values, exp_avg_sq.values);
@@ -99,8 +100,8 @@ class Updater {
   Param* param_;
   int16_t* residual_;
   const Grad* grad_;
-  T* exp_avg_;
-  T* exp_avg_sq_;
+  M* exp_avg_;
+  M* exp_avg_sq_;
   Descent<regime, Vec<T>> descent_;
   Caching caching_;
 };

@@ -36,11 +36,11 @@ std::vector<bool> choose_split(const std::vector<Slot>& slots, int64_t total, in
 }
 
 // Advances a measured slot's scalars. Returns no plan if it is skipped.
-std::optional<Plan> plan_update(const Slot& slot, const Rule& rule, double clip,
-                                Progress& progress) {
+std::optional<Plan> plan_update(const Slot& slot, const Rule& rule, Progress& progress) {
   const Magnitudes& grad = progress.magnitudes;
-  if (!grad.finite() || is_negligible(rule, grad.l1 * clip)) return std::nullopt;
-  const Plan plan = advance(rule, slot.scalars, grad, slot.whole_numel, clip, slot.param.dtype);
+  if (is_skipped(rule, grad, progress.factor)) return std::nullopt;
+  const Plan plan =
+      advance(rule, slot.scalars, grad, slot.whole_numel, progress.factor, slot.param.dtype);
   progress.updated = true;
   progress.betas = {plan.beta1, plan.beta2};
   return plan;
@@ -69,12 +69,12 @@ class Pipeline {
  public:
   explicit Pipeline(Caching caching) : caching_(caching) {}
 
-  void push(const Slot& slot, const Rule& rule, double clip, Progress& progress) {
+  void push(const Slot& slot, const Rule& rule, Progress& progress) {
     __builtin_prefetch(slot.scalars.step);
     __builtin_prefetch(slot.scalars.entropy_state);
     if (!progress.measured) measure_while_updating(slot, progress);
     drain();
-    if (const auto plan = plan_update(slot, rule, clip, progress)) {
+    if (const auto plan = plan_update(slot, rule, progress)) {
       current_ = &slot;
       plan_ = *plan;
       left_ = {0, slot.numel};
@@ -134,18 +134,7 @@ void measure(const std::vector<Slot>& slots, std::vector<Progress>& progress,
   measure_where(slots, progress, pool, [](size_t) { return true; });
 }
 
-std::vector<Summary> summarize_gradients(const std::vector<Slot>& slots,
-                                         std::vector<Progress>& progress, const ThreadPool& pool) {
-  const std::vector<Summary> summaries = summarize(gradients_of(slots), pool);
-  progress.resize(slots.size());
-  for (size_t index = 0; index < slots.size(); ++index) {
-    progress[index].magnitudes = summaries[index].magnitudes;
-    progress[index].measured = true;
-  }
-  return summaries;
-}
-
-void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules, double clip,
+void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
             std::vector<Progress>& progress, const ThreadPool& pool) {
   int64_t total = 0;
   for (const Slot& slot : slots) total += slot.numel;
@@ -166,7 +155,7 @@ void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules, doub
       continue;
     }
     const ScopedDenormals mode(Denormals::kFlush);
-    if (const auto plan = plan_update(slot, rules[slot.rule], clip, progress[index])) {
+    if (const auto plan = plan_update(slot, rules[slot.rule], progress[index])) {
       split_chunks.add(split.size(), slot.numel);
       split.emplace_back(&slot, *plan);
     }
@@ -181,7 +170,7 @@ void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules, doub
     Pipeline pipeline(caching);
     while (const auto claimed = whole_queue.claim(worker)) {
       const size_t index = whole[*claimed];
-      pipeline.push(slots[index], rules[slots[index].rule], clip, progress[index]);
+      pipeline.push(slots[index], rules[slots[index].rule], progress[index]);
     }
     pipeline.drain();
     // Chunks come last: they are small enough to even out the finish.

@@ -5,7 +5,6 @@
 #include "core/magnitudes.h"
 #include "core/rule.h"
 #include "core/slot.h"
-#include "core/summary.h"
 #include "cpu/threads.h"
 
 namespace gradkeel {
@@ -13,6 +12,7 @@ namespace gradkeel {
 // What a step has found and done for one slot.
 struct Progress {
   Magnitudes magnitudes;  // of the whole gradient, by the time of the update
+  double factor = 1;      // for the gradient; NaN skips the slot
   Betas betas;
   bool measured = false;
   bool updated = false;
@@ -24,12 +24,8 @@ struct Progress {
 void measure(const std::vector<Slot>& slots, std::vector<Progress>& progress,
              const ThreadPool& pool);
 
-// As measure(), with all other figures from the same read.
-std::vector<Summary> summarize_gradients(const std::vector<Slot>& slots,
-                                         std::vector<Progress>& progress, const ThreadPool& pool);
-
-// Steps every slot on its gradient times `clip`, measuring those that are not yet measured.
-void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules, double clip,
+// Steps every slot on its gradient times its factor, measuring those that are not yet measured.
+void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
             std::vector<Progress>& progress, const ThreadPool& pool);
 
 }  // namespace gradkeel

@@ -93,6 +93,11 @@ GK_INLINE Vec<float> load(const Float16* from) {
   return native::from_float16(load_lanes<Halves>(from));
 }
 
+template <class T>
+GK_INLINE void store(Vec<T> values, T* to) {
+  store_lanes(values.raw, to);
+}
+
 // A residual is ignored if it cannot belong to its weight: the user has set the weight to zero or
 // to an infinity, whose bits it would wrap around, or has converted it from bfloat16 to float16.
 template <class Stored>
@@ -113,7 +118,7 @@ GK_INLINE auto load_weights(const Stored* from, [[maybe_unused]] const int16_t* 
 
 template <class T>
 GK_INLINE void store_weights(Vec<T> exact, T* to, int16_t*) {
-  store_lanes(exact.raw, to);
+  store(exact, to);
 }
 
 GK_INLINE void store_weights(Vec<float> exact, BFloat16* to, int16_t* residual) {

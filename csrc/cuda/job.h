@@ -18,7 +18,7 @@ namespace gradkeel::gpu {
 inline constexpr int kThreads = 128;
 
 // The most that one launch carries to the device as its argument.
-inline constexpr size_t kParcelBytes = 32000;
+inline constexpr size_t kLaunchArgsBytes = 32000;
 
 // Small chunks, because all those in progress share the L2 cache.
 using GpuChunking = Chunking<8192, 4096>;
@@ -43,7 +43,7 @@ struct LiveRule {
   Elements lr, beta1, beta2;
 };
 
-enum Decision : uint32_t { kPending, kLeave, kUpdate };
+enum Decision : uint32_t { kPending, kSkip, kUpdate };
 
 // One pass over all chunks of one slot.
 struct Task {
@@ -64,12 +64,22 @@ struct StepJob {
   uint32_t* next_ticket;
 };
 
-// A step's report is this, then the magnitudes of each slot, as in _backends/gpu_report.py.
-struct Verdict {
+// The first values of each row of a float64 table. With a stride of 0, one row serves for all.
+template <class T>
+struct Rows {
+  const double* data;
+  uint32_t stride;
+
+  GK_DEVICE const T& operator[](uint32_t row) const {
+    return *reinterpret_cast<const T*>(data + size_t{row} * stride);
+  }
+};
+
+// The totals of GradSummary in _backends/protocol.py.
+struct GradSummary {
   double norm;
-  double clip;       // NaN if nothing is to be updated
-  double nonfinite;  // 1 if a gradient is, or else 0
-  double refused;    // 1 if a slot has settings or scalars out of range, and is left alone
+  double nonfinite;  // 1 if a gradient is not finite, or else 0
+  double invalid;    // 1 if a slot has settings or scalars out of range, and is skipped
 };
 
 struct SummaryJob {

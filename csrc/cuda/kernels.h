@@ -16,9 +16,6 @@ namespace gradkeel::gpu {
 // Leaves the kernels that move the memory 96 registers a thread, and 40 KB in flight on an SM.
 inline constexpr int kBlocksPerSm = 5;
 
-// What torch.nn.utils.clip_grad_norm_ adds to the norm.
-inline constexpr double kClipEps = 1e-6;
-
 struct Place {
   uint32_t item, offset;
 };
@@ -45,19 +42,16 @@ __device__ inline Rule current(const LiveRule& live) {
 __device__ inline bool is_in_range(const Rule& rule, const Slot& slot) {
   const auto is_beta = [](double beta) { return beta >= 0 && beta < 1; };
   return rule.lr >= 0 && rule.lr < kInfinity && is_beta(rule.beta1) && is_beta(rule.beta2) &&
-         slot.scalars.is_sound();
+         slot.scalars.is_valid();
 }
 
 // Advances a slot's scalars and plans its update, unless it is to be left alone.
 __device__ inline Decision decide(const StepJob& job, uint32_t index, const Magnitudes& grad,
-                                  double clip) {
+                                  double factor) {
   const Slot& slot = job.slots[index];
   const Rule rule = current(job.rules[slot.rule]);
-  if (std::isnan(clip) || !grad.finite() || is_negligible(rule, grad.l1 * clip) ||
-      !is_in_range(rule, slot)) {
-    return kLeave;
-  }
-  const Plan plan = advance(rule, slot.scalars, grad, slot.whole_numel, clip, slot.param.dtype);
+  if (is_skipped(rule, grad, factor) || !is_in_range(rule, slot)) return kSkip;
+  const Plan plan = advance(rule, slot.scalars, grad, slot.whole_numel, factor, slot.param.dtype);
   job.plans[index] = plan;  // ThreadSanitizer would not see a call's result being stored.
   return kUpdate;
 }
@@ -108,21 +102,21 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   measure_slot(job, locate(job.reduction.chunks, blockIdx.x), magnitudes);
 }
 
-struct Findings {
+struct SummaryOfSlots {
   double norm = 0;
-  uint32_t nonfinite = 0, refused = 0;
+  uint32_t nonfinite = 0, invalid = 0;
 
-  __device__ void merge(const Findings& other) {
+  __device__ void merge(const SummaryOfSlots& other) {
     norm = merge_norms(norm, other.norm);
     nonfinite |= other.nonfinite;
-    refused |= other.refused;
+    invalid |= other.invalid;
   }
 };
 
 // One block.
 __global__ void __launch_bounds__(kThreads)
-    conclude_kernel(StepJob job, const Magnitudes* magnitudes, double max_norm, Verdict* verdict) {
-  Findings found;
+    conclude_kernel(StepJob job, Rows<Magnitudes> magnitudes, GradSummary* summary) {
+  SummaryOfSlots found;
   for (uint32_t index = threadIdx.x; index < job.reduction.chunks.count; index += kThreads) {
     const Slot& slot = job.slots[index];
     const Magnitudes& grad = magnitudes[index];
@@ -130,18 +124,17 @@ __global__ void __launch_bounds__(kThreads)
   }
   found = block_reduce(found);
   if (threadIdx.x > 0) return;
-  const double clip = found.nonfinite ? kNaN : smaller(1.0, max_norm / (found.norm + kClipEps));
-  *verdict = {found.norm, clip, static_cast<double>(found.nonfinite),
-              static_cast<double>(found.refused)};
+  *summary = {found.norm, static_cast<double>(found.nonfinite), static_cast<double>(found.invalid)};
 }
 
 // A thread for each slot from `begin` to `end`.
 __global__ void __launch_bounds__(kThreads)
-    decide_kernel(StepJob job, uint32_t begin, uint32_t end, const Magnitudes* magnitudes,
-                  const double* clip, Betas* betas) {
+    decide_kernel(StepJob job, uint32_t begin, uint32_t end, Rows<Magnitudes> magnitudes,
+                  Rows<double> factors, Betas* betas) {
   const uint32_t index = begin + blockIdx.x * kThreads + threadIdx.x;
   if (index >= end) return;
-  const Decision decision = decide(job, index, magnitudes[index], clip ? *clip : 1);
+  const Decision decision =
+      decide(job, index, magnitudes[index], factors.data ? factors[index] : 1);
   job.decisions[index] = decision;
   if (!betas) return;
   const Plan& plan = job.plans[index];
@@ -157,25 +150,24 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
 // A block for each chunk.
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    summarize_kernel(SummaryJob job, Figures* figures, Magnitudes* magnitudes) {
+    summarize_kernel(SummaryJob job, Stats* stats) {
   const Place place = locate(job.reduction.chunks, blockIdx.x);
   const DenseTensor tensor = job.tensors[place.item];
   Summary summary = summarize_chunk(tensor.elements, GpuChunking(tensor.numel)[place.offset]);
   if (merge_chunks(job.reduction, place.item, place.offset, summary) && threadIdx.x == 0) {
-    figures[place.item] = summary.figures();
-    if (magnitudes) magnitudes[place.item] = summary.magnitudes;
+    stats[place.item] = summary.stats();
   }
 }
 
-struct Parcel {
-  uint4 quads[kParcelBytes / sizeof(uint4)];
+struct LaunchArgs {
+  uint4 quads[kLaunchArgsBytes / sizeof(uint4)];
 };
 
 // A thread for each of `count` quads.
 __global__ void __launch_bounds__(kThreads)
-    upload_kernel(const __grid_constant__ Parcel parcel, uint32_t count, uint4* to) {
+    upload_kernel(const __grid_constant__ LaunchArgs args, uint32_t count, uint4* to) {
   const uint32_t index = blockIdx.x * kThreads + threadIdx.x;
-  if (index < count) to[index] = parcel.quads[index];
+  if (index < count) to[index] = args.quads[index];
 }
 
 }  // namespace gradkeel::gpu

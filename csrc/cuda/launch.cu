@@ -31,17 +31,6 @@ void launch(const char* name, Kernel kernel, uint32_t blocks, const Queue& queue
   check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }
 
-Magnitudes* magnitudes_in(Verdict* report) { return reinterpret_cast<Magnitudes*>(report + 1); }
-
-void update_slots(const StepLayout& layout, const Queue& queue, uint32_t begin, uint32_t end,
-                  const Magnitudes* magnitudes, const double* clip, Betas* betas) {
-  const StepJob job = layout.job(queue.scratch);
-  const uint32_t first_chunk = layout.first_chunk(begin), end_chunk = layout.first_chunk(end);
-  launch("decide_kernel", decide_kernel, blocks_for(end - begin), queue, job, begin, end,
-         magnitudes, clip, betas);
-  launch("update_kernel", update_kernel, end_chunk - first_chunk, queue, job, end_chunk - 1);
-}
-
 }  // namespace
 
 int64_t cache_bytes(int device) {
@@ -57,52 +46,52 @@ std::string build_description() {
 
 void upload(const Layout& layout, const Queue& queue) {
   const std::vector<std::byte>& table = layout.table();
-  Parcel parcel{};
-  for (size_t done = 0; done < table.size(); done += kParcelBytes) {
-    const size_t bytes = std::min(kParcelBytes, table.size() - done);
-    std::memcpy(&parcel, &table[done], bytes);
+  LaunchArgs args{};
+  for (size_t done = 0; done < table.size(); done += kLaunchArgsBytes) {
+    const size_t bytes = std::min(kLaunchArgsBytes, table.size() - done);
+    std::memcpy(&args, &table[done], bytes);
     const auto quads = static_cast<uint32_t>(bytes / sizeof(uint4));
-    launch("upload_kernel", upload_kernel, blocks_for(quads), queue, parcel, quads,
+    launch("upload_kernel", upload_kernel, blocks_for(quads), queue, args, quads,
            static_cast<uint4*>(queue.scratch) + done / sizeof(uint4));
   }
 }
 
-void conclude(const StepLayout& layout, const Queue& queue, double max_norm, Verdict* report) {
-  launch("conclude_kernel", conclude_kernel, 1, queue, layout.job(queue.scratch),
-         magnitudes_in(report), max_norm, report);
-}
-
-void measure(const StepLayout& layout, const Queue& queue, double max_norm, Verdict* report) {
+void measure(const StepLayout& layout, const Queue& queue, Magnitudes* table) {
   const StepJob job = layout.job(queue.scratch);
-  launch("measure_kernel", measure_kernel, layout.chunk_count(), queue, job, magnitudes_in(report));
-  conclude(layout, queue, max_norm, report);
+  launch("measure_kernel", measure_kernel, layout.chunk_count(), queue, job, table);
 }
 
-void update(const StepLayout& layout, const Queue& queue, const Magnitudes* magnitudes,
-            const double* clip, Betas* betas) {
+void measure(const SummaryLayout& layout, const Queue& queue, Stats* table) {
+  const SummaryJob job = layout.job(queue.scratch);
+  launch("summarize_kernel", summarize_kernel, layout.chunk_count(), queue, job, table);
+}
+
+void conclude(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> table,
+              GradSummary* summary) {
+  launch("conclude_kernel", conclude_kernel, 1, queue, layout.job(queue.scratch), table, summary);
+}
+
+void update(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> table,
+            Rows<double> factors, Betas* betas) {
+  const StepJob job = layout.job(queue.scratch);
   const uint32_t count = layout.tensor_count();
   const uint32_t at_once = layout.parameters_overlap() ? 1 : count;
-  for (uint32_t begin = 0; begin < count; begin += at_once) {
-    update_slots(layout, queue, begin, begin + at_once, magnitudes, clip, betas);
+  for (uint32_t begin = 0, end = at_once; begin < count; begin = end, end += at_once) {
+    const uint32_t first_chunk = layout.first_chunk(begin), end_chunk = layout.first_chunk(end);
+    launch("decide_kernel", decide_kernel, blocks_for(at_once), queue, job, begin, end, table,
+           factors, betas);
+    launch("update_kernel", update_kernel, end_chunk - first_chunk, queue, job, end_chunk - 1);
   }
 }
 
-void measure_and_update(const StepLayout& layout, const Queue& queue, Verdict* report) {
+void measure_and_update(const StepLayout& layout, const Queue& queue, Magnitudes* table) {
   if (layout.parameters_overlap()) {
-    measure(layout, queue, kInfinity, report);
-    update(layout, queue, magnitudes_in(report), nullptr);
+    measure(layout, queue, table);
+    update(layout, queue, rows_of(table), {});
     return;
   }
-  const StepJob job = layout.job(queue.scratch);
   launch("measure_and_update_kernel", measure_and_update_kernel, 2 * layout.chunk_count(), queue,
-         job, magnitudes_in(report));
-  conclude(layout, queue, kInfinity, report);
-}
-
-void summarize(const SummaryLayout& layout, const Queue& queue, Figures* figures,
-               Magnitudes* magnitudes) {
-  launch("summarize_kernel", summarize_kernel, layout.chunk_count(), queue,
-         layout.job(queue.scratch), figures, magnitudes);
+         layout.job(queue.scratch), table);
 }
 
 }  // namespace gradkeel::gpu

@@ -26,20 +26,24 @@ std::string build_description();
 // Carries the table to scratch memory as launch arguments, which a CUDA graph keeps a copy of.
 void upload(const Layout& layout, const Queue& queue);
 
-// Writes the report: the verdict, and behind it each slot's magnitudes.
-void measure(const StepLayout& layout, const Queue& queue, double max_norm, Verdict* report);
+inline Rows<Magnitudes> rows_of(const Magnitudes* table) {
+  return {reinterpret_cast<const double*>(table), sizeof(Magnitudes) / sizeof(double)};
+}
 
-// Writes the verdict of a report that already has its magnitudes.
-void conclude(const StepLayout& layout, const Queue& queue, double max_norm, Verdict* report);
+// Both fill a row of the table for each tensor.
+void measure(const StepLayout& layout, const Queue& queue, Magnitudes* table);
+void measure(const SummaryLayout& layout, const Queue& queue, Stats* table);
 
-// Steps every slot on its gradient times `*clip`, or none if that is NaN. A null `clip` is 1.
-void update(const StepLayout& layout, const Queue& queue, const Magnitudes* magnitudes,
-            const double* clip, Betas* betas = nullptr);
+// Adds up a table, and checks the settings and scalars that only the device can read.
+void conclude(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> table,
+              GradSummary* summary);
 
-// Steps every slot whose own gradient is finite, unclipped, and writes the report.
-void measure_and_update(const StepLayout& layout, const Queue& queue, Verdict* report);
+// Steps each slot on its gradient times its factor, or skips it if that is NaN. Factors without
+// data are 1.
+void update(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> table,
+            Rows<double> factors, Betas* betas = nullptr);
 
-void summarize(const SummaryLayout& layout, const Queue& queue, Figures* figures,
-               Magnitudes* magnitudes = nullptr);
+// As measure() and then update() without factors, in one launch.
+void measure_and_update(const StepLayout& layout, const Queue& queue, Magnitudes* table);
 
 }  // namespace gradkeel::gpu

@@ -22,8 +22,8 @@ __device__ void update_elements(const Slot& slot, const Plan& plan, Range chunk)
   const Descent<regime, Lane<T>> descent(plan);
   auto* const param = static_cast<Param*>(slot.param.data);
   auto* const grad = static_cast<const Grad*>(slot.grad.data);
-  auto* const exp_avg = static_cast<T*>(slot.exp_avg.data);
-  auto* const exp_avg_sq = static_cast<T*>(slot.exp_avg_sq.data);
+  auto* const exp_avg = static_cast<Moment<Param>*>(slot.exp_avg.data);
+  auto* const exp_avg_sq = static_cast<Moment<Param>*>(slot.exp_avg_sq.data);
   int16_t* const residual = slot.residual;
 
   const int64_t end = chunk.begin + chunk.size;
@@ -43,7 +43,7 @@ __device__ void update_elements(const Slot& slot, const Plan& plan, Range chunk)
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       const Lane<T> weight(exact_weight(p.values[i], r.values[i]));
-      Lane<T> first(m.values[i]), second(v.values[i]);
+      Lane<T> first(widen(m.values[i])), second(widen(v.values[i]));
       const Lane<T> updated = weight - descent(weight, Lane<T>(widen(g.values[i])), first, second);
       m.values[i] = first.raw;
       v.values[i] = second.raw;

@@ -9,7 +9,7 @@ KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Return the type that sums and moments of such values are kept in."""
+    """Return the type that sums and updates of such values are computed in."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize <= 4 else torch.float64
 
 
@@ -17,9 +17,9 @@ def has_float64(device: torch.device) -> bool:
     return device.type != "mps"
 
 
-def gradient_limit(dtype: torch.dtype) -> float:
-    """Return kGradientLimit of csrc/core/element.h, for moments of this type."""
-    return 2.0**63 if dtype == torch.float32 else 2.0**511
+def is_on_gpu(tensor: Tensor) -> bool:
+    """Whether the tensor's own storage is on a CUDA device."""
+    return tensor.is_cuda and is_plain(tensor)
 
 
 def is_freed(tensor: Tensor) -> bool:

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from gradkeel._backends import native, plain
+from gradkeel._backends import cpu, rule
 from gradkeel.cli import main
 from gradkeel.cli._char_model import MIN_CHARACTERS
 
@@ -24,7 +24,7 @@ def test_the_demo_learns_like_adamw_and_tells_the_whole_story(capsys, tmp_path):
     ours, theirs = ([float(x) for x in re.findall(r"\d+\.\d+", row)] for row in rows)
     assert ours[1] < ours[0] - 1
     assert ours[:3] == pytest.approx(theirs[:3], rel=0.02)
-    assert f"native, {native.instruction_set()}, {torch.get_num_threads()} threads" in output
+    assert f"native, {cpu.instruction_set()}, {torch.get_num_threads()} threads" in output
 
     results = json.loads((tmp_path / "demo.json").read_text())
     theirs, ours = results["fault"].values()
@@ -71,15 +71,15 @@ def test_bad_arguments(arguments, capsys):
 
 
 def test_the_doctor_checks_every_kernel(capsys):
-    selected = native.instruction_set()
+    selected = cpu.instruction_set()
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert torch.__version__ in output
-    assert output.count(" ok ") == 12 * len(native.available_instruction_sets())
-    assert native.instruction_set() == selected
+    assert output.count(" ok ") == 12 * len(cpu.available_instruction_sets())
+    assert cpu.instruction_set() == selected
 
 
 def test_the_doctor_notices_a_difference(capsys, monkeypatch):
-    monkeypatch.setattr(plain, "_adapt_beta", lambda rule, beta, *_: beta)
+    monkeypatch.setattr(rule, "_adapt_beta", lambda _, beta, *__: beta)
     assert main(["doctor"]) == 1
     assert "WRONG" in capsys.readouterr().out

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from gradkeel import GradientMonitor
-from gradkeel._backends import native
+from gradkeel._backends import cpu
 from gradkeel.audit import AuditReport
 from gradkeel.cli import main
 from gradkeel.cli._loading import names_python_code
@@ -210,7 +210,7 @@ def test_an_encoding_needs_a_text(command):
 
 @pytest.mark.parametrize("line", ["doctor --json", "demo", "report run", "graph a:b", "audit"])
 def test_every_command_stops_at_an_unusable_instruction_set(command, monkeypatch, line):
-    monkeypatch.setattr(native, "why_isa_is_unusable", lambda: "the reason")
+    monkeypatch.setattr(cpu, "why_isa_is_unusable", lambda: "the reason")
     assert command(*line.split()) == (2, "", f"gradkeel {line.split()[0]}: the reason\n")
 
 

@@ -4,10 +4,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from gradkeel import GradientMonitor, RunLog
+from gradkeel._backends import COLUMNS, measure
+from gradkeel._distributed import reduce_table
 from tests.distributed import setups
+from tests.distributed.setups import mesh_of
 from tests.monitor.helpers import assert_sees, told
 
 
@@ -44,3 +47,19 @@ def sees_whole_tensors(kind, is_adamw, folder):
 def test_it_sees_whole_tensors_and_one_rank_writes(ranks, tmp_path, kind, size, is_adamw):
     ranks.run(size, sees_whole_tensors, kind, is_adamw, tmp_path)
     assert RunLog(tmp_path / "0").steps[:2].tolist() == [0, 1]
+
+
+def a_large_mean_does_not_cancel_the_spread(scale):
+    whole = (
+        1e9 + torch.randn(7, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    ) * scale
+    shard = distribute_tensor(whole, mesh_of(3), [Shard(0)])
+    ((_, rows),) = measure((shard.to_local(),))
+    row = dict(zip(COLUMNS, reduce_table(rows, [shard])[0][0].tolist(), strict=True))
+    assert row["std"] / scale == pytest.approx((whole / scale).std(correction=0).item(), rel=1e-5)
+    assert row["mean"] == pytest.approx(whole.mean().item())
+
+
+@pytest.mark.parametrize("scale", [1.0, 2.0**600])
+def test_a_large_mean_does_not_cancel_the_spread(ranks, scale):
+    ranks.run(3, a_large_mean_does_not_cancel_the_spread, scale)

@@ -58,23 +58,25 @@ struct Scratch {
 };
 
 struct Report {
-  explicit Report(size_t slots) : values(4 + 3 * slots, -7) {}
-  Verdict* verdict() { return reinterpret_cast<Verdict*>(values.data()); }
-  Magnitudes* magnitudes() { return reinterpret_cast<Magnitudes*>(verdict() + 1); }
-
-  std::vector<double> values;
+  std::vector<Magnitudes> table;
+  GradSummary summary{-7, -7, -7};
 };
 
 // Without a `max_norm`, one launch measures and updates.
 Report step(const std::vector<Slot>& slots, double max_norm = 0) {
   const StepLayout layout(slots, {{kRule, {}, {}, {}}}, cache_bytes(0));
   Scratch scratch(layout);
-  Report report(slots.size());
+  Report report{std::vector<Magnitudes>(slots.size(), {-7, -7, -7})};
   if (max_norm == 0) {
-    measure_and_update(layout, scratch.queue(), report.verdict());
+    measure_and_update(layout, scratch.queue(), report.table.data());
   } else {
-    measure(layout, scratch.queue(), max_norm, report.verdict());
-    update(layout, scratch.queue(), report.magnitudes(), &report.verdict()->clip);
+    measure(layout, scratch.queue(), report.table.data());
+  }
+  conclude(layout, scratch.queue(), rows_of(report.table.data()), &report.summary);
+  if (max_norm != 0) {
+    const double factor =
+        report.summary.nonfinite ? kNaN : std::min(1.0, max_norm / (report.summary.norm + 1e-6));
+    update(layout, scratch.queue(), rows_of(report.table.data()), {&factor, 0});
   }
   return report;
 }
@@ -147,8 +149,8 @@ class Model {
       for (const long double g : grads.back()) squares += g * g;
     }
     const double norm = std::sqrt(squares);
-    const Verdict verdict = *step(slots(), max_norm).verdict();
-    CHECK(near(verdict.norm, norm, 1e-6 * norm) && !verdict.nonfinite && !verdict.refused);
+    const GradSummary summary = step(slots(), max_norm).summary;
+    CHECK(near(summary.norm, norm, 1e-6 * norm) && !summary.nonfinite && !summary.invalid);
 
     const double clip = max_norm ? std::min(1.0, max_norm / (norm + 1e-6)) : 1;
     for (size_t index = 0; index < params.size(); ++index) {
@@ -204,10 +206,10 @@ void check_skips() {
       }
       const auto before = model.weights();
       Report report = step(model.slots(), max_norm);
-      CHECK(report.verdict()->nonfinite == 1);
+      CHECK(report.summary.nonfinite == 1);
       for (size_t index = 0; index < 4; ++index) {
         const bool is_stepped = index == 3 && max_norm == 0;
-        CHECK(report.magnitudes()[index].finite() == (index == 3));
+        CHECK(report.table[index].finite() == (index == 3));
         CHECK((model.weights()[index] != before[index]) == is_stepped);
         CHECK(model.params[index].count == is_stepped);
       }
@@ -229,7 +231,7 @@ void check_damaged_scalars_are_refused() {
   model.params[0].grad.assign(std::vector<double>(40, 1));
   model.params[0].count = -3;  // It would index the history from before its start.
   const auto before = model.weights();
-  CHECK(step(model.slots()).verdict()->refused == 1 && model.weights() == before);
+  CHECK(step(model.slots()).summary.invalid == 1 && model.weights() == before);
 }
 
 void check_shared_memory_is_stepped_in_turn() {
@@ -276,12 +278,12 @@ void check_summaries(double scale, double offset) {
     tensors.push_back({arrays[index].elements(), static_cast<int64_t>(stored[index].size())});
   }
   const SummaryLayout layout(tensors);
-  std::vector<Figures> figures(tensors.size());
-  summarize(layout, Scratch(layout).queue(), figures.data());
+  std::vector<Stats> stats(tensors.size());
+  measure(layout, Scratch(layout).queue(), stats.data());
   for (size_t index = 0; index < kSizes.size(); ++index) {
-    check_figures(figures[index], stored[index], sizeof(T) == 8 ? 1e-11 : 3e-6);
+    check_stats(stats[index], stored[index], sizeof(T) == 8 ? 1e-11 : 3e-6);
   }
-  CHECK(figures.back().nonfinite == 2 && std::isnan(figures.back().max));
+  CHECK(stats.back().nonfinite == 2 && std::isnan(stats.back().max));
 }
 
 }  // namespace

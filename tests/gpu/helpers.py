@@ -3,7 +3,7 @@ import contextlib
 import numpy as np
 import torch
 
-from gradkeel._backends.residuals import exact_weights
+from gradkeel._backends.torch_ops.residuals import exact_weights
 from tests import helpers
 from tests.helpers import TOLERANCE, params_of
 from tests.oracle import Oracle, to_numpy

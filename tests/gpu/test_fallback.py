@@ -48,21 +48,21 @@ def test_a_build_without_the_module(monkeypatch):
 @pytest.mark.parametrize("damage", [1.001, torch.nan])
 @pytest.mark.parametrize("target", ["values", "exp_avg_sq", "entropy_state"])
 def test_kernels_that_step_wrongly(monkeypatch, target, damage):
-    add, step, parts = cuda.CudaBatch.add, cuda.CudaBatch.step, []
+    add, step, parts = cuda.CudaBatch.add, cuda.CudaBatch.update, []
 
-    def step_wrongly(batch, max_norm):
-        report = step(batch, max_norm)
+    def step_wrongly(*given):
+        betas = step(*given)
         (parts[-1].state | {"values": parts[-1].values})[target].mul_(damage)
-        return report
+        return betas
 
     monkeypatch.setattr(cuda.CudaBatch, "add", lambda b, part: parts.append(part) or add(b, part))
-    monkeypatch.setattr(cuda.CudaBatch, "step", step_wrongly)
+    monkeypatch.setattr(cuda.CudaBatch, "update", step_wrongly)
     check_falls_back("self-check on cuda:0 .* is off by")
 
 
 def test_kernels_that_sum_wrongly(monkeypatch, capsys):
-    summarize = cuda.summarize
-    monkeypatch.setattr(cuda, "summarize", lambda *given: (summarize(*given)[0] * 1.001, []))
+    measure = cuda.measure
+    monkeypatch.setattr(cuda, "measure", lambda *given: (measure(*given)[0] * 1.001, []))
     check_falls_back("self-check on cuda:0 .tensor_stats")
     assert main(["doctor"]) == 1
     assert "torch operations, because" in capsys.readouterr().out

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradkeel import BGEAdam
-from gradkeel._backends import foreach
+from gradkeel._backends.torch_ops import blocks
+from gradkeel.optim._router import route
 from tests.gpu.helpers import DTYPES, GPU, SHAPES, Oracles, make_params, set_grads, snapshot, train
 from tests.helpers import LAYOUTS, assert_identical
 
@@ -103,8 +104,10 @@ def test_weights_that_are_not_finite_are_not_hidden_or_changed_by_a_skip(backend
 
 
 def test_groups_and_types_mix(backend, monkeypatch):
-    monkeypatch.setattr(foreach, "_BUCKET_ELEMENTS", 10_000)
-    params = [param for kind in DTYPES for param in make_params(50, 9000, dtype=kind)]
+    monkeypatch.setattr(blocks, "_DEVICE_LIMITS", (9000, 18_000))
+    params = [
+        param for kind in DTYPES for param in make_params(50, 9000, 9000, 50, 9000, dtype=kind)
+    ]
     groups = [{"params": params[:3], "lr": 0.1, "max_entropy_history": 0}, {"params": params[3:]}]
     optimizer, oracles = BGEAdam(groups, backend=backend), Oracles(params)
     for oracle in oracles.each[:3]:
@@ -211,3 +214,15 @@ def test_a_bfloat16_residual_does_not_move_a_float16_weight(backend):
     before, optimizer.param_groups[0]["lr"] = param.detach().cpu(), 0.0
     train(optimizer, [3])
     assert torch.equal(param.detach().cpu(), before)
+
+
+def test_each_parameter_may_have_its_own_factor(backend):
+    params = make_params(50, 50, 9000)
+    optimizer, oracles = BGEAdam(params, backend=backend), Oracles(params)
+    set_grads(params, 0)
+    (batch,) = route(optimizer.param_groups, optimizer.state, backend).whole
+    factors = torch.tensor([0.5, torch.nan, 0.01], dtype=torch.float64)
+    batch.update(batch.measure(with_stats=False).table, factors.to(GPU))
+    for index in 0, 2:
+        oracles.each[index].step(params[index].grad.cpu(), factors[index].item())
+    oracles.check(optimizer)

@@ -15,7 +15,7 @@ from torch import nn, optim
 
 from bench.training_runs import SICK, start
 from gradkeel import BGEAdam, GradientMonitor, NonFiniteGradientError, RunLog
-from gradkeel._backends import native
+from gradkeel._backends import cpu
 from gradkeel._dry_run import dry_run
 from tests.helpers import assert_identical, snapshot
 from tests.monitor.helpers import (
@@ -85,7 +85,7 @@ def test_lbfgs_counts_once_for_all_its_evaluations():
 def test_bgeadam_shares_its_read_and_trains_to_the_same_bits(
     backend, monkeypatch, tmp_path, max_grad_norm
 ):
-    monkeypatch.setattr(native, "summarize", None)
+    monkeypatch.setattr(cpu, "measure", None)
     results = []
     for is_watched in (False, True):
         model = make_model()

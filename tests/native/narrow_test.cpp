@@ -22,7 +22,7 @@ struct State {
     slot.numel = slot.whole_numel = exp_avg.size();
     slot.scalars = {&step, entropy_state};
     std::vector<Progress> progress;
-    update({slot}, {kGentleRule}, 1, progress, TestPool(2, true));
+    update({slot}, {kGentleRule}, progress, TestPool(2, true));
   }
 
   std::vector<float> exp_avg, exp_avg_sq;

@@ -47,9 +47,10 @@ std::vector<Parameter<T>> train(const ThreadPool& pool, bool measure_first, doub
       param.grad = random_values<T>(param.values.size(), seed, scale);
       slots.push_back(param.slot());
     }
-    std::vector<Progress> progress;
+    std::vector<Progress> progress(slots.size());
+    for (Progress& slot : progress) slot.factor = 1 / scale;
     if (measure_first) measure(slots, progress, pool);
-    update(slots, {kRule}, 1 / scale, progress, pool);
+    update(slots, {kRule}, progress, pool);
   }
   return params;
 }
@@ -79,7 +80,7 @@ void check_skips() {
       Parameter<T> param(size);
       param.grad.back() = poison;
       std::vector<Progress> progress;
-      update({param.slot()}, {kRule}, 1, progress, TestPool(2, true));
+      update({param.slot()}, {kRule}, progress, TestPool(2, true));
       CHECK(!progress[0].magnitudes.finite() && !progress[0].updated);
       CHECK(param == Parameter<T>(size));
     }
@@ -91,7 +92,7 @@ void check_denormals() {
   param.grad[0] = 1;
   param.exp_avg[1] = 1.2e-38f;
   std::vector<Progress> progress;
-  update({param.slot()}, {kRule}, 1, progress, ThreadPool());
+  update({param.slot()}, {kRule}, progress, ThreadPool());
   CHECK(param.exp_avg[1] == 0);
   volatile float smallest_normal = std::numeric_limits<float>::min();
   CHECK(smallest_normal / 2 > 0);

@@ -10,8 +10,8 @@ namespace {
 template <class T>
 void check_summary(std::vector<T> values, double tolerance) {
   const int64_t size = values.size();
-  check_figures(summarize({{elements_of(values), size}}, TestPool(3, true))[0].figures(), values,
-                tolerance);
+  check_stats(summarize({{elements_of(values), size}}, TestPool(3, true))[0].stats(), values,
+              tolerance);
   if (size == 0) return;
 
   values.back() = std::numeric_limits<T>::quiet_NaN();

@@ -4,7 +4,7 @@ import platform
 
 import pytest
 
-from gradkeel._backends import native
+from gradkeel._backends import cpu
 from tests.helpers import run
 from tests.native import builds
 from tests.native.builds import needs, sanitizing
@@ -25,7 +25,7 @@ def passed(*command):
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_under_sanitizers(tmp_path, sanitizers):
     flags = sanitizing(sanitizers, tmp_path)
-    assert passed(build(tmp_path, flags)) == native.available_instruction_sets()
+    assert passed(build(tmp_path, flags)) == cpu.available_instruction_sets()
 
 
 @needs("qemu-aarch64", CROSS_COMPILER)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradkeel import BGEAdam, GradkeelWarning
-from gradkeel._backends.residuals import exact_weights, store_weights
+from gradkeel._backends.torch_ops.residuals import exact_weights, store_weights
 from tests.helpers import LAYOUTS, assert_identical, make_params, set_grads, snapshot, train
 from tests.oracle import Oracle, to_numpy
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import AdamW
 
 from gradkeel import BGEAdam
-from gradkeel.optim import _state
+from gradkeel._backends import state as description
 from tests.helpers import assert_identical, make_params, params_of, set_grads, snapshot, train
 
 KINDS = torch.float32, torch.float64, torch.bfloat16, torch.float16
@@ -132,7 +132,7 @@ def test_converting_the_model_moves_no_weight(backend, before, after, is_reloade
 def test_a_device_without_float64_gets_no_such_state_but_the_step(monkeypatch):
     reference = BGEAdam(make_params(50), backend="torch")
     train(reference, range(3))
-    monkeypatch.setattr(_state, "has_float64", lambda _: False)
+    monkeypatch.setattr(description, "has_float64", lambda _: False)
     resumed = BGEAdam(params := copy.deepcopy(params_of(reference)), backend="torch")
     resumed.load_state_dict(reference.state_dict())
     set_grads(params, 3)

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradkeel import tensor_stats
-from gradkeel._backends import native
+from gradkeel._backends import cpu
 from tests.helpers import LAYOUTS, Wrapper
 from tests.oracle import entropy, to_numpy
 
 
-@pytest.fixture(params=[*native.available_instruction_sets(), "torch"])
+@pytest.fixture(params=[*cpu.available_instruction_sets(), "torch"])
 def stats_of(request):
     """Return one tensor's figures, from each implementation."""
 
@@ -21,7 +21,7 @@ def stats_of(request):
         if request.param == "torch":
             stats = tensor_stats([Wrapper(tensor.resolve_neg())])
         else:
-            with native.using_instruction_set(request.param):
+            with cpu.using_instruction_set(request.param):
                 stats = tensor_stats([tensor])
         return {name: values[0] for name, values in stats.to_dict().items()}
 
@@ -126,7 +126,7 @@ def test_every_16_bit_value_is_read_in_place(instruction_set, narrow):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(narrow)
     for size in (1, 64):  # Single values and whole vectors are converted by different code.
         rows = values.split(size)
-        assert native.summarize(rows)[1] == []
+        assert cpu.measure(rows)[1] == []
         actual, expected = tensor_stats(rows), values.double().view(-1, size)
         np.testing.assert_equal(actual.max, expected.amax(1).numpy())
         np.testing.assert_allclose(actual.l1, expected.abs().sum(1), rtol=1e-6)

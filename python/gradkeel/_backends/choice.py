@@ -11,13 +11,9 @@ from gradkeel._backends import cuda, self_check
 from gradkeel._compat.tensors import is_plain
 from gradkeel._distributed import local
 from gradkeel._errors import warn
+from gradkeel._tensors import is_on_gpu
 
 _announced: set[str] = set()
-
-
-def is_on_gpu(tensor: Tensor) -> bool:
-    """Whether the tensor's own storage is on a CUDA device."""
-    return tensor.is_cuda and is_plain(tensor)
 
 
 def why_no_kernel(tensor: Tensor) -> str | None:

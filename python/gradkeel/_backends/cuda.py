@@ -1,25 +1,16 @@
-"""The CUDA kernels: the only importer of their extension module, which a build may lack."""
+"""The back end on the CUDA kernels: the only importer of their module, which a build may lack."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from gradkeel._backends import _cpu
-from gradkeel._backends.gpu_report import (
-    CLIP,
-    HEADER_SIZE,
-    REFUSED,
-    ROW_SIZE,
-    is_capturing,
-    magnitudes_in,
-)
-from gradkeel._backends.kernel_batch import KernelBatch
-from gradkeel._backends.summary import FIGURES
+from gradkeel._backends.download import is_capturing
+from gradkeel._backends.kernels import KernelBatch
+from gradkeel._backends.protocol import COLUMNS, SUM_COLUMNS, GradSummary, Table
 
 try:
     import gradkeel._backends._cuda as _cuda
@@ -39,93 +30,79 @@ def describe_build() -> str:
 
 
 class CudaBatch(KernelBatch["_cuda.Batch"]):
-    """The parameters that the kernels take on one GPU in one step. No method waits for the GPU."""
+    """The parameters that the kernels step on one GPU."""
 
-    __slots__ = ("_layout", "_observed", "_scratch", "device")
-
-    name = "native"
+    __slots__ = ("_device", "_layout", "_scratch")
 
     def __init__(self, device: torch.device) -> None:
         self._batch = _cuda.Batch(device.index)
         self._write_backs = []
-        self._observed: tuple[Tensor, Tensor] | None = None
-        self.device = device
+        self._device = device
 
-    def observe(self) -> None:
-        self._observed = self._doubles(len(self), len(FIGURES)), self._doubles(len(self), 2)
-
-    def observations(self) -> Tensor:
-        assert self._observed
-        return torch.cat(self._observed, dim=1)
-
-    def step(self, max_norm: float | None) -> Tensor:
-        """Measure, update, and return a report's values.
-
-        With a ``max_norm``, which may be inf, a gradient that is not finite stops all updates.
-        """
-        with self._start() as (queue, report), self._writing():
-            if max_norm is None and not self._observed:
-                self._layout.measure_and_update(queue, report.data_ptr())
+    def measure(self, with_stats: bool) -> GradSummary:
+        with torch.cuda.device(self._device):
+            queue = self._start()
+            if with_stats:
+                table = _measure_stats(self._batch.lay_out_gradients(), len(self), self._device)
             else:
-                self._measure(queue, max_norm or torch.inf, report)
-                clip = _address(report, CLIP) if max_norm else 0
-                self._update(queue, _address(report, HEADER_SIZE), clip)
-        return report
+                table = _doubles(self._device, len(self), len(SUM_COLUMNS))
+                self._layout.measure(queue, table.data_ptr())
+            return self._conclude(queue, table)
 
-    def measure(self) -> tuple[Tensor, Tensor]:
-        with self._start() as (queue, report):
-            self._measure(queue, torch.inf, report)
-        return magnitudes_in(report), report[REFUSED]
+    def update(self, table: Table, factors: float | Tensor) -> Table:
+        assert isinstance(table, Tensor)
+        with torch.cuda.device(self._device):
+            table, betas = table.contiguous(), _doubles(self._device, len(self), 2)
+            if not isinstance(factors, Tensor):
+                factors = betas.new_full((), factors)
+            factors = factors.to(self._device).expand(len(self))
+            self._layout.update(
+                _queue(self._scratch), _rows(table), _rows(factors), betas.data_ptr()
+            )
+            self._finish_writing()
+        return betas
 
-    def update(self, magnitudes: Tensor, clip: Tensor) -> None:
-        magnitudes = magnitudes.contiguous()
-        with torch.cuda.device(self.device), self._writing():
-            self._update(_queue(self._scratch), magnitudes.data_ptr(), clip.data_ptr())
+    def measure_and_update(self) -> GradSummary:
+        with torch.cuda.device(self._device):
+            queue, table = self._start(), _doubles(self._device, len(self), len(SUM_COLUMNS))
+            self._layout.measure_and_update(queue, table.data_ptr())
+            self._finish_writing()
+            return self._conclude(queue, table)
 
-    def _measure(self, queue: _cuda.Queue, max_norm: float, report: Tensor) -> None:
-        if not self._observed:
-            self._layout.measure(queue, max_norm, report.data_ptr())
-            return
-        layout, figures = self._batch.lay_out_gradients(), self._observed[0]
-        scratch = _upload(layout, self.device)
-        layout.summarize(_queue(scratch), figures.data_ptr(), _address(report, HEADER_SIZE))
-        self._layout.conclude(queue, max_norm, report.data_ptr())
+    def _start(self) -> _cuda.Queue:
+        self._layout = self._batch.lay_out()
+        self._scratch = _upload(self._layout, self._device)
+        return _queue(self._scratch)
 
-    def _update(self, queue: _cuda.Queue, magnitudes: int, clip: int) -> None:
-        betas = self._observed[1].data_ptr() if self._observed else 0
-        self._layout.update(queue, magnitudes, clip, betas)
+    def _conclude(self, queue: _cuda.Queue, table: Tensor) -> GradSummary:
+        totals = _doubles(self._device, 3)
+        self._layout.conclude(queue, _rows(table), totals.data_ptr())
+        return GradSummary(table, *totals.unbind())
 
-    def _doubles(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.float64, device=self.device)
-
-    @contextlib.contextmanager
-    def _start(self) -> Iterator[tuple[_cuda.Queue, Tensor]]:
-        with torch.cuda.device(self.device):
-            self._layout = self._batch.lay_out()
-            self._scratch = _upload(self._layout, self.device)
-            yield _queue(self._scratch), self._doubles(HEADER_SIZE + ROW_SIZE * len(self))
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        finally:  # Ctrl-C may arrive after the launches.
-            self._batch.mark_all_written()
-            self._write_back()
+    def _finish_writing(self) -> None:
+        self._batch.mark_all_written()
+        self._write_back()
 
 
-def summarize(device: torch.device, tensors: tuple[Tensor, ...]) -> tuple[Tensor, list[int]]:
-    """As ``native.summarize``, for one or more tensors on a GPU, where the table stays."""
+def measure(device: torch.device, tensors: tuple[Tensor, ...]) -> tuple[Tensor, list[int]]:
+    """As ``cpu.measure``, for one or more tensors on a GPU, where the table stays."""
     layout, declined = _cuda.lay_out_summary(device.index, tensors)
     with torch.cuda.device(device):
-        scratch = _upload(layout, device)
-        figures = torch.empty(len(tensors), len(FIGURES), dtype=torch.float64, device=device)
-        layout.summarize(_queue(scratch), figures.data_ptr(), 0)
-    return figures.T, declined
+        return _measure_stats(layout, len(tensors), device), declined
 
 
-def _address(tensor: Tensor, index: int) -> int:
-    return tensor.data_ptr() + index * tensor.itemsize
+def _measure_stats(layout: _cuda.SummaryLayout, rows: int, device: torch.device) -> Tensor:
+    scratch, table = _upload(layout, device), _doubles(device, rows, len(COLUMNS))
+    layout.measure(_queue(scratch), table.data_ptr())
+    return table
+
+
+def _doubles(device: torch.device, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float64, device=device)
+
+
+def _rows(table: Tensor) -> tuple[int, int]:
+    return table.data_ptr(), table.stride(0)
 
 
 def _queue(scratch: Tensor) -> _cuda.Queue:
@@ -140,7 +117,7 @@ def _upload(layout: _cuda.Layout, device: torch.device) -> Tensor:
     """
     scratch = torch.empty(layout.scratch_bytes, dtype=torch.uint8, device=device)
     # A graph would repeat a copy from host memory that has long been reused.
-    if layout.table_bytes <= _cuda.PARCEL_BYTES or is_capturing():
+    if layout.table_bytes <= _cuda.LAUNCH_ARGS_BYTES or is_capturing():
         layout.upload(_queue(scratch))
     else:
         table = torch.empty(layout.table_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)

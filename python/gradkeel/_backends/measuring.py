@@ -1,108 +1,92 @@
-"""The figures of tensor_stats, from the kernels where they apply and from torch elsewhere."""
+"""Tables with statistics for any tensors: from the kernels where they apply, or else from torch."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradkeel._backends import cuda, foreach, native
-from gradkeel._backends.choice import announce_fallback, is_on_gpu, why_no_kernel, why_no_kernels_on
-from gradkeel._backends.summary import summarize_plain
-from gradkeel._distributed import whole
-from gradkeel._tensors import arithmetic_dtype, copy_values
+from gradkeel._backends import cpu, cuda, torch_ops
+from gradkeel._backends.choice import announce_fallback, why_no_kernel, why_no_kernels_on
+from gradkeel._tensors import arithmetic_dtype, copy_values, is_on_gpu
 
 
-def summarize_in_place(tensors: tuple[Tensor, ...]) -> tuple[NDArray[np.float64], list[int]]:
-    """Return a column of figures for each tensor, and which of them no kernel could fill in."""
-    table, declined = native.summarize(tensors)
+def measure(tensors: tuple[Tensor, ...]) -> list[tuple[list[int], Tensor]]:
+    """Return for the host and for each GPU some indices, and their table, which stays there.
+
+    The tensors may be sparse or complex, but not distributed. Nothing waits for a GPU.
+    """
+    table, declined = cpu.measure(tensors)
+    on_gpus = defaultdict(list)
+    for index in declined:
+        if is_on_gpu(tensor := tensors[index]):
+            on_gpus[tensor.device].append(index)
+        else:
+            table[index] = _measure_any(tensor).numpy()
+    parts = [(rows, _measure_on(gpu, [tensors[i] for i in rows])) for gpu, rows in on_gpus.items()]
+    on_host = list(range(len(tensors)))
+    if on_gpus:
+        on_host = [index for index in on_host if not is_on_gpu(tensors[index])]
+        table = table[on_host]
+    return [(on_host, torch.from_numpy(table)), *parts] if on_host else parts
+
+
+def measure_in_place(tensors: tuple[Tensor, ...]) -> tuple[NDArray[np.float64], list[int]]:
+    """Return a table on the host, and the rows that no kernel could fill in without a copy.
+
+    The tensors need not have been checked.
+    """
+    table, declined = cpu.measure(tensors)
     if not declined:
         return table, declined
-    left = set(declined)
-    for gpu, indices in _by_gpu(tensors, declined):
-        figures, unread = cuda.summarize(gpu, tuple(tensors[index] for index in indices))
-        table[:, indices] = figures.cpu().numpy()
-        left -= set(indices) - {indices[place] for place in unread}
+    on_gpus: dict[torch.device, list[int]] = defaultdict(list)
+    left: list[int] = []
+    for index in declined:
+        tensor = tensors[index]
+        has_kernel = isinstance(tensor, Tensor) and is_on_gpu(tensor) and not why_no_kernel(tensor)
+        (on_gpus[tensor.device] if has_kernel else left).append(index)
+    for gpu, rows in on_gpus.items():
+        on_gpu, unread = cuda.measure(gpu, tuple(tensors[index] for index in rows))
+        table[rows] = on_gpu.cpu().numpy()
+        left += [rows[place] for place in unread]
     return table, sorted(left)
 
 
-def summarize_one(tensor: Tensor) -> NDArray[np.float64]:
-    """Return the figures of a checked tensor that the kernels cannot read as it is."""
-    tensor = whole(tensor.detach())
-    if is_on_gpu(tensor):
-        announce_fallback(tensor.device)
-    if why_no_kernel(tensor):
-        return summarize_plain(tensor)
-    dense = copy_values(torch.empty_like(tensor, dtype=arithmetic_dtype(tensor.dtype)), tensor)
-    table, _ = summarize_in_place((dense,))
-    return table[:, 0]
-
-
-def summarize_without_waiting(tensors: tuple[Tensor, ...]) -> list[tuple[list[int], Tensor]]:
-    """Return for each device some indices, and a row of figures for each, still on that device.
-
-    The tensors may be sparse or complex, but not distributed.
-    """
-    table, declined = native.summarize(tensors)
-    on_gpus = defaultdict(list)
-    for index in declined:
-        if (tensor := tensors[index]).is_cuda:
-            on_gpus[tensor.device].append(index)
-        else:
-            table[:, index] = _summarize_any(tensor).numpy()
-    parts = [(ids, _summarize_on(gpu, [tensors[i] for i in ids])) for gpu, ids in on_gpus.items()]
-    on_host = list(range(len(tensors)))
-    if on_gpus:
-        on_host = [index for index in on_host if not tensors[index].is_cuda]
-        table = table[:, on_host]
-    return [(on_host, torch.from_numpy(table.T)), *parts] if on_host else parts
-
-
-def _summarize_on(gpu: torch.device, tensors: list[Tensor]) -> Tensor:
+def _measure_on(gpu: torch.device, tensors: list[Tensor]) -> Tensor:
     if why_no_kernels_on(gpu):
         announce_fallback(gpu)
         if all(tensor.layout == torch.strided and not tensor.is_complex() for tensor in tensors):
-            return foreach.summarize(tensors)
-        return torch.stack(list(map(_summarize_any, tensors)))
-    figures, unread = cuda.summarize(gpu, tuple(tensors))
+            return torch.as_tensor(torch_ops.measure(tensors, True, stays_on_gpu=True))
+        return torch.stack(list(map(_measure_any, tensors)))
+    table, unread = cuda.measure(gpu, tuple(tensors))
     for index in unread:
-        figures[:, index] = _summarize_any(tensors[index])
-    return figures.T
+        table[index] = _measure_any(tensors[index])
+    return table
 
 
-def _summarize_any(tensor: Tensor) -> Tensor:
-    """Return one tensor's figures, on its own device if that is a GPU."""
+def _measure_any(tensor: Tensor) -> Tensor:
+    """Return the row of a tensor that no kernel can read as it is, on its GPU if it has one."""
     is_sparse = tensor.layout != torch.strided
     values = tensor.detach().to_sparse().coalesce().values() if is_sparse else tensor.detach()
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
-    if values.is_cuda:
-        figures = foreach.summarize([values])[0]
+    if why_no_kernel(values):
+        table = torch_ops.measure([values], True, stays_on_gpu=is_on_gpu(values))
     else:
-        figures = torch.from_numpy(summarize_one(values))
+        dense = copy_values(torch.empty_like(values, dtype=arithmetic_dtype(values.dtype)), values)
+        table, _ = cuda.measure(dense.device, (dense,)) if dense.is_cuda else cpu.measure((dense,))
+    row = table[0] if isinstance(table, Tensor) else torch.from_numpy(table[0])
     size = tensor.numel() * (2 if tensor.is_complex() else 1)
-    return figures if values.numel() == size else _with_zeros(figures, values.numel(), size)
+    return row if values.numel() == size else _with_zeros(row, values.numel(), size)
 
 
-def _with_zeros(figures: Tensor, stored: int, size: int) -> Tensor:
-    """Return the figures of ``stored`` values together with the zeros that make up ``size``."""
-    norm, l1, mean, std, low, high, entropy, zeros, nonfinite = (
-        figures if stored else torch.zeros_like(figures)
+def _with_zeros(row: Tensor, stored: int, size: int) -> Tensor:
+    """Return the row of ``stored`` values together with the zeros that make up ``size``."""
+    *sums, mean, std, low, high, entropy, zeros, nonfinite = (
+        row if stored else torch.zeros_like(row)
     )
     share = stored / size
     std = (share * (std.square() + (1 - share) * mean.square())).sqrt()
     low, high, zeros = low.clamp_max(0), high.clamp_min(0), zeros + (size - stored)
-    return torch.stack([norm, l1, mean * share, std, low, high, entropy, zeros, nonfinite])
-
-
-def _by_gpu(
-    tensors: tuple[Tensor, ...], indices: list[int]
-) -> Iterator[tuple[torch.device, list[int]]]:
-    """Yield each GPU that has kernels, with those of the indices whose tensors are on it."""
-    found = defaultdict(list)
-    for index in indices:
-        if isinstance(tensor := tensors[index], Tensor) and is_on_gpu(tensor):
-            found[tensor.device].append(index)
-    return ((gpu, on_it) for gpu, on_it in found.items() if not why_no_kernels_on(gpu))
+    return torch.stack([*sums, mean * share, std, low, high, entropy, zeros, nonfinite])

@@ -1,91 +1,214 @@
-"""What every back end is given, and what it gives back."""
+"""A group's settings, and the per-tensor part of BGE-Adam for many tensors at once.
+
+This mirrors csrc/core/rule.h, which gives the reasons for the limits used here.
+"""
 
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
+from functools import partial
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
 
-State = dict[str, Tensor]
-# What reading a batch's gradients found: their norm, the parameters whose gradient is not finite,
-# and the name of the back end if it had any. The norm is NaN, with no parameter to blame, if a
-# gradient on another rank is not finite. A plain tuple, because every step makes one.
-Reading = tuple[float, list[Tensor], str | None]
+from gradkeel._arguments import check_choice, check_count, check_flag, check_nonnegative
+from gradkeel._backends.arrays import Array, namespace_of
 
 # state["entropy_state"] holds the mean normalized entropy, the running products of both betas,
 # and then a ring of recent entropies.
 HISTORY_START = 3
 # In place of an entropy that has not been measured. Real ones are never negative.
 UNMEASURED = -1.0
-# What torch.nn.utils.clip_grad_norm_ adds to the norm.
-CLIP_EPS = 1e-6
-# The fields of a Rule that a GPU can read for itself.
-LIVE_SETTINGS = ("lr", "beta1", "beta2")
+_BETA1_RANGE, _BETA2_RANGE = (0.1, 0.99), (0.9, 0.9999)
 
-
-def found_nonfinite(reading: Reading) -> bool:
-    """Whether a gradient, on this rank or another, holds NaN or inf."""
-    norm, culprits, _ = reading
-    return bool(culprits) or math.isnan(norm)
-
-
-def clip_factor(norm: float, max_norm: float) -> float:
-    return min(1.0, max_norm / (norm + CLIP_EPS))
-
-
-def name_of_mix(backends: Iterable[str | None]) -> str | None:
-    """Return the one back end that is named, or "mixed", or None."""
-    used = set(backends) - {None}
-    return "mixed" if len(used) > 1 else next(iter(used), None)
+_Number = Annotated[float, check_nonnegative]
+_Flag = Annotated[bool, check_flag]
 
 
 class Rule(NamedTuple):
-    """One parameter group's settings, in the order of Rule in csrc/core/rule.h."""
+    """One parameter group's checked settings. The kernels read them by name.
 
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    entropy_scaling: float
-    beta1_adaptation: float
-    beta2_adaptation: float
-    min_entropy: float
-    centered: bool
-    bias_correction: bool
-    entropy_weighting: bool
-    adaptive_parameters: bool
-    maximize: bool
-    history_size: int
-    # Settings that are tensors on a GPU, which the host has not read. Their fields above are void.
-    live: dict[str, Tensor] | None = None
+    An annotated field is a key of the group, with its check and its default. ``lr`` and the betas
+    may be tensors on a GPU, which the host has not read: then ``has_tensors`` is set.
+    """
+
+    lr: float | Tensor = 1e-3
+    beta1: float | Tensor = 0.9
+    beta2: float | Tensor = 0.999
+    has_tensors: bool = False
+    eps: _Number = 1e-8
+    weight_decay: _Number = 0.01
+    entropy_mode: Annotated[str, partial(check_choice, choices=("centered", "absolute"))] = (
+        "centered"
+    )
+    entropy_scaling: _Number = 0.1
+    beta1_adaptation: _Number = 0.05
+    beta2_adaptation: _Number = 0.05
+    min_entropy: _Number = 1e-6
+    bias_correction: _Flag = True
+    entropy_weighting: _Flag = True
+    adaptive_parameters: _Flag = True
+    maximize: _Flag = False
+    max_entropy_history: Annotated[int, partial(check_count, low=0, high=1_000_000)] = 100
+
+    @property
+    def centered(self) -> bool:
+        return self.entropy_mode == "centered"
 
     def on(self, gpu: torch.device) -> "Rule":
-        """Return the rule with its live settings on this GPU."""
-        if not self.live:
+        """Return the rule with its tensors on this GPU."""
+        if not self.has_tensors:
             return self
-        return self._replace(live={name: value.to(gpu) for name, value in self.live.items()})
+        return self._make(x.to(gpu) if isinstance(x, Tensor) else x for x in self)
 
 
-class Part(NamedTuple):
-    """What this rank steps of a parameter: all of it, or one shard with that shard's state."""
+class Plan(NamedTuple):
+    """Plan of csrc/core/element.h. For a skipped tensor, it changes no element."""
 
-    rule: Rule
-    param: Tensor
-    values: Tensor
-    grad: Tensor
-    state: State
+    is_stepped: Array
+    prescale: Array
+    gain: Array
+    falloff: Array
+    one_minus_beta1: Array
+    one_minus_beta2: Array
+    step_size: Array
+    eps: Array
+    decay: Array
 
 
-class Magnitudes(NamedTuple):
-    """What one read of ``|x|`` gives, as in csrc/core/magnitudes.h."""
+def gradient_limit(dtype: torch.dtype) -> float:
+    """Return the size at which gradients saturate, for arithmetic in this type."""
+    return 2.0**63 if dtype == torch.float32 else 2.0**511
 
-    l1: float = 0.0
-    norm: float = 0.0
-    mean_log: float = 0.0
 
-    def entropy(self, numel: int) -> float:
-        if self.l1 == 0:
-            return 0.0
-        return min(max(math.log(self.l1) - self.mean_log, 0.0), math.log(numel))
+def entropy_of(l1: Array, mean_log: Array, log_numel: Array) -> Array:
+    xp = namespace_of(l1)
+    return xp.where(l1 == 0, 0, xp.minimum(xp.maximum(xp.log(l1) - mean_log, 0), log_numel))
+
+
+def is_in_range(rule: Rule, step: Tensor, scalars: Tensor) -> Tensor:
+    """Return for each tensor whether the settings and the state that a GPU holds are valid."""
+    lr, beta1, beta2 = _scheduled(rule, step)
+    products = scalars[:, 1:HISTORY_START]
+    return (
+        ((lr >= 0) & lr.isfinite() & (beta1 >= 0) & (beta1 < 1) & (beta2 >= 0) & (beta2 < 1))
+        & ((step >= 0) & (step < 2**53) & scalars[:, 0].isfinite())
+        & ((products >= 0) & (products <= 1)).all(dim=1)
+    )
+
+
+def advance(
+    rule: Rule,
+    step: Array,
+    scalars: Array,
+    table: Array,
+    numel: Array,
+    factor: Array,
+    dtype: torch.dtype,
+) -> Plan:
+    """Advance the ``step`` and ``entropy_state`` of each tensor in place, and plan its update.
+
+    Every argument but the rule and the arithmetic type has a row for each tensor.
+    """
+    xp = namespace_of(step)
+    l1, norm, mean_log = table[:, 0], table[:, 1], table[:, 2]
+    scaled_l1 = l1 * factor
+    is_stepped = xp.isfinite(scaled_l1)
+    if rule.entropy_weighting or rule.adaptive_parameters:
+        is_stepped &= scaled_l1 >= rule.eps if rule.eps else scaled_l1 > 0
+
+    log_numel = xp.log(xp.maximum(numel, 1))
+    entropy = xp.maximum(entropy_of(l1, mean_log, log_numel), rule.min_entropy)
+    normalized = entropy / xp.maximum(log_numel, math.log(2))
+    lr, beta1, beta2 = _scheduled(rule, step)
+    mean, product1, product2 = scalars[:, 0], scalars[:, 1], scalars[:, 2]
+    missed_steps = _is_too_large(product1, step, beta1, _BETA1_RANGE)
+    if xp.may_hold(missed_steps):
+        missed_steps &= _is_too_large(product2, step, beta2, _BETA2_RANGE)
+    if xp.may_hold(is_first := (step == 0) | (mean < 0) | missed_steps):
+        mean = xp.where(is_first, normalized, mean)
+        product1 = xp.where(is_first, beta1**step, product1)
+        product2 = xp.where(is_first, beta2**step, product2)
+
+    count, surprise = step + 1, normalized - mean
+    if rule.adaptive_parameters:
+        signal = surprise if rule.centered else entropy
+        beta1 = _adapt_beta(rule, beta1, rule.beta1_adaptation * signal, _BETA1_RANGE)
+        beta2 = _adapt_beta(rule, beta2, -rule.beta2_adaptation * signal, _BETA2_RANGE)
+    product1, product2 = product1 * beta1, product2 * beta2
+    mean = mean + surprise * xp.maximum(1 / count, 0.01)
+    _record(rule, step, scalars, is_stepped, xp.stack([mean, product1, product2]).T, entropy)
+
+    if not rule.bias_correction:
+        product1 = product2 = xp.full_like(step, 0)
+    elif not (rule.centered and rule.adaptive_parameters):
+        product1, product2 = beta1**count, beta2**count
+    root_c2, limit = xp.sqrt(1 - product2), gradient_limit(dtype)
+    prescale = xp.where(norm >= limit, 1 / limit, xp.full_like(norm, 1))
+    falloff = -xp.minimum(
+        rule.entropy_scaling / xp.maximum(l1 * prescale, 5e-324), torch.finfo(dtype).max
+    )
+    plan = Plan(
+        is_stepped=xp.full_like(step, 1),
+        prescale=prescale,
+        gain=(-factor if rule.maximize else factor) / prescale,
+        falloff=falloff,
+        one_minus_beta1=1 - beta1,
+        one_minus_beta2=(rest := 1 - beta2),
+        step_size=lr * root_c2 / (1 - product1),
+        eps=xp.maximum(rule.eps * root_c2, 1 / (limit * xp.sqrt(rest))),
+        decay=lr * rule.weight_decay,
+    )
+    if xp.may_hold(~is_stepped):
+        return Plan._make(xp.where(is_stepped, *pair) for pair in zip(plan, _SKIP, strict=True))
+    return plan
+
+
+_SKIP = Plan(
+    0,
+    prescale=1,
+    gain=0,
+    falloff=0,
+    one_minus_beta1=0,
+    one_minus_beta2=0,
+    step_size=0,
+    eps=1,
+    decay=0,
+)
+
+
+def _scheduled(rule: Rule, like: Array) -> list[Array]:
+    """Return ``lr`` and both betas, with a value for each tensor."""
+    return [
+        x.double().reshape(1).expand_as(like)
+        if isinstance(x, Tensor)
+        else namespace_of(like).full_like(like, x)
+        for x in (rule.lr, rule.beta1, rule.beta2)
+    ]
+
+
+def _is_too_large(product: Array, step: Array, beta: Array, bounds: tuple[float, float]) -> Array:
+    """Whether not even the highest beta gives this product: another optimizer has stepped."""
+    xp = namespace_of(step)
+    return product > xp.exp(
+        xp.maximum(step * (xp.maximum(beta, bounds[1]) - 1) + 1e-9, math.log(1e-30))
+    )
+
+
+def _adapt_beta(rule: Rule, beta: Array, change: Array, bounds: tuple[float, float]) -> Array:
+    xp, (low, high) = namespace_of(beta), bounds
+    if rule.centered:
+        low, high = xp.minimum(beta, low), xp.maximum(beta, high)
+    return xp.minimum(xp.maximum(beta * (1 + change), low), high)
+
+
+def _record(
+    rule: Rule, step: Array, scalars: Array, is_stepped: Array, header: Array, entropy: Array
+) -> None:
+    """Write the new state of the tensors that are stepped."""
+    xp, rows = namespace_of(step), is_stepped[:, None]
+    scalars[:, :HISTORY_START] = xp.where(rows, header, scalars[:, :HISTORY_START])
+    if size := rule.max_entropy_history:
+        places = xp.arange_like(step, size)
+        history = scalars[:, HISTORY_START:]
+        history[:] = xp.where(rows & (places == (step % size)[:, None]), entropy[:, None], history)
+    step += is_stepped

@@ -1,4 +1,7 @@
-"""Telling ordinary tensors from wrappers and from tensors without values."""
+"""Kinds of tensors, the insides of DTensor, and foreach operations."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,3 +20,38 @@ def is_plain(tensor: Tensor) -> bool:
 def has_values(tensor: Tensor) -> bool:
     """Whether the tensor is more than a shape, as meta and fake tensors are not."""
     return not tensor.is_meta and (is_plain(tensor) or not is_fake(tensor))
+
+
+def copy_all(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(destinations), list(sources))
+
+
+def add_scalars(tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
+    torch._foreach_add_(list(tensors), list(scalars))
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """As ``DTensor.to_local``, which is several times slower and records a node for autograd."""
+    shard: Tensor = tensor._local_tensor
+    return shard
+
+
+def is_sharded_alike(tensor: Any, model: Any) -> bool:
+    """Whether two DTensors have one shape, mesh and placements, without their slow properties."""
+    spec, other = model._spec, tensor._spec
+    return other is spec or (
+        other.placements == spec.placements
+        and other.mesh is spec.mesh
+        and other.shape == spec.shape
+    )
+
+
+def distributed_like(model: Any, shard: Tensor) -> Tensor:
+    """Return a DTensor that is split like ``model``, and has this shard where it is.
+
+    ``DTensor.from_local`` would move an offloaded shard to the device of its mesh.
+    """
+    from torch.distributed.tensor import DTensor
+
+    meta = model._spec.tensor_meta._replace(dtype=shard.dtype)
+    return DTensor(shard, model._spec.shallow_copy_with_tensor_meta(meta), requires_grad=False)

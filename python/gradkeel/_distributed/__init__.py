@@ -1,6 +1,6 @@
 """Distributed tensors: this rank's shards, and reductions over ranks."""
 
-from gradkeel._distributed.reductions import reduce_figures, reduce_norm, reduce_shards
+from gradkeel._distributed.reductions import reduce_norm, reduce_table
 from gradkeel._distributed.shards import (
     finish_reductions,
     is_distributed,
@@ -20,9 +20,8 @@ __all__ = [
     "is_placed_like",
     "layout_of",
     "local",
-    "reduce_figures",
     "reduce_norm",
-    "reduce_shards",
+    "reduce_table",
     "shard_like",
     "shards_if_alike",
     "whole",

@@ -1,6 +1,7 @@
-"""From each rank's figures to those of whole tensors, by collectives along each mesh dimension.
+"""From each rank's table to that of whole tensors, by collectives along each mesh dimension.
 
-Figures are rows of a float64 tensor. On a GPU nothing here waits for the device.
+A table has a float64 row for each tensor, with the COLUMNS of _backends/protocol.py. On a GPU
+nothing here waits for the device.
 """
 
 from __future__ import annotations
@@ -14,11 +15,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradkeel._compat.tensors import copy_all
 from gradkeel._compat.wrappers import Peers
 from gradkeel._distributed.shards import layout_of, local
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
+
+# For the ranks along each mesh dimension: stretches of rows, and whether they shard them.
+_Runs = dict[Peers, list[tuple[slice, bool]]]
 
 # Norms are also sent scaled by this, for float64 values whose squares overflow.
 _SHRINK = 2.0**-600
@@ -26,60 +31,80 @@ _SHRINK = 2.0**-600
 _LOG_BOUND = 1024
 
 
-def reduce_shards(
-    shards: Tensor, tensors: Sequence[DTensor], others_finite: Tensor | bool
+def reduce_table(
+    table: Tensor, tensors: Sequence[DTensor], others_finite: Tensor | bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Return each whole tensor's magnitudes, and whether everything on every rank is finite.
+    """Return the table of the whole tensors, and whether everything on every rank is finite.
 
-    ``others_finite`` speaks for this rank's tensors that are not distributed. Tensors of one
-    layout should be neighbours: each change of layout costs a few operations.
+    A mesh dimension takes one collective, and two more if the table has statistics.
+
+    Args:
+        table: That of this rank's shards.
+        tensors: Those of one layout should be neighbours: each change costs a few operations.
+        others_finite: Whether this rank's tensors that are not distributed are.
     """
-    l1, norm, mean_log = shards.unbind(1)
-    sums = torch.stack([l1, l1 * (mean_log / _LOG_BOUND), *_squares(norm)], dim=1)
-    # One more row carries that verdict, as a NaN, along every dimension.
-    verdict = torch.where(l1.isfinite().all() & others_finite, sums.new_zeros(1, 4), torch.nan)
-    sums = torch.cat([sums, verdict])
-    for peers, runs in _runs_by_dimension(tensors).items():
-        blocks = [(sums[rows], is_sharded) for rows, is_sharded in runs] + [(sums[-1:], True)]
+    runs = _runs_by_dimension(tensors)
+    l1, norm, mean_log, *stats = table.unbind(1)
+    columns = [l1, l1 * (mean_log / _LOG_BOUND), *_squares(norm)]
+    if stats:
+        mean, std, low, high, _, zeros, nonfinite = stats
+        shares = [local(tensor).numel() / max(tensor.numel(), 1) for tensor in tensors]
+        share = torch.tensor(shares, dtype=torch.float64, device="cpu")
+        share = share.to(table.device, non_blocking=True)
+        columns += [torch.where(share > 0, share * mean, 0), zeros, nonfinite]
+    sums, all_finite = _add_up(torch.stack(columns, dim=1), runs, others_finite)
+    l1, logs, squares, shrunk_squares, *totals = sums.unbind(1)
+    mean_log = torch.where(l1 == 0, 0, _LOG_BOUND * (logs / l1))
+    columns = [l1, _root(squares, shrunk_squares), mean_log]
+    if stats:
+        whole_mean, zeros, nonfinite = totals
+        # Deviations from the whole tensor's mean do not cancel, as E[x^2] - E[x]^2 would.
+        spread = torch.where(share > 0, share.sqrt() * torch.hypot(std, mean - whole_mean), 0)
+        variance = _reduce_shards(torch.stack(_squares(spread), dim=1), runs, dist.ReduceOp.SUM)
+        extremes = torch.where(share[:, None] > 0, torch.stack([-low, high], dim=1), -torch.inf)
+        # Collectives do not agree on the larger of NaN and a number.
+        extremes = _reduce_shards(extremes, runs, dist.ReduceOp.MAX)
+        minus_low, high = extremes.masked_fill(l1.isnan()[:, None], torch.nan).unbind(1)
+        entropy = torch.where(l1 == 0, 0, l1.log() - mean_log).clamp_min(0)
+        columns += [
+            whole_mean,
+            _root(*variance.unbind(1)),
+            -minus_low,
+            high,
+            entropy,
+            zeros,
+            nonfinite,
+        ]
+    return torch.stack(columns, dim=1), all_finite
+
+
+def _add_up(sums: Tensor, runs: _Runs, others_finite: Tensor | bool) -> tuple[Tensor, Tensor]:
+    """Add up each row over the ranks that shard it, and spread the news of any NaN or inf."""
+    # One more row carries that news, as a NaN, along every dimension.
+    is_finite = sums[:, 0].isfinite().all() & others_finite
+    sums = torch.cat([sums, torch.where(is_finite, sums.new_zeros(1, sums.size(1)), torch.nan)])
+    for peers, own_runs in runs.items():
+        blocks = [(sums[rows], is_sharded) for rows, is_sharded in own_runs] + [(sums[-1:], True)]
         # Replicas must not be added up, but a NaN in one must reach all: they send zero or NaN.
         sent = [
-            rows if is_sharded else rows[:, :1].expand(-1, 4) * 0 for rows, is_sharded in blocks
+            rows if is_sharded else rows[:, :1].expand_as(rows) * 0 for rows, is_sharded in blocks
         ]
         totals = _all_reduce(torch.cat(sent), peers).split([len(rows) for rows in sent])
         for (rows, is_sharded), total in zip(blocks, totals, strict=True):
-            rows.copy_(total if is_sharded else rows + total)
-    l1, logs, *squares = sums[:-1].unbind(1)
-    mean_log = torch.where(l1 == 0, 0, _LOG_BOUND * (logs / l1))
-    return torch.stack([l1, _root(*squares), mean_log], dim=1), sums[-1, 0].isfinite()
+            if is_sharded:
+                rows.copy_(total)
+            else:
+                rows[:, :4].add_(torch.where(rows[:, :1].isfinite(), total[:, :4], 0))
+    return sums[:-1], sums[-1, 0].isfinite()
 
 
-def reduce_figures(shards: Tensor, tensors: Sequence[DTensor]) -> Tensor:
-    """Return each whole tensor's row of FIGURES. This takes two collectives for a dimension."""
-    sizes = [[local(tensor).numel(), tensor.numel()] for tensor in tensors]
-    on_host = torch.tensor(sizes, dtype=torch.float64, device="cpu")
-    size, whole_size = on_host.to(shards.device, non_blocking=True).unbind(1)
-    is_empty = size[:, None] == 0
-    norm, l1, mean, std, _, _, entropy, zeros, nonfinite = shards.masked_fill(is_empty, 0).unbind(1)
-    logs = torch.where(l1 == 0, 0, l1 * ((l1.log() - entropy) / _LOG_BOUND))
-    share = size / whole_size
-    moments = share * mean, share * (std.square() + mean.square())
-    sums = torch.stack([l1, logs, *moments, zeros, nonfinite, *_squares(norm)], dim=1)
-    extremes = torch.stack([-shards[:, 4], shards[:, 5]], dim=1).masked_fill(is_empty, -torch.inf)
-
-    for peers, runs in _runs_by_dimension(tensors).items():
-        sharded = [rows for rows, is_sharded in runs if is_sharded]
-        for table, operation in ((sums, dist.ReduceOp.SUM), (extremes, dist.ReduceOp.MAX)):
-            if blocks := [table[rows] for rows in sharded]:
-                totals = _all_reduce(torch.cat(blocks), peers, operation)
-                torch._foreach_copy_(blocks, totals.split(list(map(len, blocks))))
-
-    l1, logs, mean, mean_square, zeros, nonfinite, *squares = sums.unbind(1)
-    # Collectives do not agree on the larger of NaN and a number.
-    minus_low, high = extremes.masked_fill(l1.isnan()[:, None], torch.nan).unbind(1)
-    std = (mean_square - mean.square()).clamp_min(0).sqrt()
-    entropy = torch.where(l1 == 0, 0, l1.log() - _LOG_BOUND * (logs / l1)).clamp_min(0)
-    figures = _root(*squares), l1, mean, std, -minus_low, high, entropy, zeros, nonfinite
-    return torch.stack(figures, dim=1)
+def _reduce_shards(table: Tensor, runs: _Runs, operation: Any) -> Tensor:
+    """Reduce each row, in place, over the ranks that shard it."""
+    for peers, own_runs in runs.items():
+        if blocks := [table[rows] for rows, is_sharded in own_runs if is_sharded]:
+            totals = _all_reduce(torch.cat(blocks), peers, operation)
+            copy_all(blocks, totals.split(list(map(len, blocks))))
+    return table
 
 
 def reduce_norm(norms: Tensor, peers: Peers | None) -> Tensor:
@@ -88,8 +113,7 @@ def reduce_norm(norms: Tensor, peers: Peers | None) -> Tensor:
     return _root(*(_all_reduce(squares, peers) if peers else squares))
 
 
-def _runs_by_dimension(tensors: Sequence[DTensor]) -> dict[Peers, list[tuple[slice, bool]]]:
-    """Return, for the ranks along each mesh dimension, their rows and whether they shard them."""
+def _runs_by_dimension(tensors: Sequence[DTensor]) -> _Runs:
     runs = defaultdict(list)
     start = 0
     for (mesh, placements), alike in itertools.groupby(map(layout_of, tensors)):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
+
+from gradkeel._compat.tensors import is_sharded_alike, local_shard
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -30,7 +32,7 @@ def local(tensor: Tensor) -> Tensor:
     """Return this rank's shard, or the tensor itself if it is not distributed."""
     if not is_distributed(tensor):
         return tensor
-    shard: Any = tensor._local_tensor
+    shard: Any = local_shard(tensor)
     # The result of a collective is wrapped until something has waited for it.
     ready: Tensor = shard.wait() if hasattr(shard, "wait") else shard
     return ready
@@ -52,22 +54,11 @@ def is_placed_like(tensor: Tensor, model: Tensor) -> bool:
     return not is_distributed(tensor) and not is_distributed(model)
 
 
-def shards_if_alike(model: DTensor, tensors: Iterable[object]) -> list[Tensor] | None:
-    """Return this rank's shards of the tensors, if all are ready and split as ``model`` is."""
-    kind, spec, found = type(model), model._spec, []
-    for tensor in tensors:
-        if not isinstance(tensor, kind):
-            return None
-        other = tensor._spec
-        is_alike = other is spec or (
-            other.placements == spec.placements
-            and other.mesh is spec.mesh
-            and other.shape == spec.shape
-        )
-        if not is_alike:
-            return None
-        found.append(tensor._local_tensor)
-    return found
+def shards_if_alike(model: DTensor, tensors: Sequence[object]) -> list[Tensor] | None:
+    """Return this rank's shards of the tensors, if all are split as ``model`` is."""
+    if all(isinstance(x, type(model)) and is_sharded_alike(x, model) for x in tensors):
+        return list(map(local_shard, tensors))
+    return None
 
 
 def shard_like(model: Tensor, tensor: Tensor) -> Tensor:
@@ -84,18 +75,6 @@ def shard_like(model: Tensor, tensor: Tensor) -> Tensor:
         placed = DTensor.from_local(whole(tensor), model.device_mesh)
     # from_local moves tensors to the mesh's device, where an offloaded shard is not.
     return local(placed.redistribute(placements=model.placements)).to(local(model).device)
-
-
-def join_like(model: Tensor, shard: Tensor, placements: Sequence[Any] | None = None) -> Tensor:
-    """Return the tensor that is distributed like ``model`` and has this shard here."""
-    if not is_distributed(model):
-        return shard
-    from torch.distributed.tensor import DTensor
-
-    placements = placements or model.placements
-    return DTensor.from_local(
-        shard, model.device_mesh, placements, shape=model.shape, stride=model.stride()
-    )
 
 
 def finish_reductions(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -118,5 +97,7 @@ def finish_reductions(tensors: Sequence[Tensor]) -> list[Tensor]:
         pieces = flat.full_tensor().split([part.numel() for part in parts])
         for (index, tensor), part, piece in zip(bucket, parts, pieces, strict=True):
             placements = [Replicate() if type(p) is Partial else p for p in tensor.placements]
-            results[index] = join_like(tensor, piece.view(part.shape), placements)
+            results[index] = DTensor.from_local(
+                piece.view(part.shape), mesh, placements, shape=tensor.shape, stride=tensor.stride()
+            )
     return results

@@ -15,8 +15,8 @@ from gradkeel._compat.dispatch import Call, tensors_in, unobserved
 from gradkeel._compat.storages import StorageNotes, identity_of, storage_of
 from gradkeel._dry_run import dry_run
 from gradkeel._errors import warn
+from gradkeel._interrupts import deferring_interrupts
 from gradkeel._text import some_of
-from gradkeel._tracing.interrupts import deferring_interrupts
 from gradkeel._tracing.saved_objects import SavedObjects
 from gradkeel._tracing.saved_tensors import SavedTensors
 from gradkeel._tracing.snapshots import RandomState

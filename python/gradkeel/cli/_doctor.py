@@ -13,7 +13,7 @@ from rich.table import Table
 from torch import Tensor
 
 from gradkeel import __version__
-from gradkeel._backends import cuda, exact_weights, native, summarize_plain, why_no_kernels_on
+from gradkeel._backends import cpu, cuda, exact_weights, torch_ops, why_no_kernels_on
 from gradkeel._results import spell_nonfinite
 from gradkeel._text import dtype_name
 from gradkeel.cli._arguments import Terminal, add_json, check_outputs, text_writer
@@ -44,7 +44,7 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
 
 
 def _facts() -> dict[str, str]:
-    available = native.available_instruction_sets()
+    available = cpu.available_instruction_sets()
     return {
         "gradkeel": __version__,
         "torch": torch.__version__,
@@ -53,8 +53,8 @@ def _facts() -> dict[str, str]:
         "platform": f"{platform.system()} {platform.machine()}",
         "back ends": "native (CPU, CUDA if built), torch (other devices)",
         "CUDA kernels": cuda.describe_build(),
-        "instruction set": f"{native.instruction_set()} (available: {', '.join(available)})",
-        "threads": f"{native.thread_count()} (torch has {torch.get_num_threads()})",
+        "instruction set": f"{cpu.instruction_set()} (available: {', '.join(available)})",
+        "threads": f"{cpu.thread_count()} (torch has {torch.get_num_threads()})",
     }
 
 
@@ -66,9 +66,9 @@ def _check_kernels(terminal: Terminal) -> list[dict[str, Any]]:
     }
     table = Table("kernels", "type", *checks, title="Largest difference from plain torch")
     rows: list[dict[str, Any]] = []
-    for name in native.available_instruction_sets():
+    for name in cpu.available_instruction_sets():
         for dtype, tolerance in _TOLERANCES.items():
-            with native.using_instruction_set(name):
+            with cpu.using_instruction_set(name):
                 errors = {title: check(dtype) for title, check in checks.items()}
             kind, is_ok = dtype_name(dtype), all(x <= tolerance for x in errors.values())
             rows.append({"instruction_set": name, "dtype": kind, "ok": is_ok, "errors": errors})
@@ -120,6 +120,6 @@ def _step_error(dtype: torch.dtype, **settings: Any) -> float:
 
 def _stats_error(dtype: torch.dtype) -> float:
     tensors = _random_tensors(dtype, seed=0)
-    table, _ = native.summarize(tuple(tensors))
-    expected = np.stack([summarize_plain(tensor) for tensor in tensors], axis=1)
+    table, _ = cpu.measure(tuple(tensors))
+    expected = np.asarray(torch_ops.measure(tensors, with_stats=True, stays_on_gpu=False))
     return float(np.max(np.abs(table - expected) / np.maximum(np.abs(expected), 1)))

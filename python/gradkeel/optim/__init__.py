@@ -1,6 +1,8 @@
 """The BGE-Adam optimizer."""
 
 from gradkeel.optim._bge_adam import BGEAdam
+from gradkeel.optim._bge_adam import add_observer as add_observer
+from gradkeel.optim._bge_adam import remove_observer as remove_observer
 from gradkeel.optim._observers import ObservedBatch as ObservedBatch
 from gradkeel.optim._reports import EntropyStats, MemoryUsage, PerformanceStats
 

@@ -9,29 +9,31 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradkeel._backends import native
-from gradkeel._backends.choice import check_gpus_of, is_on_gpu, why_no_kernel
-from gradkeel._backends.gpu_report import Report, is_capturing
-from gradkeel._backends.rule import HISTORY_START, State, name_of_mix
+from gradkeel._arguments import check_flag
+from gradkeel._backends import (
+    HISTORY_START,
+    MOMENTS,
+    State,
+    check_gpus_of,
+    cpu,
+    is_capturing,
+    why_no_kernel,
+)
 from gradkeel._compat.optimizers import run_eagerly, wrap_step
 from gradkeel._compat.tensors import has_values
 from gradkeel._compat.wrappers import Peers, is_flattened_by_fsdp1, zero_redundancy_peers
 from gradkeel._distributed import local
 from gradkeel._dry_run import is_dry_run
+from gradkeel._interrupts import STOP_SIGNALS, deferring_interrupts
+from gradkeel._tensors import is_on_gpu
 from gradkeel.optim import _checkpoint, _fsdp1
 from gradkeel.optim._capture import check_capturable
-from gradkeel.optim._observers import ObservedBatch, Observer
+from gradkeel.optim._driver import run_step
+from gradkeel.optim._observers import Observer, observed_batches
 from gradkeel.optim._reports import EntropyStats, MemoryUsage, PerformanceStats
-from gradkeel.optim._settings import (
-    Policy,
-    read_flag,
-    read_policy,
-    read_rule,
-    read_rule_of,
-)
+from gradkeel.optim._router import route
+from gradkeel.optim._settings import SETTINGS, Policy, read_policy, read_rule
 from gradkeel.optim._skips import SkipLog
-from gradkeel.optim._state import MOMENTS
-from gradkeel.optim._step import run_step
 from gradkeel.optim._step_log import StepLog
 
 if TYPE_CHECKING:
@@ -133,30 +135,11 @@ class BGEAdam(Optimizer):
         max_consecutive_skips: int | None = 100,
         capturable: bool = False,
     ) -> None:
-        defaults: dict[str, Any] = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "entropy_mode": entropy_mode,
-            "entropy_scaling": entropy_scaling,
-            "beta1_adaptation": beta1_adaptation,
-            "beta2_adaptation": beta2_adaptation,
-            "min_entropy": min_entropy,
-            "bias_correction": bias_correction,
-            "entropy_weighting": entropy_weighting,
-            "adaptive_parameters": adaptive_parameters,
-            "max_entropy_history": max_entropy_history,
-            "max_grad_norm": max_grad_norm,
-            "nonfinite": nonfinite,
-            "maximize": maximize,
-            "backend": backend,
-            "max_consecutive_skips": max_consecutive_skips,
-        }
-        # torch.distributed.checkpoint refuses a checkpoint that lacks any key of the groups.
-        if read_flag({"capturable": capturable}, "capturable"):
+        given = {name: value for name, value in locals().items() if name in SETTINGS}
+        defaults = _checkpoint.without_new_defaults(given)
+        if check_flag("capturable", capturable):  # Like a new setting, it adds a key only if on.
             defaults["capturable"] = True
-        native.check_isa()
+        cpu.check_isa()
         read_rule(defaults)
         read_policy([defaults])
         super().__init__(params, defaults)
@@ -190,43 +173,51 @@ class BGEAdam(Optimizer):
 
         Raises:
             NonFiniteGradientError: Under ``nonfinite="raise"``, or after too many skips in a row.
-            RuntimeError: A parameter, gradient or state cannot be stepped. Nothing was written,
-                unless it is a GPU's late word about values that it holds.
+            RuntimeError: A parameter, gradient or state cannot be stepped. Nothing was written.
+                On CUDA, this error may refer to an earlier step, because step() does not
+                synchronize.
             ValueError: A hyperparameter was set to a bad value. Nothing was written.
         """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups, log = self.param_groups, self._log
+        groups, peers = self.param_groups, self._partition_peers
         policy = read_policy(groups)
         if is_dry_run():
             # The tool sees, and can undo, only torch's operations. The step is not counted.
-            run_step(groups, self.state, policy._replace(backend="torch"), self._partition_peers)
+            run_step(route(groups, self.state, "torch"), policy, peers)
         elif is_capturing() and any(map(is_on_gpu, self._local_params())):
-            self._capture_step(policy)
-        elif self._observers:
-            self._observed_step(policy)
+            check_capturable(groups, self.state, policy, self._log.tallies)
+            result = run_step(route(groups, self.state, policy.backend), policy, peers)
+            if isinstance(result.norm, Tensor):
+                self._log.tallies.capture(result, policy)
         else:
-            log.record(run_step(groups, self.state, policy, self._partition_peers), groups, policy)
+            self._step_and_record(policy)
         return loss
 
-    def _capture_step(self, policy: Policy) -> None:
-        check_capturable(self.param_groups, self.state, policy, self._log.tallies)
-        result = run_step(self.param_groups, self.state, policy, self._partition_peers)
-        if isinstance(result, Report):
-            self._log.tallies.capture(result, policy)
-
-    def _observed_step(self, policy: Policy) -> None:
-        observers = [observer for observer in self._observers if observer.wants_step()]
-        batches: list[ObservedBatch] = []
-        groups, peers = self.param_groups, self._partition_peers
-        result = run_step(groups, self.state, policy, peers, batches if observers else None)
-        try:
-            for observer in observers:
-                observer.see_step(batches)
-        finally:
-            self._log.record(result, groups, policy)
+    def _step_and_record(self, policy: Policy) -> None:
+        """Ctrl-C leaves the step either undone, or done and counted."""
+        groups, peers, log = self.param_groups, self._partition_peers, self._log
+        observers = self._observers and [x for x in self._observers if x.wants_step()]
+        batches = route(groups, self.state, policy.backend)
+        if batches.is_atomic and not (observers or peers):
+            # Deferring signals would take as long as a small step, and this one can be finished.
+            calls = log.calls
+            try:
+                log.record(run_step(batches, policy, None), groups, policy)
+            except BaseException:
+                if log.calls == calls and batches.whole[0].is_updated():  # type: ignore[attr-defined]
+                    log.record(run_step(batches, policy, None), groups, policy)
+                raise
+            return
+        with deferring_interrupts(STOP_SIGNALS):
+            result = run_step(batches, policy, peers, with_stats=bool(observers))
+            try:
+                for observer in observers:
+                    observer.see_step(observed_batches(result))
+            finally:
+                log.record(result, groups, policy)
 
     @property
     def grad_norm(self) -> float | None:
@@ -270,19 +261,19 @@ class BGEAdam(Optimizer):
         log, params = self._current_log(), self._local_params()
         backend = log.backend or self._expected_backend(params)
         uses_kernels = backend != "torch"
-        kernels = "cuda" if params and all(map(is_on_gpu, params)) else native.instruction_set()
+        kernels = "cuda" if params and all(map(is_on_gpu, params)) else cpu.instruction_set()
         return PerformanceStats(
             steps=log.steps,
             skips=log.skips.total,
             backend=backend,
             instruction_set=kernels if uses_kernels else None,
-            threads=native.thread_count() if uses_kernels else torch.get_num_threads(),
+            threads=cpu.thread_count() if uses_kernels else torch.get_num_threads(),
         )
 
     def _expected_backend(self, params: list[Tensor]) -> str:
         is_forced = self.param_groups[0]["backend"] == "torch"
-        backends = ("torch" if is_forced or why_no_kernel(param) else "native" for param in params)
-        return name_of_mix(backends) or "native"
+        names = {"torch" if is_forced or why_no_kernel(param) else "native" for param in params}
+        return "mixed" if len(names) > 1 else next(iter(names), "native")
 
     def reset_state(self) -> None:
         """Forget moments, step counts, entropy history and counters. Settings stay."""
@@ -295,10 +286,10 @@ class BGEAdam(Optimizer):
         if isinstance(param_group, dict):
             # The defaults may be out of date: a checkpoint can have changed these.
             shared = self.param_groups[0] if self.param_groups else self.defaults
-            for name in Policy._fields:
+            for name in shared.keys() & Policy._fields:
                 param_group.setdefault(name, shared[name])
             group = self.defaults | param_group
-            read_rule_of(len(self.param_groups), group)
+            read_rule(group, len(self.param_groups))
             read_policy([*self.param_groups, group])
         super().add_param_group(param_group)
         self.param_groups[-1][_checkpoint.VERSION_KEY] = _checkpoint.FORMAT_VERSION
@@ -310,7 +301,7 @@ class BGEAdam(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in a form that ``torch.load(weights_only=True)`` accepts."""
-        return _checkpoint.make_portable(super().state_dict())
+        return _checkpoint.make_portable(super().state_dict(), self.defaults)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of state that BGEAdam or AdamW saved.
@@ -361,3 +352,12 @@ def _preset(scaling: float, adaptation: float, history: int, **others: float) ->
         "max_entropy_history": history,
         **others,
     }
+
+
+def add_observer(optimizer: BGEAdam, observer: Observer) -> None:
+    """Let an observer share the optimizer's read of the gradients."""
+    optimizer._observers += (observer,)
+
+
+def remove_observer(optimizer: BGEAdam, observer: Observer) -> None:
+    optimizer._observers = tuple(x for x in optimizer._observers if x is not observer)

@@ -7,20 +7,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradkeel._backends import gpu_report
-from gradkeel._backends.choice import is_on_gpu
-from gradkeel._backends.gpu_report import Download, Report
-from gradkeel._backends.rule import State
+from gradkeel._backends import Download, State
 from gradkeel._distributed import local
 from gradkeel._errors import UnusableError
+from gradkeel._tensors import is_on_gpu
+from gradkeel.optim._driver import FIRST_L1, INVALID, NONFINITE, NORM, StepResult
 from gradkeel.optim._parameters import describe
-from gradkeel.optim._settings import Group, Policy, read_rule_of
+from gradkeel.optim._settings import Group, Policy, read_rule
 from gradkeel.optim._skips import Outcome, culprits_among
-from gradkeel.optim._state import is_fitted
+from gradkeel.optim._state import misfits
 
 # A tally counts from the last time that it was collected. The l1 of each gradient follows, from
 # the last replay that skipped; _CAPTURE says which capture that was.
-_STEPS, _SKIPS, _LAST_SKIPS, _REFUSALS, _NORM, _CAPTURE, _HEADER_SIZE = range(7)
+_STEPS, _SKIPS, _LAST_SKIPS, _INVALID, _NORM, _CAPTURE, _HEADER_SIZE = range(7)
 
 _WARM_UP = "call step() once outside the graph first, as part of the warm-up"
 
@@ -48,23 +47,23 @@ class Tallies:
         spare = self._spare
         return spare is not None and spare.device == device and len(spare) >= _size_for(groups)
 
-    def capture(self, report: Report, policy: Policy) -> None:
+    def capture(self, result: StepResult, policy: Policy) -> None:
         """Add the counting of a step to the graph that is being captured."""
-        tally, values = self._spare, report.values
+        tally, (values, params) = self._spare, result.report()
         assert tally is not None
         if not any(tally is used for used in self._in_use):
             self._in_use.append(tally)
-        skipped = values[gpu_report.NONFINITE]
+        skipped = values[NONFINITE].clamp_max(1)
         tally[_STEPS].add_(1)
         tally[_SKIPS].add_(skipped)
         tally[_LAST_SKIPS].add_(1).mul_(skipped)
-        tally[_REFUSALS].add_(values[gpu_report.REFUSED])
-        tally[_NORM].copy_(values[gpu_report.NORM])
-        l1 = gpu_report.magnitudes_in(values)[:, 0]
+        tally[_INVALID].add_(values[INVALID])
+        tally[_NORM].copy_(values[NORM])
+        l1 = values[FIRST_L1:]
         blame = torch.cat([l1.new_full((1,), len(self._captures)), l1])
         kept = tally[_CAPTURE : _CAPTURE + len(blame)]
         torch.where(skipped > 0, blame, kept, out=kept)
-        self._captures.append((report.params, policy))
+        self._captures.append((params, policy))
 
     def collect(self) -> Iterator[tuple[Policy, Download, Callable[..., Outcome]]]:
         """Start the counts on their way to the host, and start them afresh."""
@@ -74,9 +73,9 @@ class Tallies:
 
     def _read(self, tally: NDArray[np.float64]) -> Outcome:
         params, _ = self._captures[int(tally[_CAPTURE])]
-        steps, skips, last_skips, refusals = map(int, tally[:_NORM])
+        steps, skips, last_skips, invalid = map(int, tally[:_NORM])
         culprits = culprits_among(params, tally[_HEADER_SIZE:]) if skips else []
-        return Outcome(float(tally[_NORM]), steps, skips, last_skips, culprits, refusals > 0)
+        return Outcome(float(tally[_NORM]), steps, skips, last_skips, culprits, invalid > 0)
 
 
 def check_capturable(
@@ -98,13 +97,13 @@ def _find_obstacle(
     for index, group in enumerate(groups):
         if any(isinstance(x, Tensor) and x.device != gpu for x in (group["lr"], *group["betas"])):
             return f"replays would not see a tensor given as lr or betas change. Move it to {gpu}"
-        rule = read_rule_of(index, group, wait=False)
+        rule = read_rule(group, index, wait=False)
         for param in group["params"]:
             if param.grad is None:
                 continue
             if not all(is_on_gpu(x) and x.device == gpu for x in map(local, (param, param.grad))):
                 return f"{describe(groups, param)} is not a plain tensor on {gpu}"
-            if not is_fitted(param, state.get(param, {}), rule):
+            if misfits(param, state.get(param, {}), rule):
                 return (
                     f"every replay would remake the state of {describe(groups, param)}: {_WARM_UP}"
                 )

@@ -1,22 +1,37 @@
 """The saved form of the state, and the way back from it or from AdamW's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gradkeel._backends.rule import Rule, State
+from gradkeel._backends import ELEMENT_KEYS, EXTRA_KEYS, STATE, Rule, State
+from gradkeel._compat.tensors import distributed_like
+from gradkeel._distributed import is_distributed, local
 from gradkeel._errors import reading_saved_data, warn
+from gradkeel._formats import Migration, migrate
 from gradkeel._tensors import has_float64
 from gradkeel.optim._matching import match_parameters
 from gradkeel.optim._parameters import ParameterFault, describe
-from gradkeel.optim._settings import SETTINGS, Group, read_policy, read_rule_of, without_numpy
-from gradkeel.optim._state import EXTRA_KEYS, check_moment_values, check_state, fit_state
+from gradkeel.optim._settings import DEFAULTS, SETTINGS, Group, read_policy, read_rule
+from gradkeel.optim._state import check_moment_values, check_state, fit_state
 
 # It is kept in every group, because torch.distributed.checkpoint drops top-level keys.
 VERSION_KEY = "format_version"
-FORMAT_VERSION = 1
+_MIGRATIONS: list[Migration] = []
+FORMAT_VERSION = len(_MIGRATIONS) + 1
+
+# torch.distributed.checkpoint refuses a checkpoint that lacks a key of the optimizer's groups, and
+# ignores one that they lack. So these are always there, and any other only if it is not at its
+# default. Never add to them.
+_VERSION_1_SETTINGS = frozenset((
+    "lr", "betas", "eps", "weight_decay", "entropy_mode", "entropy_scaling", "beta1_adaptation",
+    "beta2_adaptation", "min_entropy", "bias_correction", "entropy_weighting",
+    "adaptive_parameters", "max_entropy_history", "maximize", "max_grad_norm", "nonfinite",
+    "backend", "max_consecutive_skips",
+))  # fmt: skip
 
 # These choose among torch's implementations, and change how its loader treats state.
 _TORCH_ONLY_KEYS = frozenset(
@@ -24,21 +39,47 @@ _TORCH_ONLY_KEYS = frozenset(
 )
 
 
-def make_portable(saved: dict[str, Any]) -> dict[str, Any]:
+def without_new_defaults(settings: Group, keep: Container[str] = ()) -> Group:
+    """Return the settings without those that are newer than version 1 and at their default."""
+    unneeded = {name for name in DEFAULTS.keys() - _VERSION_1_SETTINGS if name not in keep}
+    return {
+        name: value
+        for name, value in settings.items()
+        if name not in unneeded or value != DEFAULTS[name]
+    }
+
+
+def make_portable(saved: dict[str, Any], defaults: Group) -> dict[str, Any]:
     """Return a state dict in types that safe loading and collectives accept."""
-    for group in saved["param_groups"]:
-        group.update({name: without_numpy(value) for name, value in group.items()})
-    for key, state in saved["state"].items():
-        portable = dict(state)
-        if "residual" in state:
-            # Neither gloo nor NCCL can gather int16. After pruning, the next step resets it.
-            residual, moment = state["residual"], state["exp_avg"]
-            fits = residual.shape == moment.shape
-            portable["residual"] = (residual if fits else torch.zeros_like(moment)).int()
-        if "entropy_state" in state and state["entropy_state"].dtype != torch.float64:
-            portable["entropy_state"] = state["entropy_state"].cpu().double()
-        saved["state"][key] = portable
+    saved["param_groups"] = [
+        {name: _without_numpy(x) for name, x in without_new_defaults(group, defaults).items()}
+        for group in saved["param_groups"]
+    ]
+    for index, state in saved["state"].items():
+        portable = saved["state"][index] = dict(state)
+        for key in state.keys() & STATE.keys():
+            if dtype := STATE[key].saved_dtype:
+                # After pruning, the next step would reset an entry that has the old shape.
+                is_stale = key in ELEMENT_KEYS and state[key].shape != state["exp_avg"].shape
+                value = torch.zeros_like(state["exp_avg"]) if is_stale else state[key]
+                portable[key] = _converted(value, dtype)
     return saved
+
+
+def _converted(value: Tensor, dtype: torch.dtype) -> Tensor:
+    if is_distributed(value):
+        return distributed_like(value, local(value).to(dtype))
+    can_stay = dtype != torch.float64 or has_float64(value.device)
+    return (value if can_stay else value.cpu()).to(dtype)
+
+
+def _without_numpy(value: Any) -> Any:
+    """Return a setting with numpy's numbers as Python's: ``weights_only=True`` refuses them."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if type(value) in (tuple, list):
+        return type(value)(map(_without_numpy, value))
+    return value
 
 
 @reading_saved_data(is_unchecked=True)
@@ -51,6 +92,11 @@ def convert(
     changed nothing, if the checkpoint does not fit.
     """
     _check_outline(saved)
+    # AdamW's groups have no version, and its state is that of version 1 without the extra keys.
+    version = max((group.get(VERSION_KEY, 1) for group in saved["param_groups"]), default=1)
+    saved = migrate(dict(saved), version, _MIGRATIONS, "state")
+    if not all("betas" in group for group in saved["param_groups"]):
+        raise ValueError("the state is not BGEAdam's or AdamW's: its groups have no 'betas'")
     match = match_parameters(saved["param_groups"], groups)
     if strays := saved["state"].keys() - {key for keys in match.keys for key in keys}:
         raise ValueError(
@@ -68,7 +114,7 @@ def convert(
         dropped |= set(EXTRA_KEYS)
     state = {}
     for index, (keys, group) in enumerate(zip(match.keys, groups, strict=True)):
-        rule = read_rule_of(index, merged[index])
+        rule = read_rule(merged[index], index)
         for key, param in zip(keys, group["params"], strict=True):
             if saved["state"].get(key, {}) == {}:
                 continue
@@ -100,11 +146,11 @@ def adopt(group: Group, defaults: Group, state: Mapping[Tensor, State]) -> None:
         if is_stale:
             for key in EXTRA_KEYS:
                 own.pop(key, None)
-        elif "entropy_state" in own and has_float64(param.device):
-            own["entropy_state"] = own["entropy_state"].double()  # It was cast like a moment.
+        elif "entropy_state" in own:  # It was cast like a moment.
+            own["entropy_state"] = _converted(own["entropy_state"], torch.float64)
     for name in _TORCH_ONLY_KEYS - {"capturable"}:
         group.pop(name, None)
-    group.update({name: defaults[name] for name in SETTINGS if name not in group})
+    group.update({name: defaults[name] for name in _VERSION_1_SETTINGS if name not in group})
     group[VERSION_KEY] = FORMAT_VERSION
 
 
@@ -129,19 +175,12 @@ def _check_outline(saved: Mapping[str, Any]) -> None:
             "this is not an optimizer's state dict, which has 'state' and 'param_groups': "
             "pass what optimizer.state_dict() returned"
         )
-    for group in saved_groups:
-        version = group.get(VERSION_KEY, FORMAT_VERSION)
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"the state has format version {version!r}, and this gradkeel reads version "
-                f"{FORMAT_VERSION}: upgrade gradkeel to load it"
-            )
-        if "betas" not in group:
-            raise ValueError("the state is not BGEAdam's or AdamW's: its groups have no 'betas'")
 
 
 def _merge_group(saved: Group, current: Group, keys: list[Any]) -> Group:
-    merged = {name: current[name] for name in SETTINGS} | saved | {"params": keys}
+    merged = (
+        {name: current[name] for name in SETTINGS if name in current} | saved | {"params": keys}
+    )
     # The back end, `capturable` and the names suit this program, not the one that saved.
     merged |= {"backend": current["backend"], VERSION_KEY: FORMAT_VERSION}
     merged = {name: value for name, value in merged.items() if name not in _TORCH_ONLY_KEYS}

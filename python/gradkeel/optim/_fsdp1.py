@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradkeel._backends import EXTRA_KEYS
 from gradkeel._compat.wrappers import is_flattened_by_fsdp1
 from gradkeel._errors import warn
-from gradkeel.optim._state import EXTRA_KEYS
 
 _RANK_STATE = "rank_state"
 

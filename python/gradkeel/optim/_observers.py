@@ -1,26 +1,24 @@
 """How a monitor shares BGEAdam's read of the gradients."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from gradkeel.optim._driver import StepResult, as_tensor
 
-class ObservedBatch(Protocol):
-    """Parameters of one step, on one device."""
 
-    def __len__(self) -> int: ...
+class ObservedBatch(NamedTuple):
+    """Some parameters of one step. The tensors have a row for each, on the host or on their GPU.
 
-    def params(self) -> list[Tensor]: ...
+    Attributes:
+        table: All COLUMNS of the whole, unclipped gradients.
+        betas: Those that the step used, or NaN where it skipped a parameter.
+    """
 
-    def observe(self) -> None:
-        """Have the read of the gradients, which is still to come, take all their figures."""
-
-    def observations(self) -> Tensor:
-        """After the step, return a float64 row for each parameter, on the batch's device.
-
-        It has the FIGURES of this rank's part of the unclipped gradient, then both betas.
-        """
+    params: list[Tensor]
+    table: Tensor
+    betas: Tensor
 
 
 class Observer(Protocol):
@@ -29,3 +27,13 @@ class Observer(Protocol):
 
     def see_step(self, batches: Sequence[ObservedBatch]) -> None:
         """Take a step that was wanted, before the optimizer warns or raises about it."""
+
+
+def observed_batches(result: StepResult) -> list[ObservedBatch]:
+    return [
+        ObservedBatch(batch.params(), as_tensor(summary.table), as_tensor(betas))
+        for batch, summary, betas in zip(
+            result.batches, result.summaries, result.betas, strict=True
+        )
+        if len(batch)
+    ]

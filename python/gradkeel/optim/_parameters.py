@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradkeel._backends.choice import why_no_kernel
+from gradkeel._backends import why_no_kernel
 from gradkeel._compat.trainers import model_of_calling_trainer
 from gradkeel._distributed import local
 from gradkeel._tensors import KERNEL_DTYPES, is_freed, overlaps_itself

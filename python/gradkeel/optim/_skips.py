@@ -24,14 +24,11 @@ class Outcome(NamedTuple):
     skips: int
     last_skips: int  # in a row, up to the last step
     culprits: Sequence[Tensor]  # of the last skip
-    is_refused: bool = False
-
-    @classmethod
-    def of_one_step(cls, norm: float, is_skip: bool, culprits: Sequence[Tensor]) -> "Outcome":
-        return cls(norm, 1, int(is_skip), int(is_skip), culprits)
+    is_invalid: bool = False
 
 
 def culprits_among(params: Sequence[Tensor], l1: NDArray[np.float64]) -> list[Tensor]:
+    """Return the parameters whose sum of magnitudes is not finite."""
     return [params[index] for index in np.flatnonzero(~np.isfinite(l1[: len(params)])).tolist()]
 
 

@@ -1,4 +1,4 @@
-"""One parameter's state: making it, checking it, and fitting it to its parameter."""
+"""Checking one parameter's state, and fitting it to the description in _backends/state.py."""
 
 import math
 from collections.abc import Mapping
@@ -8,28 +8,23 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from gradkeel._backends.choice import is_on_gpu
-from gradkeel._backends.rule import HISTORY_START, UNMEASURED, Rule, State
+from gradkeel._arguments import to_float
+from gradkeel._backends import (
+    ELEMENT_KEYS,
+    HISTORY_START,
+    MOMENTS,
+    STATE,
+    Rule,
+    State,
+    device_of_scalars,
+    new_entry,
+)
 from gradkeel._compat.tensors import has_values, is_plain
 from gradkeel._distributed import is_placed_like, local, shard_like
-from gradkeel._tensors import (
-    arithmetic_dtype,
-    copy_values,
-    dense_layout,
-    has_float64,
-    is_freed,
-    same_order,
-)
+from gradkeel._tensors import copy_values, dense_layout, is_freed, same_order
 from gradkeel.optim._parameters import ParameterFault
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-ELEMENT_KEYS = (*MOMENTS, "residual")
-# What BGEAdam keeps beyond the state of AdamW.
-EXTRA_KEYS = ("entropy_state", "residual")
-_REQUIRED = ("step", *MOMENTS)
-_SCALARS = ("step", "entropy_state")
-_OWN_KEYS = frozenset((*_SCALARS, *ELEMENT_KEYS))
-_CPU = torch.device("cpu")
+_REQUIRED = tuple(key for key, entry in STATE.items() if not entry.is_extra)
 
 
 def check_state(param: Tensor, state: Mapping[str, Any], *, wait: bool = True) -> None:
@@ -60,23 +55,18 @@ def _find_fault(param: Tensor, state: Mapping[str, Any], wait: bool) -> str | No
         if key not in state:
             return f"its state has no {key!r}"
     param_has_values = has_values(local(param))
-    for key in MOMENTS:
-        tensor = state[key]
-        if not _is_dense(tensor):
+    for key in filter(state.__contains__, ELEMENT_KEYS):
+        if not _is_dense(tensor := state[key]):
             return f"its {key} is not a dense tensor with storage"
-        if not tensor.is_floating_point():
+        if tensor.is_complex() or (key in MOMENTS and not tensor.is_floating_point()):
             return f"its {key} cannot be {tensor.dtype}"
-        if tensor.shape != param.shape:
+        if key in MOMENTS and tensor.shape != param.shape:
             return f"it has shape {tuple(param.shape)}, but its {key} has {tuple(tensor.shape)}"
         if param_has_values and not has_values(local(tensor)):
             return f"its {key} is a meta or fake tensor"
-    if "residual" in state and not (
-        _is_dense(state["residual"]) and not state["residual"].is_complex()
-    ):
-        return "its residual is not a dense tensor of real numbers"
     if not param_has_values or (not wait and _has_scalars_on_gpu(param, state)):
         return None
-    if not _is_step_count(state["step"]):
+    if not 0 <= to_float(state["step"]) < 2**53:
         return f"its step is {state['step']!r}, not a count"
     if "entropy_state" in state and not _is_entropy_state(state["entropy_state"]):
         return "its entropy_state is damaged"
@@ -84,26 +74,17 @@ def _find_fault(param: Tensor, state: Mapping[str, Any], wait: bool) -> str | No
 
 
 def _has_scalars_on_gpu(param: Tensor, state: Mapping[str, Any]) -> bool:
-    device, scalars = _home_of_scalars(param), state.get("entropy_state")
+    scalars = state.get("entropy_state")
     size = max(scalars.numel(), HISTORY_START) if isinstance(scalars, Tensor) else 0
-    return (
-        device.type == "cuda"
-        and _is_scalars(state["step"], (), device)
-        and _is_scalars(scalars, (size,), device)
-    )
+    rule = Rule(max_entropy_history=size - HISTORY_START)
+    fits = (_fits(key, state.get(key), param, rule) for key in ("step", "entropy_state"))
+    return device_of_scalars(param).type == "cuda" and all(fits)
 
 
 def _is_dense(value: Any) -> bool:
     return (
         isinstance(value, Tensor) and value.layout == torch.strided and not is_freed(local(value))
     )
-
-
-def _is_step_count(step: Any) -> bool:
-    try:
-        return 0 <= float(step) < 2**53
-    except (TypeError, ValueError, RuntimeError):
-        return False
 
 
 def _is_entropy_state(value: Any) -> bool:
@@ -113,9 +94,9 @@ def _is_entropy_state(value: Any) -> bool:
     return math.isfinite(mean) and all(0 <= product <= 1 for product in products)
 
 
-def is_fitted(param: Tensor, state: Mapping[str, Any], rule: Rule) -> bool:
-    """Whether ``fit_state`` would make no tensor."""
-    return not _misfits(param, state, rule)
+def misfits(param: Tensor, state: Mapping[str, Any], rule: Rule) -> list[str]:
+    """Return the keys for which ``fit_state`` would make a tensor."""
+    return [key for key in _keys_of(param) if not _fits(key, state.get(key), param, rule)]
 
 
 def fit_state(param: Tensor, state: dict[str, Any], rule: Rule, *, copy: bool = False) -> None:
@@ -123,99 +104,44 @@ def fit_state(param: Tensor, state: dict[str, Any], rule: Rule, *, copy: bool = 
 
     Tensors that already have that form stay, unless ``copy`` is set.
     """
-    # A parameter that was pruned or grown with its moments starts again from its rounded values.
-    if "residual" in state and (
-        param.dtype.itemsize != 2 or state["residual"].shape != param.shape
-    ):
-        del state["residual"]
-    # A step count that is not ours was put here by the user, or is being counted by AdamW.
-    if not all(
-        getattr(state.get(key), "dtype", None) in _own_dtypes(param, key) for key in _SCALARS
-    ):
-        state.pop("entropy_state", None)
-    dtypes = _element_dtypes(param)
-    refit = _OWN_KEYS if copy else _misfits(param, state, rule)
-    if not refit:
-        return
-
-    step, device = state.get("step"), _home_of_scalars(param)
-    count = float(step) if _is_readable(step) and not refit.isdisjoint(_SCALARS) else 0.0
-    # State made under inference mode could not be updated outside it.
-    with torch.inference_mode(False), torch.no_grad():
-        fitted = {"step": _scalars(count, torch.float64, device)} if "step" in refit else {}
-        for key, dtype in dtypes.items():
-            if key in refit:
-                fitted[key] = _shaped_like(param, dtype, state.get(key))
-        if "entropy_state" in refit:
-            values = _entropy_state(state.get("entropy_state"), int(count), rule)
-            fitted["entropy_state"] = _scalars(
-                values, _scalar_dtype(param, "entropy_state"), device
-            )
-    if copy:
-        fitted |= {key: deepcopy(state[key]) for key in state.keys() - _OWN_KEYS}
+    for key in _stale_keys(param, state):
+        del state[key]
+    fitted = {key: deepcopy(state[key]) for key in state.keys() - STATE.keys()} if copy else {}
+    if keys := _keys_of(param) if copy else misfits(param, state, rule):
+        # State made under inference mode could not be updated outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            fitted |= {key: _refit(key, param, state, rule) for key in keys}
     state.update(fitted)
 
 
-def _element_dtypes(param: Tensor) -> dict[str, torch.dtype]:
-    dtypes = dict.fromkeys(MOMENTS, arithmetic_dtype(param.dtype))
-    return dtypes | {"residual": torch.int16} if param.dtype.itemsize == 2 else dtypes
+def _keys_of(param: Tensor) -> list[str]:
+    return [key for key, entry in STATE.items() if entry.dtype(param)]
 
 
-def _misfits(param: Tensor, state: Mapping[str, Any], rule: Rule) -> frozenset[str]:
-    device = _home_of_scalars(param)
-    shapes = {"step": (), "entropy_state": (HISTORY_START + rule.history_size,)}
-    dtypes = _element_dtypes(param)
-    return frozenset(
-        [
-            key
-            for key, shape in shapes.items()
-            if not _is_scalars(state.get(key), shape, device, _scalar_dtype(param, key))
-        ]
-        + [key for key, dtype in dtypes.items() if not _fits(state.get(key), param, dtype)]
-    )
+def _stale_keys(param: Tensor, state: Mapping[str, Any]) -> set[str]:
+    """Return the extra keys whose values no longer describe the parameter."""
+    stale = {key for key, entry in STATE.items() if key in state and not entry.dtype(param)}
+    # A parameter that was pruned or grown with its moments starts again from its rounded values.
+    stale |= {key for key in ELEMENT_KEYS if key in state and state[key].shape != param.shape}
+    # Scalars of another type were put here by the user, or AdamW has been counting the steps.
+    for key in "step", "entropy_state":
+        own_dtypes = STATE[key].dtype(param), STATE[key].saved_dtype
+        if not (isinstance(state.get(key), Tensor) and state[key].dtype in own_dtypes):
+            stale |= state.keys() & {"entropy_state"}
+    return stale
 
 
-def _home_of_scalars(param: Tensor) -> torch.device:
-    values = local(param)
-    return values.device if is_on_gpu(values) else _CPU
-
-
-def _is_readable(value: Any) -> TypeGuard[Any]:
-    return value is not None and (not isinstance(value, Tensor) or has_values(value))
-
-
-def _scalar_dtype(param: Tensor, key: str) -> torch.dtype:
-    """Return float64, since a float32 step count stops at 2^24.
-
-    Lightning moves all state but ``step`` to the parameter's device, which may not have float64.
-    """
-    return torch.float64 if key == "step" or has_float64(param.device) else torch.float32
-
-
-def _own_dtypes(param: Tensor, key: str) -> tuple[torch.dtype, ...]:
-    return torch.float64, _scalar_dtype(param, key)
-
-
-def _scalars(values: float | list[float], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device=_CPU).to(device, non_blocking=True)
-
-
-def _is_scalars(
-    value: Any, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.float64
-) -> bool:
-    return (
-        type(value) is Tensor
-        and value.shape == shape
-        and value.dtype == dtype
-        and value.device == device
-        and value.is_contiguous()
-    )
-
-
-def _fits(tensor: Tensor | None, param: Tensor, dtype: torch.dtype) -> bool:
-    if tensor is None or tensor.dtype != dtype or not is_placed_like(tensor, param):
+def _fits(key: str, value: Any, param: Tensor, rule: Rule) -> bool:
+    entry = STATE[key]
+    if not isinstance(value, Tensor) or value.dtype != entry.dtype(param):
         return False
-    tensor, param = local(tensor), local(param)
+    if entry.initial:
+        shape = (len(initial),) if isinstance(initial := entry.initial(rule), list) else ()
+        is_in_place = value.device == device_of_scalars(param) and value.is_contiguous()
+        return type(value) is Tensor and value.shape == shape and is_in_place
+    if not is_placed_like(value, param):
+        return False
+    tensor, param = local(value), local(param)
     if tensor.device != param.device or tensor.shape != param.shape:
         return False
     if not is_plain(param):
@@ -223,26 +149,34 @@ def _fits(tensor: Tensor | None, param: Tensor, dtype: torch.dtype) -> bool:
     return is_plain(tensor) and not tensor.is_neg() and same_order(tensor, dense_layout(param))
 
 
-def _shaped_like(param: Tensor, dtype: torch.dtype, values: Tensor | None) -> Tensor:
-    # DTensor.from_local would move an offloaded shard to the device of its mesh.
-    fitted = torch.zeros_like(param.detach(), dtype=dtype)
-    shard = local(fitted)
-    if values is not None:
-        source = shard_like(param, values)
-        if dtype.is_floating_point:
-            # AdamW lets its second moment overflow, and so may a narrower type. Ours is finite.
-            copy_values(shard, source).clamp_(-torch.finfo(dtype).max, torch.finfo(dtype).max)
-        else:
-            copy_values(shard, source.int().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max))
+def _refit(key: str, param: Tensor, state: Mapping[str, Any], rule: Rule) -> Tensor:
+    """Return a new entry with the values of the present one, if there is one."""
+    fitted, old = new_entry(key, param, rule), state.get(key)
+    if not _is_readable(old):
+        return fitted
+    if key == "step":
+        return fitted.fill_(float(old))
+    if key == "entropy_state":
+        values = _with_new_history(old.tolist(), fitted.tolist(), int(state["step"]))
+        return fitted.copy_(torch.tensor(values, dtype=fitted.dtype, device="cpu"))
+    shard, source = local(fitted), shard_like(param, old)
+    if fitted.is_floating_point():
+        # AdamW lets its second moment overflow, and so may a narrower type. Ours is finite.
+        largest = torch.finfo(fitted.dtype).max
+        copy_values(shard, source).clamp_(-largest, largest)
+    else:
+        limits = torch.iinfo(fitted.dtype)
+        copy_values(shard, source.int().clamp(limits.min, limits.max))
     return fitted
 
 
-def _entropy_state(old: Any, step: int, rule: Rule) -> list[float]:
-    ring = [UNMEASURED] * rule.history_size
-    if not _is_readable(old):
-        return [UNMEASURED, 1.0, 1.0, *ring]
-    values = old.tolist()
-    old_ring = values[HISTORY_START:]
+def _is_readable(value: Any) -> TypeGuard[Any]:
+    return value is not None and (not isinstance(value, Tensor) or has_values(local(value)))
+
+
+def _with_new_history(old: list[float], new: list[float], step: int) -> list[float]:
+    """Return ``old`` with the length of ``new``, keeping the entropies of the latest steps."""
+    old_ring, ring = old[HISTORY_START:], new[HISTORY_START:]
     for earlier in range(max(step - min(len(ring), len(old_ring)), 0), step):
         ring[earlier % len(ring)] = old_ring[earlier % len(old_ring)]
-    return [*values[:HISTORY_START], *ring]
+    return [*old[:HISTORY_START], *ring]

@@ -11,22 +11,15 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradkeel._backends.gpu_report import (
-    HEADER_SIZE,
-    NONFINITE,
-    NORM,
-    REFUSED,
-    ROW_SIZE,
-    Download,
-    Report,
-)
-from gradkeel._backends.rule import Reading, found_nonfinite
+from gradkeel._backends import Download
 from gradkeel._errors import UnusableError, warn
+from gradkeel._interrupts import STOP_SIGNALS, deferring_interrupts
 from gradkeel.optim._capture import Tallies
+from gradkeel.optim._driver import FIRST_L1, INVALID, NONFINITE, NORM, StepResult
 from gradkeel.optim._settings import Group, Policy
 from gradkeel.optim._skips import Outcome, SkipLog, culprits_among
 
-_REFUSAL = (
+_INVALID_ON_GPU = (
     "a GPU left parameters alone, because lr or betas, given as tensors, or the step or "
     "entropy_state of their state were out of range. Correct the settings, or load an earlier "
     "checkpoint"
@@ -54,34 +47,46 @@ class StepLog:
         self.backend: str | None = None
         self.skips = SkipLog()
         self.tallies = Tallies()
-        self._calls = 0
+        self.calls = 0  # of record()
         self._pending: deque[_Pending] = deque()
         self._error: RuntimeError | None = None
         self._error_due = math.inf
 
-    def record(self, result: Reading | Report, groups: Sequence[Group], policy: Policy) -> None:
-        """Note a step. Raises for it or for an earlier one."""
-        self._calls += 1
-        if isinstance(result, Report):
-            self.backend = result.backend
-            due = self._calls if policy.nonfinite == "raise" else self._calls + _delay()
+    def record(self, result: StepResult, groups: Sequence[Group], policy: Policy) -> None:
+        """Note a step, which Ctrl-C cannot leave half noted. Raises for it or an earlier one."""
+        batches = result.batches
+        if len(batches) > 1 or len(batches[0]):
+            names = {batch.backend for batch in batches if len(batch)} if len(batches) > 1 else ()
+            self.backend = "mixed" if len(names) > 1 else batches[-1].backend
+        if type(result.norm) is float and not (result.nonfinite or self._pending or self._error):
+            self.grad_norm, self.skips.consecutive = result.norm, 0
+            self.steps, self.calls = self.steps + 1, self.calls + 1
+            return
+        with deferring_interrupts(STOP_SIGNALS):
+            self._record_slowly(result, groups, policy)
+
+    def _record_slowly(self, result: StepResult, groups: Sequence[Group], policy: Policy) -> None:
+        self.calls += 1
+        culprits = [
+            param
+            for batch, summary in zip(result.batches, result.summaries, strict=True)
+            if not isinstance(summary.table, Tensor)
+            for param in culprits_among(batch.params(), summary.table[:, 0])
+        ]
+        if isinstance(result.norm, Tensor):
+            values, params = result.report()
+            due = self.calls if policy.nonfinite == "raise" else self.calls + _delay()
             self._collect_replays(due)
-            self._pending.append(_Pending(policy, Download(result.values), _reader(result), due))
+            read = partial(_read_report, params, culprits)
+            self._pending.append(_Pending(policy, Download(values), read, due))
             if any(group.get("capturable") for group in groups):
-                self.tallies.make_room(result.values.device, groups)
+                self.tallies.make_room(values.device, groups)
         else:
-            norm, culprits, backend = result
-            self.backend = backend or self.backend
-            is_skip = found_nonfinite(result)
-            if not (is_skip or self._pending or self._error):
-                self.steps += 1
-                self.grad_norm, self.skips.consecutive = norm, 0
-                return
-            outcome = partial(Outcome.of_one_step, norm, is_skip, culprits)
-            self._pending.append(_Pending(policy, None, outcome, self._calls))
+            read = partial(_read_report, [], culprits, np.array(result[3:], dtype=np.float64))
+            self._pending.append(_Pending(policy, None, read, self.calls))
 
         self._take_in(groups, wait=policy.nonfinite == "raise")
-        if self._error and (self._calls >= self._error_due or math.isinf(self._error_due)):
+        if self._error and (self.calls >= self._error_due or math.isinf(self._error_due)):
             # The steps still under way have the same cause, and must not raise again later.
             self._take_in(groups, wait=True)
             self._raise()
@@ -115,7 +120,7 @@ class StepLog:
     def _take_in(self, groups: Sequence[Group], *, wait: bool) -> None:
         while self._pending:
             policy, download, read, due = self._pending[0]
-            if download and not (wait or due <= self._calls or download.has_arrived()):
+            if download and not (wait or due <= self.calls or download.has_arrived()):
                 return
             outcome = read(download.wait()) if download else read()
             self._pending.popleft()
@@ -124,8 +129,8 @@ class StepLog:
             self.steps += outcome.steps
             self.grad_norm = outcome.norm
             error = self.skips.record(outcome, groups, policy)
-            if not self._error and (error or outcome.is_refused):
-                self._error, self._error_due = error or UnusableError(_REFUSAL), due
+            if not self._error and (error or outcome.is_invalid):
+                self._error, self._error_due = error or UnusableError(_INVALID_ON_GPU), due
 
 
 def _delay() -> float:
@@ -134,14 +139,9 @@ def _delay() -> float:
     return _DISTRIBUTED_DELAY if is_distributed else math.inf
 
 
-def _reader(report: Report) -> Callable[[NDArray[np.float64]], Outcome]:
-    params, other_culprits = report.params, report.other_culprits
-
-    def read(values: NDArray[np.float64]) -> Outcome:
-        culprits: list[Tensor] = []
-        if values[NONFINITE]:
-            culprits = [*culprits_among(params, values[HEADER_SIZE::ROW_SIZE]), *other_culprits]
-        outcome = Outcome.of_one_step(float(values[NORM]), bool(values[NONFINITE]), culprits)
-        return outcome._replace(is_refused=bool(values[REFUSED]))
-
-    return read
+def _read_report(
+    params: list[Tensor], host_culprits: list[Tensor], values: NDArray[np.float64]
+) -> Outcome:
+    skips = int(values[NONFINITE] > 0)
+    culprits = culprits_among(params, values[FIRST_L1:]) + host_culprits if skips else []
+    return Outcome(float(values[NORM]), 1, skips, skips, culprits, bool(values[INVALID]))

@@ -4,20 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
-from markupsafe import Markup
-
 from gradkeel._files import PathLike, replacing
 from gradkeel._results import Result
 from gradkeel._text import source_line
-
-_templates = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-)
-_templates.globals["source_line"] = source_line
 
 
 class Section(NamedTuple):
@@ -51,20 +40,26 @@ class ReportableResult(Result, Reportable):
 
 def write_report(results: Sequence[Reportable], title: str | None, path: PathLike) -> None:
     """Write a page with a section for each result. Its title defaults to the first section's."""
+    import jinja2  # Like Plotly, it would slow down importing gradkeel.
+    from markupsafe import Markup
+
+    loader = jinja2.FileSystemLoader(Path(__file__).parents[1])
+    templates = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    templates.globals["source_line"] = source_line
     sections = [result._section() for result in results]
-    has_charts = any(section.values.get("chart_data") for section in sections)
     parts = [
-        (section.title, Markup(_templates.get_template(section.template).render(section.values)))
+        (section.title, Markup(templates.get_template(section.template).render(section.values)))
         for section in sections
     ]
-    page = _templates.get_template("report/templates/page.html").render(
-        title=title or parts[0][0], parts=parts, plotly=_plotly() if has_charts else None
+    plotly = None
+    if any(section.values.get("chart_data") for section in sections):
+        from plotly.offline import get_plotlyjs
+
+        plotly = Markup(get_plotlyjs())
+    page = templates.get_template("report/templates/page.html").render(
+        title=title or parts[0][0], parts=parts, plotly=plotly
     )
     with replacing(path) as file:
         file.write(page)
-
-
-def _plotly() -> Markup:
-    from plotly.offline import get_plotlyjs  # It is slow to import, and takes 5 MB.
-
-    return Markup(get_plotlyjs())

@@ -9,13 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradkeel._backends import FIGURES, summarize_in_place, summarize_one
+from gradkeel._backends import COLUMNS, cpu, measure, measure_in_place
 from gradkeel._compat.tensors import has_values
+from gradkeel._distributed import whole
 from gradkeel._results import Result
 from gradkeel._tensors import is_freed
 
 _MAX_PRINTED_ROWS = 20
-_ROWS = {name: row for row, name in enumerate(FIGURES)}
+_FIELDS = ("norm", "l1", "mean", "std", "min", "max", "entropy", "zeros", "nonfinite")
+_PLACES = {name: COLUMNS.index(name) for name in _FIELDS}
 _COUNTS = ("zeros", "nonfinite")
 
 
@@ -32,7 +34,7 @@ class TensorStats(Result):
         max: The largest value.
         entropy: ``-sum(q * ln(q))`` with ``q = |x| / l1``; 0 where ``l1`` is.
         zeros: How many elements are zero.
-        nonfinite: How many are NaN or infinite. They spread to the other figures as in torch.
+        nonfinite: How many are NaN or infinite. They spread to the other statistics as in torch.
     """
 
     norm: NDArray[np.float64]
@@ -49,16 +51,22 @@ class TensorStats(Result):
 
         def __getattr__(self, name: str) -> NDArray[Any]:
             """Make each array when it is first wanted: all nine take longer than a small read."""
-            if name not in _ROWS or "_table" not in vars(self):
+            if name not in _PLACES or "_rows" not in vars(self):
                 raise AttributeError(f"TensorStats has no attribute {name!r}")
-            row = self._table[_ROWS[name]]
-            return vars(self).setdefault(name, row.astype(np.int64) if name in _COUNTS else row)
+            array = self._rows[:, _PLACES[name]]
+            return vars(self).setdefault(name, array.astype(np.int64) if name in _COUNTS else array)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_table" in state:  # The first release kept a row for each field.
+            rows = dict(zip(_FIELDS, state.pop("_table"), strict=True))
+            state |= rows | {name: rows[name].astype(np.int64) for name in _COUNTS}
+        vars(self).update(state)
 
     def __str__(self) -> str:
         count = len(self.norm)
-        lines = ["tensor" + "".join(f"{name:>11}" for name in FIGURES)]
+        lines = ["tensor" + "".join(f"{name:>11}" for name in _FIELDS)]
         for index in range(min(count, _MAX_PRINTED_ROWS)):
-            values = (getattr(self, name)[index].item() for name in FIGURES)
+            values = (getattr(self, name)[index].item() for name in _FIELDS)
             cells = (f"{x:>11.4g}" if isinstance(x, float) else f"{x:>11}" for x in values)
             lines.append(f"{index:>6}" + "".join(cells))
         if count > _MAX_PRINTED_ROWS:
@@ -67,7 +75,7 @@ class TensorStats(Result):
 
 
 def tensor_stats(tensors: Iterable[Tensor]) -> TensorStats:
-    """Return nine figures for each tensor, from one read of its memory.
+    """Return nine statistics for each tensor, from one read of its memory.
 
     Dense CPU and CUDA tensors of 16 to 64 floating-point bits are read in place, in one native
     call for each device. Others there are copied first, one at a time, and distributed ones are
@@ -82,13 +90,15 @@ def tensor_stats(tensors: Iterable[Tensor]) -> TensorStats:
     """
     if isinstance(tensors, Tensor):
         raise TypeError("tensor_stats takes a list of tensors, not one: pass [tensor]")
+    cpu.check_isa()
     tensors = tuple(tensors)
-    table, declined = summarize_in_place(tensors)
+    table, declined = measure_in_place(tensors)
     for index in declined:
         _check(index, tensors[index])
-        table[:, index] = summarize_one(tensors[index])
+        ((_, row),) = measure((whole(tensors[index].detach()),))
+        table[index] = row[0].cpu().numpy()
     stats = object.__new__(TensorStats)
-    vars(stats)["_table"] = table
+    vars(stats)["_rows"] = table
     return stats
 
 

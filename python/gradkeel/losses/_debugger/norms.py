@@ -8,21 +8,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradkeel._backends import FIGURES, native, summarize_without_waiting
+from gradkeel._backends import COLUMNS, measure
 from gradkeel._distributed import local
 
-_NORM, _NONFINITE = FIGURES.index("norm"), FIGURES.index("nonfinite")
+_NORM, _NONFINITE = COLUMNS.index("norm"), COLUMNS.index("nonfinite")
 
 
 def norms_of(grads: Sequence[Tensor]) -> NDArray[np.float64]:
     """Return each norm from one native read: NaN or inf just where an element is."""
-    table, declined = native.summarize(tuple(grads))
-    # Each healthy step on a CPU ends here.
-    if not declined and math.isfinite(sum(table[_NORM].tolist())):
-        return table[_NORM]  # type: ignore[no-any-return]
     norms = np.zeros(len(grads))
-    for indices, figures in summarize_without_waiting(tuple(map(local, grads))):
-        rows = figures.cpu().numpy()
+    for indices, table in measure(tuple(map(local, grads))):
+        rows = table.cpu().numpy()
         # The norm of finite float64 values can overflow.
         in_range = np.minimum(rows[:, _NORM], np.finfo(np.float64).max)
         norms[indices] = np.where(rows[:, _NONFINITE] > 0, rows[:, _NORM], in_range)

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradkeel._backends import FIGURES, Download, summarize_without_waiting
+from gradkeel._backends import COLUMNS, Download, measure
 from gradkeel._compat.tensors import has_values
 from gradkeel._distributed import (
     finish_reductions,
@@ -20,7 +20,7 @@ from gradkeel._distributed import (
     is_elsewhere,
     layout_of,
     local,
-    reduce_figures,
+    reduce_table,
 )
 from gradkeel.monitor._arrays import Columns, Floats
 from gradkeel.monitor.collect.hooks import Batches
@@ -29,8 +29,7 @@ from gradkeel.monitor.collect.layers import Layers
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-_COLUMNS = (*FIGURES, "beta1", "beta2")
-_STATS, _BETAS = np.s_[:, : len(FIGURES)], np.s_[:, len(FIGURES) :]
+_BETAS = "beta1", "beta2"
 _SCALED_COLUMNS = "norm", "l1", "mean", "std", "min", "max"
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -113,23 +112,19 @@ class GradientStats(Collector):
     """The columns of ``tensor_stats`` for each gradient, its zero fraction, and BGEAdam's betas."""
 
     def collect(self, sample: Sample, batches: Batches) -> None:
-        table = sample.table(*_COLUMNS)
+        table, betas = sample.table(*COLUMNS), sample.table(*_BETAS)
         for batch in batches:
-            params, rows = batch.params(), batch.observations()
-            if is_distributed(params[0]):
-                whole = reduce_figures(rows[_STATS], cast("list[DTensor]", params))
-                rows = torch.cat([whole, rows[_BETAS]], dim=1)
-            layers = sample.layers_of(params)
+            layers = sample.layers_of(batch.params)
             sample.has_gradient[layers[layers >= 0]] = True
-            sample.receive(rows, table, layers)
+            sample.receive(batch.table, table, layers)
+            sample.receive(batch.betas, betas, layers)
         if unread := (sample.is_watched & ~sample.has_gradient).nonzero()[0].tolist():
             _read_gradients(sample, unread)
         self._count_elements(sample)
 
     def see_step(self, sample: Sample, batches: Batches) -> None:
         for batch in batches:
-            layers = sample.layers_of(batch.params())
-            sample.receive(batch.observations()[_BETAS], sample.table(*_COLUMNS)[_BETAS], layers)
+            sample.receive(batch.betas, sample.table(*_BETAS), sample.layers_of(batch.params))
 
     def finish(self, sample: Sample) -> None:
         columns = sample.columns
@@ -171,8 +166,8 @@ def _read(sample: Sample, grads: dict[int, Tensor]) -> None:
         return  # A dry run on meta or fake tensors has nothing to read.
     is_sharded = is_distributed(tensors[0])
     own_parts = tuple(map(local, tensors)) if is_sharded else tensors
-    for indices, rows in summarize_without_waiting(own_parts):
+    for indices, rows in measure(own_parts):
         if is_sharded:
-            rows = reduce_figures(rows, cast("list[DTensor]", [tensors[i] for i in indices]))
-        sample.receive(rows, sample.table(*_COLUMNS)[_STATS], layers[indices])
+            rows, _ = reduce_table(rows, cast("list[DTensor]", [tensors[i] for i in indices]))
+        sample.receive(rows, sample.table(*COLUMNS), layers[indices])
     sample.has_gradient[layers] = True

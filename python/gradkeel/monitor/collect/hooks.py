@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from gradkeel._compat.optimizers import after_backward, run_eagerly
 from gradkeel._compat.tensors import is_plain
 from gradkeel._dry_run import is_dry_run
-from gradkeel.optim import BGEAdam, ObservedBatch
+from gradkeel.optim import BGEAdam, ObservedBatch, add_observer, remove_observer
 
 # What BGEAdam shares of its step. Other optimizers share nothing.
 Batches = Sequence[ObservedBatch]
@@ -33,7 +33,7 @@ class StepHook:
         self._optimizer, self.wants_step, self.see_step = optimizer, wants_step, see_step
         self._handle = None
         if isinstance(optimizer, BGEAdam):
-            optimizer._observers += (self,)
+            add_observer(optimizer, self)
         else:
             # Before the step, because some optimizers write to the gradients.
             self._handle = optimizer.register_step_pre_hook(self._before_step)
@@ -42,7 +42,7 @@ class StepHook:
         if self._handle:
             self._handle.remove()
         elif isinstance(optimizer := self._optimizer, BGEAdam):
-            optimizer._observers = tuple(x for x in optimizer._observers if x is not self)
+            remove_observer(optimizer, self)
 
     @run_eagerly
     def _look(self) -> None:
@@ -53,9 +53,9 @@ class StepHook:
         self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": self._looking_after(kwargs["closure"])}
+            return args, kwargs | {"closure": self._dry_run_after(kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
-            return (args[0], self._looking_after(args[1]), *args[2:]), kwargs
+            return (args[0], self._dry_run_after(args[1]), *args[2:]), kwargs
         self._look()
         return args, kwargs
 

@@ -1,30 +1,9 @@
-"""What a step on a GPU found, and how it reaches the host without a wait."""
-
-from typing import NamedTuple
+"""How a GPU's results reach the host without a wait."""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-
-# A report's values start with Verdict of csrc/cuda/job.h. Each parameter's Magnitudes follow.
-NORM, CLIP, NONFINITE, REFUSED, HEADER_SIZE = range(5)
-ROW_SIZE = 3
-
-
-class Report(NamedTuple):
-    """The counterpart of a Reading, in float64 values that the device may not have written yet."""
-
-    values: Tensor
-    params: list[Tensor]
-    backend: str
-    # Parameters outside the GPUs whose gradient is not finite.
-    other_culprits: tuple[Tensor, ...] = ()
-
-
-def magnitudes_in(values: Tensor) -> Tensor:
-    """Return a view of a report's values with a row for each parameter."""
-    return values[HEADER_SIZE:].view(-1, ROW_SIZE)
 
 
 def is_capturing() -> bool:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from gradkeel._backends.rule import Part, Rule, State
+from gradkeel._backends.protocol import LocalParam, State
+from gradkeel._backends.rule import Rule
 from gradkeel._errors import UnusableError
-from gradkeel._tensors import copy_values, same_order
+from gradkeel._tensors import arithmetic_dtype, copy_values, same_order
 
 if TYPE_CHECKING:
     from gradkeel._backends import _cpu, _cuda
@@ -22,6 +23,8 @@ class KernelBatch(Generic[_Slots]):
     """The parameters that one device's kernels take in one step."""
 
     __slots__ = ("_batch", "_write_backs")
+
+    backend = "native"
 
     _batch: _Slots
     _write_backs: list[tuple[Tensor, Tensor]]
@@ -38,20 +41,20 @@ class KernelBatch(Generic[_Slots]):
         """Take the parameters that need no preparing. Return the others that have a gradient."""
         return self._batch.add_group(rule, tuple(params), state)
 
-    def add_as_it_is(self, part: Part) -> bool:
+    def add_as_it_is(self, local: LocalParam) -> bool:
         """Take a parameter, checked or not, if it needs no preparing. Return whether it did."""
-        rule, param, values, grad, state = part
+        rule, param, values, grad, state = local
         return self._batch.add(rule, param, param.numel(), values, grad, state)
 
-    def add(self, part: Part) -> None:
+    def add(self, local: LocalParam) -> None:
         """Take a checked parameter, through copies where its layout or its gradient's differs."""
-        if self.add_as_it_is(part):
+        if self.add_as_it_is(local):
             return
-        _, _, home, grad, state = part
-        model = state["exp_avg"]
-        values = _laid_out_like(model, home, home.dtype)
-        grad = _laid_out_like(model, grad, home.dtype if grad.dtype == home.dtype else model.dtype)
-        if not self.add_as_it_is(part._replace(values=values, grad=grad)):
+        _, _, home, grad, state = local
+        grad_dtype = home.dtype if grad.dtype == home.dtype else arithmetic_dtype(home.dtype)
+        values = _laid_out_like(state["exp_avg"], home, home.dtype)
+        grad = _laid_out_like(state["exp_avg"], grad, grad_dtype)
+        if not self.add_as_it_is(local._replace(values=values, grad=grad)):
             raise UnusableError("the kernels cannot read a tensor's memory: pass backend='torch'")
         if values is not home:
             self._write_backs.append((home, values))

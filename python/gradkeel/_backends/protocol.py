@@ -1,0 +1,74 @@
+"""What the optimizer's driver asks of a back end."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from gradkeel._backends.arrays import Table as Table
+from gradkeel._backends.rule import Rule
+
+State = dict[str, Tensor]
+
+# A table's columns. The first three are the only ones in a table without statistics.
+# mean_log is sum(|x| ln|x|) / l1. The order is that of Stats in csrc/core/summary.h.
+COLUMNS = ("l1", "norm", "mean_log", "mean", "std", "min", "max", "entropy", "zeros", "nonfinite")
+SUM_COLUMNS = COLUMNS[:3]
+
+
+class LocalParam(NamedTuple):
+    """What this rank steps of a parameter: all of it, or one shard with that shard's state."""
+
+    rule: Rule
+    param: Tensor
+    values: Tensor
+    grad: Tensor
+    state: State
+
+
+class GradSummary(NamedTuple):
+    """A table of gradients and its totals, which for a GPU's tensors are scalars on that GPU.
+
+    Attributes:
+        nonfinite: Whether a gradient holds NaN or inf.
+        invalid: Whether settings or state that only the GPU can read are out of range.
+    """
+
+    table: Table
+    norm: float | Tensor
+    nonfinite: bool | Tensor
+    invalid: bool | Tensor
+
+
+class Batch(Protocol):
+    """The parameters that one back end steps on one device. It serves for a single step.
+
+    No method waits for a GPU.
+    """
+
+    @property
+    def backend(self) -> str:
+        """``"native"`` or ``"torch"``."""
+
+    def __len__(self) -> int: ...
+
+    def add(self, local: LocalParam) -> None:
+        """Take a parameter that has been checked, and whose state fits it."""
+
+    def params(self) -> list[Tensor]:
+        """Return the parameters, in the order of a table's rows."""
+
+    def measure(self, with_stats: bool) -> GradSummary:
+        """Read each gradient once, and write nothing."""
+
+    def update(self, table: Table, factors: float | Tensor) -> Table:
+        """Step each parameter on its gradient times its factor, and return the betas it used.
+
+        A parameter is skipped, and its betas are NaN, if its factor is NaN or its row not finite.
+
+        Args:
+            table: What ``measure`` gave, or for shards the rows of their whole tensors.
+            factors: One for all parameters, or a float64 vector with one for each.
+        """
+
+    def measure_and_update(self) -> GradSummary:
+        """Do both with factors of 1, which lets a kernel update a gradient that is in cache."""

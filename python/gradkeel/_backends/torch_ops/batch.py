@@ -1,0 +1,133 @@
+"""The back-end protocol in torch operations."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradkeel._backends.arrays import Array, join, namespace_of, take, vector_like
+from gradkeel._backends.protocol import GradSummary, LocalParam, Table
+from gradkeel._backends.rule import advance, is_in_range
+from gradkeel._backends.torch_ops.blocks import group_into_blocks
+from gradkeel._backends.torch_ops.measure import measure
+from gradkeel._backends.torch_ops.update import update_block
+from gradkeel._compat.tensors import copy_all, is_plain
+from gradkeel._distributed import reduce_norm
+from gradkeel._tensors import arithmetic_dtype
+
+_SCALAR_KEYS = "step", "entropy_state"
+
+
+class TorchBatch:
+    """The parameters that torch operations step.
+
+    Args:
+        gpu: The CUDA device that has them and their scalars. Without one, the scalars are on the
+            host, which waits for the sums and works out each tensor's plan.
+    """
+
+    backend = "torch"
+
+    def __init__(self, gpu: torch.device | None = None) -> None:
+        self._gpu = gpu
+        self._locals: list[LocalParam] = []
+        # The rows of the parameters that share a rule and an arithmetic type.
+        self._runs: dict[Hashable, list[int]] = defaultdict(list)
+
+    def __len__(self) -> int:
+        return len(self._locals)
+
+    def add(self, local: LocalParam) -> None:
+        self._runs[id(local.rule), local.values.dtype].append(len(self._locals))
+        self._locals.append(local)
+
+    def params(self) -> list[Tensor]:
+        return [local.param for local in self._locals]
+
+    def measure(self, with_stats: bool) -> GradSummary:
+        table = measure([local.grad for local in self._locals], with_stats, bool(self._gpu))
+        if not isinstance(table, Tensor):
+            l1, norms = table[:, :2].T.tolist()
+            norm = math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
+            return GradSummary(table, norm, not all(map(math.isfinite, l1)), False)
+        valid = [is_in_range(run[0].rule, *_stack_scalars(run)) for _, run in self._each_run()]
+        nonfinite = ~table[:, 0].isfinite().all()
+        return GradSummary(
+            table, reduce_norm(table[:, 1], None), nonfinite, ~torch.cat(valid).all()
+        )
+
+    @np.errstate(all="ignore")
+    def update(self, table: Table, factors: float | Tensor) -> Table:
+        if not isinstance(factors, Tensor):
+            each = namespace_of(table).full_like(table[:, 0], factors)
+        elif self._gpu:
+            each = factors.to(self._gpu).expand(len(self))
+        else:
+            each = factors.cpu().expand(len(self)).numpy()
+        # Only inference mode may write to parameters that were made in it.
+        is_inference = any(local.values.is_inference() for local in self._locals)
+        with torch.inference_mode() if is_inference else torch.no_grad():
+            return join(
+                [
+                    (rows, self._update_run(run, take(table, rows), take(each, rows)))
+                    for rows, run in self._each_run()
+                ]
+            )
+
+    def measure_and_update(self) -> GradSummary:
+        summary = self.measure(with_stats=False)
+        self.update(summary.table, 1.0)
+        return summary
+
+    def _each_run(self) -> Iterator[tuple[list[int], list[LocalParam]]]:
+        return ((rows, [self._locals[row] for row in rows]) for rows in self._runs.values())
+
+    def _update_run(self, run: list[LocalParam], table: Array, factors: Array) -> Array:
+        """Step parameters that share a rule and a type, and return their betas."""
+        rule, scalars = run[0].rule, _stack_scalars(run)
+        if self._gpu:
+            factors = torch.where(is_in_range(rule, *scalars), factors, torch.nan)
+        step, state = scalars if self._gpu else [tensor.numpy() for tensor in scalars]
+        numel = vector_like(table, [local.param.numel() for local in run])
+        plan = advance(
+            rule, step, state, table, numel, factors, arithmetic_dtype(run[0].values.dtype)
+        )
+        for key, stacked in zip(_SCALAR_KEYS, scalars, strict=True):
+            copy_all([local.state[key] for local in run], stacked.unbind())
+
+        xp = namespace_of(table)
+        plans = xp.stack(plan).T
+        # The host knows which parameters are skipped. A GPU runs their plans, which do nothing.
+        rows = list(range(len(run))) if self._gpu else plan.is_stepped.nonzero()[0].tolist()
+        stepped = [run[row] for row in rows]
+        for block in group_into_blocks([local.values for local in stepped], _kinds_of(stepped)):
+            update_block([stepped[i] for i in block], take(plans, [rows[i] for i in block]))
+        # The parameter of a shard is a wrapper, and has a version counter of its own.
+        torch.autograd.graph.increment_version([local.param for local in stepped])
+        betas = 1 - xp.stack([plan.one_minus_beta1, plan.one_minus_beta2])
+        return xp.where(plan.is_stepped > 0, betas, math.nan).T
+
+
+def _stack_scalars(run: Sequence[LocalParam]) -> list[Tensor]:
+    return [torch.stack([local.state[key] for local in run]).double() for key in _SCALAR_KEYS]
+
+
+def _kinds_of(run: Sequence[LocalParam]) -> list[Hashable]:
+    """Return each gradient's type, or None where the parameter must be updated in place."""
+    if len(run) < 2:
+        return []
+    kinds: list[Hashable] = []
+    extents = []
+    for local in run:
+        values = local.values
+        is_ordinary = is_plain(values) and is_plain(local.grad) and not values.is_neg()
+        kinds.append(local.grad.dtype if is_ordinary and values.is_contiguous() else None)
+        if kinds[-1]:
+            extents.append((start := values.data_ptr(), start + values.nbytes))
+    # Parameters that share memory must be stepped one after another, as torch's optimizers do.
+    overlaps = any(later[0] < earlier[1] for earlier, later in itertools.pairwise(sorted(extents)))
+    return [None] * len(run) if overlaps else kinds

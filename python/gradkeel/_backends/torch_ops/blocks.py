@@ -1,0 +1,41 @@
+"""Small tensors of one shape are stacked, so that each operation serves many of them.
+
+Foreach operations would not do: torch batches none whose factor differs between tensors.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from gradkeel._compat.tensors import is_plain
+
+# The largest tensor that is worth copying into a stack, and the largest stack, in elements. On a
+# CPU a stack should stay in cache. Elsewhere, launches cost more than copies.
+_CPU_LIMITS, _DEVICE_LIMITS = (2**14, 2**18), (2**20, 2**24)
+
+
+def group_into_blocks(
+    tensors: Sequence[Tensor], kinds: Sequence[Hashable] | None = None
+) -> Iterator[list[int]]:
+    """Yield the indices of tensors to stack, or of one that goes alone.
+
+    Only tensors of one kind are stacked, if kinds are given, and none whose kind is None.
+    """
+    alike = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        alike[tensor.shape, tensor.dtype, tensor.device, kinds[index] if kinds else ()].append(
+            index
+        )
+    for (shape, _, device, kind), indices in alike.items():
+        largest, capacity = _CPU_LIMITS if device.type == "cpu" else _DEVICE_LIMITS
+        can_stack = len(indices) > 1 and kind is not None and 0 < shape.numel() <= largest
+        can_stack = can_stack and all(is_plain(tensors[index]) for index in indices)
+        size = capacity // shape.numel() if can_stack else 1
+        yield from (indices[start : start + size] for start in range(0, len(indices), size))
+
+
+def stack(tensors: Sequence[Tensor]) -> Tensor:
+    """Return a copy with a row for each tensor, or a single tensor as it is."""
+    return torch.stack(list(tensors)).reshape(len(tensors), -1) if len(tensors) > 1 else tensors[0]

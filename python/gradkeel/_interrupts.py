@@ -1,0 +1,44 @@
+"""Holding Ctrl-C back during work that must not stop halfway."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+# The handlers of these stop a run or save a checkpoint, as a job scheduler's do.
+STOP_SIGNALS = [
+    getattr(signal, f"SIG{name}") for name in ("INT", "TERM", "HUP", "ALRM", "USR1", "USR2")
+]
+
+
+@contextlib.contextmanager
+def deferring_interrupts(signals: Sequence[int] = (signal.SIGINT,)) -> Iterator[Callable[[], None]]:
+    """Run these signals' Python handlers at the end of the block. A second signal does not wait.
+
+    Yields:
+        A function that runs the handler of a waiting signal now.
+    """
+    handlers: dict[int, Callable[..., Any]] = {}
+    waiting: list[tuple[int, object]] = []
+
+    def handle_waiting() -> None:
+        if waiting:
+            number, frame = waiting.pop()
+            handlers[number](number, frame)
+
+    def note(number: int, frame: object) -> None:
+        handle_waiting()
+        waiting.append((number, frame))
+
+    try:
+        if threading.current_thread() is threading.main_thread():  # Only it runs handlers.
+            for number in signals:
+                if callable(handler := signal.getsignal(number)):
+                    handlers[number] = handler
+                    signal.signal(number, note)
+        yield handle_waiting
+    finally:
+        for number in reversed(handlers):
+            signal.signal(number, handlers[number])
+        handle_waiting()

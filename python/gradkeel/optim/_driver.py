@@ -1,0 +1,139 @@
+"""One step over batches of any back ends: measure, reduce, decide, update."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradkeel._backends import Batch, GradSummary, Table
+from gradkeel._compat.wrappers import Peers
+from gradkeel._distributed import reduce_norm, reduce_table
+from gradkeel.optim._router import Batches
+from gradkeel.optim._settings import Policy
+
+# The places in StepResult.report().
+NORM, NONFINITE, INVALID, FIRST_L1 = range(4)
+# What torch.nn.utils.clip_grad_norm_ adds to the norm.
+_CLIP_EPS = 1e-6
+_CPU = torch.device("cpu")
+
+
+class StepResult(NamedTuple):
+    """What a step found. The totals are scalars on a GPU if one took part, as in GradSummary.
+
+    Attributes:
+        summaries: One for each batch. Shards have the rows of their whole tensors.
+        betas: A table for each batch, if the step took statistics.
+        norm: That of all gradients on all ranks.
+    """
+
+    batches: Sequence[Batch]
+    summaries: Sequence[GradSummary]
+    betas: Sequence[Table]
+    norm: Any
+    nonfinite: Any
+    invalid: Any
+
+    def report(self) -> tuple[Tensor, list[Tensor]]:
+        """Return the totals and each GPU gradient's l1 in one GPU tensor, and those parameters."""
+        pairs = zip(self.batches, self.summaries, strict=True)
+        on_gpus = [(batch, x.table) for batch, x in pairs if isinstance(x.table, Tensor)]
+        totals = _stack([self.norm, self.nonfinite, self.invalid], self.norm.device)
+        values = torch.cat([totals, *(table[:, 0].to(totals.device) for _, table in on_gpus)])
+        return values, [param for batch, _ in on_gpus for param in batch.params()]
+
+
+def run_step(
+    routed: Batches, policy: Policy, partition_peers: Peers | None, with_stats: bool = False
+) -> StepResult:
+    """Step the batches as far as the policy allows. Only a decision for the host waits for a GPU.
+
+    Args:
+        routed: Any of the optimizer's parameters. Clipping goes by their norm.
+        policy: The optimizer's.
+        partition_peers: The ranks that step the rest of the model, under ZeroRedundancyOptimizer.
+        with_stats: Whether the read of the gradients should fill in all columns.
+    """
+    whole, sharded, _ = routed
+    if not (policy.skips_whole_step or sharded or with_stats):
+        # No tensor's update depends on another's sums.
+        summaries = [batch.measure_and_update() for batch in whole]
+        return StepResult(whole, summaries, (), *_totals(summaries, partition_peers))
+
+    batches = [*whole, *sharded]
+    summaries = [batch.measure(with_stats) for batch in batches]
+    if sharded:
+        summaries[len(whole) :] = _reduce_shards(sharded, summaries)
+    norm, nonfinite, invalid = _totals(summaries, partition_peers, bool(sharded))
+    factor = _decide(norm, nonfinite, policy)
+    betas = [
+        batch.update(each.table, factor) for batch, each in zip(batches, summaries, strict=True)
+    ]
+    return StepResult(batches, summaries, betas, norm, nonfinite, invalid)
+
+
+def _decide(norm: Any, nonfinite: Any, policy: Policy) -> float | Tensor:
+    """Return the factor for the gradients: below 1 to clip them, and NaN to skip the step."""
+    if not policy.skips_whole_step:
+        return 1.0
+    factor = (policy.max_grad_norm or math.inf) / (norm + _CLIP_EPS)
+    if isinstance(factor, Tensor):
+        return torch.where(nonfinite > 0, torch.nan, torch.where(factor < 1, factor, 1))
+    return math.nan if nonfinite else min(1.0, factor)
+
+
+def _reduce_shards(sharded: Sequence[Batch], summaries: Sequence[GradSummary]) -> list[GradSummary]:
+    """Return the last summaries, which are the shards', as those of their whole tensors."""
+    device, others, own = (
+        _device_of(summaries),
+        summaries[: -len(sharded)],
+        summaries[-len(sharded) :],
+    )
+    tables = [as_tensor(summary.table).to(device) for summary in own]
+    params: list[Any] = [param for batch in sharded for param in batch.params()]
+    others_finite = _stack([summary.nonfinite for summary in others], device).sum() == 0
+    joined, all_finite = reduce_table(torch.cat(tables), params, others_finite)
+    reduced = []
+    for summary, table in zip(own, joined.split(list(map(len, tables))), strict=True):
+        norm, home = reduce_norm(table[:, 1], None), summary.table
+        rows = table.to(home.device) if isinstance(home, Tensor) else table.cpu().numpy()
+        reduced.append(GradSummary(rows, norm, ~all_finite, summary.invalid))
+    return reduced
+
+
+def _totals(
+    summaries: Sequence[GradSummary], peers: Peers | None, has_shards: bool = False
+) -> tuple[Any, ...]:
+    """Return the norm, ``nonfinite`` and ``invalid`` of all batches, and of the peers'."""
+    if len(summaries) == 1 and not peers:
+        return summaries[0][1:]
+    device = _device_of(summaries)
+    _, *columns = zip(*summaries, strict=True)
+    norms, nonfinite, invalid = (_stack(column, device) for column in columns)
+    if has_shards or peers:  # All ranks show the same norm, and learn of a fault by it.
+        norms = torch.where(nonfinite.max() > 0, torch.nan, norms)
+    norm = reduce_norm(norms, peers)
+    totals = norm, nonfinite.max() + norm.isnan(), invalid.max()
+    return tuple(map(float, totals)) if device == _CPU else totals
+
+
+def _device_of(summaries: Sequence[GradSummary]) -> torch.device:
+    """Return where decisions are taken: on the first GPU that takes part, or else on the host."""
+    return next((x.table.device for x in summaries if isinstance(x.table, Tensor)), _CPU)
+
+
+def as_tensor(table: Table) -> Tensor:
+    return table if isinstance(table, Tensor) else torch.from_numpy(table)
+
+
+def _stack(scalars: Sequence[Any], device: torch.device) -> Tensor:
+    """Return a float64 vector. Numbers are filled in, because a copy to a GPU would wait."""
+    options: dict[str, Any] = {"dtype": torch.float64, "device": device}
+    return torch.stack(
+        [
+            x.to(**options) if isinstance(x, Tensor) else torch.full((), x, **options)
+            for x in scalars
+        ]
+    )

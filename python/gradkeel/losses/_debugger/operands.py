@@ -116,6 +116,4 @@ class NonFiniteOperands:
             results = call.results(call.run())
         except RuntimeError:  # A matrix may not factor with other values.
             return None
-        return [
-            None if (x := real_values(result)) is None else nonfinite_mask(x) for result in results
-        ]
+        return [None if x is None else nonfinite_mask(x) for x in map(real_values, results)]

@@ -16,10 +16,8 @@ class Terms(NamedTuple):
     absent: tuple[str, ...]
 
     def values(self) -> dict[str, float]:
-        return {
-            name: term.item() if isinstance(term, Tensor) else float(term)
-            for name, term in self.present.items()
-        }
+        terms = self.present.items()
+        return {name: x.item() if isinstance(x, Tensor) else float(x) for name, x in terms}
 
     def total(self) -> Tensor | None:
         """Return their sum, if it has a gradient."""

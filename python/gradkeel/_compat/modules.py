@@ -40,6 +40,17 @@ def named_tensors(model: nn.Module, *, buffers: bool = False) -> dict[str, Tenso
     return dict(found.values())
 
 
+def without_wrappers(name: str) -> str:
+    """Drop each part of a name that a wrapper may have added, such as DDP's "module"."""
+    *path, last = name.split(".")
+    return ".".join([*(part for part in path if part not in (*_WRAPPED, "module")), last])
+
+
+def names_with_wrappers(model: nn.Module) -> dict[int, str]:
+    """Return the parameters' names by id, with all wrappers' prefixes but torch.compile's."""
+    return {id(x): name.replace("_orig_mod.", "") for name, x in model.named_parameters()}
+
+
 def _join(prefix: str, key: str) -> str:
     return f"{prefix}.{key}" if prefix else key
 

@@ -2,20 +2,14 @@
 
 from collections.abc import Collection, Sequence
 
-# Early releases saved names with these in them. "module" is that of DistributedDataParallel.
-_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+from gradkeel._compat.modules import without_wrappers
 
 
 def match_names(saved: Sequence[str], names: Collection[str]) -> list[str]:
     """Return the saved names, each spelled as in ``names`` if only wrappers set the two apart."""
-
-    def unwrapped(name: str) -> str:
-        *path, last = name.split(".")
-        return ".".join([*(part for part in path if part not in _WRAPPERS), last])
-
     exact = set(saved).intersection(names)
-    unmatched = {unwrapped(name): name for name in names if name not in exact}
-    return [name if name in exact else unmatched.pop(unwrapped(name), name) for name in saved]
+    unmatched = {without_wrappers(name): name for name in names if name not in exact}
+    return [x if x in exact else unmatched.pop(without_wrappers(x), x) for x in saved]
 
 
 def describe_misfit(

@@ -108,7 +108,7 @@ class Outputs:
             self.log.close()
 
     def _store(self, step: int, timestamp: float, columns: Columns, alerts: list[Alert]) -> None:
-        wide = np.array([columns[name] for name in FIELDS], np.float64)
+        wide = np.array([columns[name] for name in FIELDS])
         with np.errstate(all="ignore"):
             values = wide.astype(np.float32)
         if has_any(is_infinite := np.isinf(values)):  # A finite value stays finite.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradkeel._compat.module_changes import ModuleStructure
-from gradkeel._compat.modules import named_tensors
+from gradkeel._compat.modules import named_tensors, names_with_wrappers
 from gradkeel._compat.wrappers import is_flattened_by_fsdp1
 from gradkeel._distributed import is_distributed, is_elsewhere
 from gradkeel._errors import warn
@@ -128,7 +128,7 @@ def compile_filter(
 
     # A filter may be written for names with a wrapper's prefix, such as "^module.head". It shows
     # by telling those names apart, and the plain ones not.
-    full_names = {id(x): name.replace("_orig_mod.", "") for name, x in model.named_parameters()}
+    full_names = names_with_wrappers(model)
     full = {name: full_names.get(id(param), name) for name, param in named.items()}
     verdicts = {bool(accepts(name)) for name in named}
     if len(verdicts) == 1 and any(map(accepts, full.values())):

@@ -134,6 +134,11 @@ class LogFiles:
         if os.pwrite(self._files[COUNTS_FILE].fileno(), data, 0) < len(data):
             raise OSError(errno.ENOSPC, f"there is no room for {COUNTS_FILE}")
 
+    def void_counts(self) -> None:
+        """Tell readers not to trust the log's end. Even a full disk allows this."""
+        with contextlib.suppress(OSError):
+            os.truncate(self.folder / COUNTS_FILE, 0)
+
     def move_aside(self) -> Path:
         """Move the log into a new folder within its own, and return that."""
         folders = (self.folder / f"earlier-{number}" for number in itertools.count(1))

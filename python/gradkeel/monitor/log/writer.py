@@ -1,7 +1,5 @@
 """Appending to a run log. Every step goes to the operating system at once, so a kill loses none."""
 
-import contextlib
-import os
 from collections import deque
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -13,14 +11,7 @@ from numpy.typing import NDArray
 from gradkeel._errors import warn
 from gradkeel.monitor._results import Alert
 from gradkeel.monitor.log.files import LogFiles, is_disk_full
-from gradkeel.monitor.log.format import (
-    ALERTS_FILE,
-    COUNTS_FILE,
-    STEPS_FILE,
-    Counts,
-    Gap,
-    read_counts,
-)
+from gradkeel.monitor.log.format import ALERTS_FILE, STEPS_FILE, Counts, Gap, read_counts
 
 _MAX_HELD_ALERTS = 10_000
 
@@ -152,9 +143,7 @@ class LogWriter:
         if has_room and (self.unsaved_gap or self._restart is not None):
             files.attempt(self._write_events)
         if files.lock.is_held and not files.attempt(self._write_counts):
-            # Even a full disk allows this, and it tells readers not to trust the log's end.
-            with contextlib.suppress(OSError):
-                os.truncate(files.folder / COUNTS_FILE, 0)
+            files.void_counts()
 
     def _add_gap(self, first: int, last: int, steps: int) -> None:
         if gap := self.unsaved_gap:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gradkeel.monitor._arrays import Mask, has_any
+from gradkeel.monitor._arrays import Floats, Mask, has_any
 from gradkeel.monitor._causes import KINDS, SLOW_CAUSES, Cause
 from gradkeel.monitor._results import HEALTHS, Alert
 from gradkeel.monitor.rules.base import Finding, NormRules
@@ -66,10 +66,11 @@ class Conditions:
     def causes_in(self, layer: int) -> list[Cause]:
         return [_CAUSES[int(x)] for x in self.memory["cause"][:, layer].tolist() if x != NO_CAUSE]
 
-    def healths(self) -> np.ndarray:
-        if not has_any(holds := self.memory["cause"] != NO_CAUSE):
-            return np.zeros(len(self._names), dtype=int)
-        healths: np.ndarray = (holds * _HEALTH_OF_TRACK).max(axis=0)
+    def healths(self, is_anomalous: Mask) -> Floats:
+        """Return each layer's index into HEALTHS. An anomaly alone makes a warning."""
+        healths = is_anomalous.astype(float)
+        if has_any(holds := self.memory["cause"] != NO_CAUSE):
+            healths = np.maximum(healths, np.where(holds, _HEALTH_OF_TRACK, 0).max(axis=0))
         return healths
 
     def _events(self, kind: str, layers: list[int], watched: int) -> Iterator[list[int]]:

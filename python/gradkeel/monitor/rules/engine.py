@@ -57,18 +57,15 @@ class RuleEngine:
         self.step, self._timestamp, self.columns = step, timestamp, columns
         return self._conditions.update(findings, is_watched, step, timestamp)
 
-    def healths(self) -> np.ndarray:
-        """Return each layer's index into HEALTHS."""
+    def healths(self) -> Floats:
         is_anomalous = self.columns["anomaly_score"] > self.settings.anomaly_threshold
-        is_anomalous &= self.columns["is_watched"]
-        healths: np.ndarray = np.maximum(self._conditions.healths(), is_anomalous)
-        return healths
+        return self._conditions.healths(is_anomalous & self.columns["is_watched"])
 
     def results(self, notes: tuple[str, ...] = ()) -> MonitorResults:
         if self.step < 0:
             return MonitorResults(None, "healthy", {}, notes)
         columns = {name: self.columns[name].tolist() for name in NUMBERS}
-        healths, layers = self.healths(), {}
+        healths, layers = self.healths().astype(int), {}
         for index in np.flatnonzero(self.columns["is_watched"]).tolist():
             numbers = {name: column[index] for name, column in columns.items()}
             causes = self._conditions.causes_in(index)

@@ -101,10 +101,10 @@ class RobustRules(NormRules):
         fall = np.maximum(_DROP_SIGMAS * sigma, math.log(_DROP_FACTOR))
         change = values - center
         spikes, drops = self._sudden_changes(change, rise, fall)
-        lower, upper = (np.exp(limit) for limit in self._limits(values, center, rise, fall))
+        lower, upper = self._limits(values, center, rise, fall)
 
         if self._settings.enable_adaptive_thresholds:
-            lone_spike = None if np.isnan(values[-1]) else Cause.LONE_SPIKE
+            lone_spike = None if math.isnan(values[-1]) else Cause.LONE_SPIKE
             findings = [
                 *self._slow_changes(values, stats),
                 *self._findings(Cause.SPIKE, spikes, norms, upper, lone_spike),
@@ -116,14 +116,14 @@ class RobustRules(NormRules):
             upper = np.full_like(norms, self._settings.exploding_threshold)
             findings = beyond_thresholds(norms, lower, upper)
 
-        departure = np.fmax(np.fmax(change / rise, -change / fall), 0)
-        departure, relative = departure[own], departure[self._relative]
+        departures = np.fmax(np.fmax(change / rise, -change / fall), 0)
+        departure, own_change = departures[own], change[own]
         if has_any(spikes):
-            departure = np.maximum(departure, np.where(spikes[self._relative], relative, 0))
+            departure = np.maximum(departure, np.where(spikes, departures, 0)[self._relative])
         columns.update(
             vanishing_threshold=lower,
             exploding_threshold=upper,
-            z_score=np.where(np.isnan(change[own]), 0, change[own] / np.maximum(sigma[own], 0.01)),
+            z_score=np.where(np.isnan(own_change), 0, own_change / np.maximum(sigma[own], 0.01)),
             anomaly_score=departure / (departure + _ANOMALY_SCALE),
             stability_score=np.where(stats.size[own] >= 3, 1 / (1 + stats.mean_square[own]), 1),
             trend=stats.slope[own],
@@ -133,7 +133,8 @@ class RobustRules(NormRules):
     def _to_series(self, logs: Floats, before: WindowStats) -> Floats:
         logs[np.isinf(logs)] = np.nan  # A zero is for the rule about no flow.
         offsets = logs - before.median[self._relative]
-        offsets = np.sort(offsets[~np.isnan(offsets)])
+        offsets = offsets[~np.isnan(offsets)]
+        offsets.sort()
         if len(offsets) >= _MIN_PEERS:
             level = (offsets[(len(offsets) - 1) // 2] + offsets[len(offsets) // 2]) / 2
             return np.concatenate([logs, logs - level, [level]])
@@ -164,7 +165,7 @@ class RobustRules(NormRules):
     def _limits(
         self, values: Floats, center: Floats, rise: Floats, fall: Floats
     ) -> tuple[Floats, Floats]:
-        """Return the log norms beyond which a layer is low, or spikes, at this step."""
+        """Return the norms beyond which a layer is low, or spikes, at this step."""
         own, relative, level = self._own, self._relative, values[-1]
         low, high = center - fall, center + rise
         offset = values[own] - values[relative]
@@ -176,7 +177,7 @@ class RobustRules(NormRules):
             upper = np.fmin(upper, values[own] - (level - high[-1]))
         if level < low[-1]:
             lower = np.fmax(lower, values[own] - (level - low[-1]))
-        return lower, upper
+        return np.exp(lower), np.exp(upper)
 
     def _slow_changes(self, values: Floats, stats: WindowStats) -> list[Finding]:
         own, relative = self._own, self._relative
@@ -190,6 +191,7 @@ class RobustRules(NormRules):
             holds[relative] &= distance[own] > math.log(_OWN_SHARE)
             if not np.isnan(distance[-1]):
                 holds[own] &= distance[relative] > math.log(_LONE_SHARE)
+        is_lasting = grows
         if grows.any() and not np.isnan(risen[-1]):
             # A layer that rises towards its peers is catching up, as attention's queries do.
             level = stats.median[own]
@@ -197,8 +199,6 @@ class RobustRules(NormRules):
             is_real = lowest[own] > np.nanmax(level) + math.log(_ROUNDING_SHARE)
             is_lasting = grows & ~np.append(np.tile(is_behind, 2), False)
             grows[:-1] &= ~np.tile(is_behind & is_real, 2)
-        else:
-            is_lasting = grows
 
         findings = []
         for cause, holds, excess in (
@@ -239,7 +239,7 @@ class RobustRules(NormRules):
         return findings
 
     def _starvation(self, stats: WindowStats) -> list[Finding]:
-        level = np.where(stats.size[self._own] >= self._warm_up, stats.median[self._own], np.nan)
+        level = np.where(stats.size >= self._warm_up, stats.median, np.nan)[self._own]
         share, was_starved = np.exp(level - np.fmax.reduce(level)), self.memory["starves"]
         if not (has_any(was_starved) or has_any(share < _STARVED_START)):
             return []
@@ -249,11 +249,11 @@ class RobustRules(NormRules):
         return [Finding(Cause.STARVED, starves, typical, _STARVED_START * typical / share)]
 
     def _alternation(self, stats: WindowStats) -> list[Finding]:
-        size, correlation = stats.size[self._own], stats.autocorrelation[self._own]
+        correlation = stats.autocorrelation[self._own]
         if not (has_any(self.memory["alternates"]) or has_any(correlation < _ALTERNATION_START)):
             return []
         # In a short window, noise alone reaches -0.6.
-        limit = np.minimum(_ALTERNATION_START, -4 / np.sqrt(size))
+        limit = np.minimum(_ALTERNATION_START, -4 / np.sqrt(stats.size[self._own]))
         limit = np.where(self.memory["alternates"], _ALTERNATION_END, limit)
         alternates = (correlation < limit) & (stats.std[self._own] > _MIN_SWING)
         self.memory["alternates"][:] = alternates

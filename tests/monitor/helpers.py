@@ -26,7 +26,7 @@ def train(model, optimizer, steps, before_step=lambda: None):
         optimizer.step()
 
 
-def assert_figures(layer, grad):
+def assert_stats(layer, grad):
     x = to_numpy(grad).ravel()
     expected = {
         "norm": np.linalg.norm(x),
@@ -45,7 +45,7 @@ def assert_sees(monitor, grads):
     results = monitor.results()
     assert results.layers.keys() == grads.keys()
     for name, grad in grads.items():
-        assert_figures(results[name], grad)
+        assert_stats(results[name], grad)
 
 
 def grads_of(model):

@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.utils import prune
 
 from gradkeel import BGEAdam, FormatError, GradientMonitor, RunLog
-from tests.monitor.helpers import assert_figures, assert_sees, grads_of, make_model, told, train
+from tests.monitor.helpers import assert_sees, assert_stats, grads_of, make_model, told, train
 from tests.stored import subjects
 from tests.stored.test_stored import V1, stored
 
@@ -83,7 +83,7 @@ def test_a_parameter_resized_in_place(kind):
         model.weight.data, model.weight.grad = torch.ones(1, size), None
         model.weight.grad = (torch.arange(size) % 2).float()[None]
         optimizer.step()
-        assert_figures(monitor.results()["weight"], model.weight.grad)
+        assert_stats(monitor.results()["weight"], model.weight.grad)
 
 
 @pytest.mark.parametrize("rules", ["robust", "classic"])

@@ -55,18 +55,18 @@ def test_every_step_is_as_stated(history_steps):
     for step, row in enumerate(rows):
         alerts, results = tracker.update(row), tracker.results()
         for (name, oracle), norm in zip(oracles.items(), row.tolist(), strict=True):
-            kinds, figures = oracle.update(norm)
+            kinds, stats = oracle.update(norm)
             layer = results[name]
-            assert {key: getattr(layer, key) for key in figures} == pytest.approx(figures, rel=1e-9)
+            assert {key: getattr(layer, key) for key in stats} == pytest.approx(stats, rel=1e-9)
             assert {(a.kind, a.step) for a in alerts if a.layer == name} == {
                 (kind, step) for kind in kinds - before[name]
             }
-            is_odd = kinds or figures["anomaly_score"] > 0.4
+            is_odd = kinds or stats["anomaly_score"] > 0.4
             assert layer.health == (
                 "critical" if "exploding" in kinds else "warning" if is_odd else "healthy"
             )
             assert layer.is_oscillating == ("oscillating" in kinds)
-            assert layer.is_stable == (figures["stability_score"] > 0.8)
+            assert layer.is_stable == (stats["stability_score"] > 0.8)
             before[name] = kinds
 
 

@@ -19,8 +19,8 @@ from gradkeel._backends import cpu
 from gradkeel._dry_run import dry_run
 from tests.helpers import assert_identical, snapshot
 from tests.monitor.helpers import (
-    assert_figures,
     assert_sees,
+    assert_stats,
     grads_of,
     loss_of,
     make_model,
@@ -191,7 +191,7 @@ def test_unused_forgotten_and_frozen_parameters(kind):
     train(model, optimizer, 30)
     assert told(monitor) == [("not_optimized", 0, "4.bias"), ("no_flow", 9, "unused")]
     assert "0.weight" not in monitor.results().layers
-    assert_figures(monitor.results()["4.bias"], model[4].bias.grad)
+    assert_stats(monitor.results()["4.bias"], model[4].bias.grad)
 
     optimizer.add_param_group({"params": [model[4].bias]})
     model.unused.requires_grad_(False)

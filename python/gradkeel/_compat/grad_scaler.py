@@ -14,3 +14,9 @@ def scale_in_gradients(scaler: GradScaler, optimizer: Optimizer | None) -> Tenso
     relevant = [states[id(optimizer)]] if id(optimizer) in states else states.values()
     is_unscaled = any(state["stage"] is not OptState.READY for state in relevant)
     return None if is_unscaled else scaler._scale
+
+
+def scaling_left_to(optimizer: Optimizer | None) -> tuple[bool, Tensor | None]:
+    """In a step, return whether a scaler has left skipping to a fused optimizer, and the scale."""
+    may_skip = getattr(optimizer, "found_inf", None) is not None
+    return may_skip, getattr(optimizer, "grad_scale", None)

@@ -10,7 +10,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from gradkeel._arguments import check_count
 from gradkeel._backends import is_capturing
-from gradkeel._compat.grad_scaler import scale_in_gradients
+from gradkeel._compat.grad_scaler import scale_in_gradients, scaling_left_to
 from gradkeel._distributed import is_distributed
 from gradkeel._dry_run import is_dry_run
 from gradkeel._errors import FormatError, UnusableError
@@ -19,10 +19,10 @@ from gradkeel.monitor._names import describe_misfit, match_names
 from gradkeel.monitor._outputs import Outputs
 from gradkeel.monitor._results import Alert, read_alert, rename_layers
 from gradkeel.monitor._state import load_arrays, load_engine, save_arrays, save_engine, upgraded
-from gradkeel.monitor.collect.gradients import Sample
-from gradkeel.monitor.collect.hooks import MAX_ROUTINE_OVERFLOWS, Batches, StallHook, StepHook
+from gradkeel.monitor.collect.hooks import MAX_ROUTINE_OVERFLOWS, StallHook, StepHook
 from gradkeel.monitor.collect.layers import Layers
 from gradkeel.monitor.collect.registry import make_collectors
+from gradkeel.monitor.collect.sample import Batches, Sample
 from gradkeel.monitor.rules.engine import RuleEngine
 
 
@@ -62,8 +62,9 @@ class Watcher:
 
     def close(self) -> None:
         self._is_closed = True
-        for hook in filter(None, (self._step_hook, self._stall_hook)):
-            hook.remove()
+        for hook in (self._step_hook, self._stall_hook):
+            if hook:
+                hook.remove()
         try:
             self.take_in(wait=True)
         finally:
@@ -142,9 +143,7 @@ class Watcher:
                 collector.see_step(sample, batches)
         else:
             sample = self._collect(batches, self._count - 1)
-            # A GradScaler leaves unscaling and skipping to a fused optimizer, by these attributes.
-            may_overflow = getattr(self.optimizer, "found_inf", None) is not None
-            sample.note_scaling(may_overflow, getattr(self.optimizer, "grad_scale", None))
+            sample.note_scaling(*scaling_left_to(self.optimizer))
         self._pending.append(sample)
         self.take_in(wait=False)
 
@@ -198,11 +197,9 @@ class Watcher:
             return []
         for collector in self._collectors:
             collector.finish(sample)
-        is_watched = sample.is_watched
-        sample.columns.update(is_watched=is_watched, has_gradient=sample.has_gradient)
         alerts = self.engine.advance(sample.step, sample.timestamp, sample.columns)
         columns = self.engine.columns | {"health": self.engine.healths()}
-        if has_any(is_watched) < len(is_watched):
+        if has_any(is_watched := sample.is_watched) < len(is_watched):
             columns |= {x: np.where(is_watched, columns[x], np.nan) for x in ("norm", "health")}
         self.outputs.add(sample.step, sample.timestamp, columns, alerts)
         return alerts

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from gradkeel._distributed import local
 from gradkeel.monitor._arrays import has_any
-from gradkeel.monitor.collect.gradients import Collector, Sample
-from gradkeel.monitor.collect.hooks import Batches
 from gradkeel.monitor.collect.layers import Layers
+from gradkeel.monitor.collect.sample import Batches, Collector, Sample
 
 # The shares of dead units at which the condition starts and ends. Healthy ReLU layers reach 0.4.
 START_SHARE, _END_SHARE = 0.5, 0.35

@@ -12,10 +12,8 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from gradkeel._compat.optimizers import after_backward, run_eagerly
 from gradkeel._compat.tensors import is_plain
 from gradkeel._dry_run import is_dry_run
-from gradkeel.optim import BGEAdam, ObservedBatch, add_observer, remove_observer
-
-# What BGEAdam shares of its step. Other optimizers share nothing.
-Batches = Sequence[ObservedBatch]
+from gradkeel.monitor.collect.sample import Batches
+from gradkeel.optim import BGEAdam, add_observer, remove_observer
 
 # A GradScaler that halves its scale this often in a row is not just finding its level.
 MAX_ROUTINE_OVERFLOWS = 20
@@ -53,9 +51,9 @@ class StepHook:
         self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": self._dry_run_after(kwargs["closure"])}
+            return args, kwargs | {"closure": self._looking_after(kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
-            return (args[0], self._dry_run_after(args[1]), *args[2:]), kwargs
+            return (args[0], self._looking_after(args[1]), *args[2:]), kwargs
         self._look()
         return args, kwargs
 
@@ -94,14 +92,13 @@ class StallHook:
         # The parameter owns the hook, and must not be kept alive by it.
         count = weakref.WeakMethod(self._count_gradient)
 
-        @unserializable_hook
         @run_eagerly
         def hook(_: Tensor) -> None:
             if method := count():
                 method()
 
         if self._param is not None:
-            self._handle = self._param.register_hook(hook)
+            self._handle = self._param.register_hook(unserializable_hook(hook))
 
     def see_step(self, params: Sequence[Tensor]) -> None:
         self._unused_gradients = 0

@@ -1,9 +1,9 @@
 """The list of collectors, and those that are too short for a module of their own."""
 
 from gradkeel.monitor.collect.dead_units import DeadUnits
-from gradkeel.monitor.collect.gradients import Collector, GradientStats, Sample
-from gradkeel.monitor.collect.hooks import Batches
+from gradkeel.monitor.collect.gradients import GradientStats
 from gradkeel.monitor.collect.layers import Layers
+from gradkeel.monitor.collect.sample import Batches, Collector, Sample
 
 
 def make_collectors(layers: Layers) -> list[Collector]:

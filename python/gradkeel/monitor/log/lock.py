@@ -55,14 +55,17 @@ class LogLock:
             with file, contextlib.suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_UN)
 
+    def leave_to_parent(self) -> None:
+        self.why_lost = "this is a forked process, and the log is its parent's"
+        file, self._file = self._file, None
+        if file:
+            file.close()  # Unlocking would unlock for the parent too.
+
 
 def _leave_locks_to_the_parent() -> None:
     """A child, such as a DataLoader's worker, would otherwise hold them after its parent ends."""
     for lock in list(_holders.values()):
-        lock.why_lost = "this is a forked process, and the log is its parent's"
-        file, lock._file = lock._file, None
-        if file:
-            file.close()  # Unlocking would unlock for the parent too.
+        lock.leave_to_parent()
 
 
 os.register_at_fork(after_in_child=_leave_locks_to_the_parent)

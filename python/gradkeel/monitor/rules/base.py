@@ -4,7 +4,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from gradkeel._arguments import check_count, check_flag
+from gradkeel._arguments import check_choice, check_count, check_flag
 from gradkeel.monitor._arrays import Columns, Floats, Mask
 from gradkeel.monitor._causes import Cause
 from gradkeel.monitor.rules.windows import Windows
@@ -23,8 +23,7 @@ class Settings:
     history_window_size: int
 
     def __post_init__(self) -> None:
-        if self.rules not in ("robust", "classic"):
-            raise ValueError(f"rules must be 'robust' or 'classic'; got {self.rules!r}")
+        check_choice("rules", self.rules, ("robust", "classic"))
         check_flag("enable_adaptive_thresholds", self.enable_adaptive_thresholds)
         for name in ("stability_threshold", "anomaly_threshold"):
             value = getattr(self, name)

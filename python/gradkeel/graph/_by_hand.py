@@ -1,5 +1,6 @@
 """Working out for a handmade graph what a capture would have recorded."""
 
+import functools
 import re
 
 from gradkeel.graph._costs.op_types import type_of
@@ -9,15 +10,15 @@ from gradkeel.graph._nodes import PRODUCT_TYPES, TYPES, Fields, Kind, Value, ite
 _SOURCES = ("input", "parameter", "constant")
 
 
-def name_type(node: Fields) -> None:
-    """Settle a node's type, which may have been given as an operator."""
-    given = re.sub(r"^(aten(::|\.)|torch\.(nn\.)?)|\.\w+$", "", node["type"].strip())
+@functools.lru_cache(maxsize=4096)
+def op_and_type(stated: str) -> tuple[str, str]:
+    """Return a node's operator and type, from the type or the operator that it was given."""
+    given = re.sub(r"^(aten(::|\.)|torch\.(nn\.)?)|\.\w+$", "", stated.strip())
     # LeakyReLU and MSELoss are leaky_relu and mse_loss; MatMul and Conv2D stay whole.
     joined = re.sub(r"[ -]", "_", given).strip("_").lower()
     parted = re.sub(r"(?<=[a-z])(?=[A-Z])(?!LU)|(?=Loss)", "_", given).strip("_").lower()
     name = next((x for x in (joined, parted) if x in TYPES or type_of(x) != "custom"), None)
-    node.setdefault("op", name or node["type"])
-    node["type"] = name if name in TYPES else type_of(name or "")
+    return name or stated, name if name in TYPES else type_of(name or "")
 
 
 def complete(nodes: list[Fields]) -> list[Value]:

@@ -51,7 +51,8 @@ class Graph(Convertible):
     ) -> Graph:
         for node in nodes:
             node["dependencies"] = tuple(dict.fromkeys(node.get("dependencies", ())))
-            _by_hand.name_type(node)
+            op, node["type"] = _by_hand.op_and_type(node["type"])
+            node.setdefault("op", op)
         order = topological_order([x["id"] for x in nodes], [x["dependencies"] for x in nodes])
         if values is not None and order != sorted(order):
             raise ValueError("a graph with values must list its nodes in the order of running")

@@ -4,7 +4,7 @@ import functools
 import graphlib
 import heapq
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gradkeel._text import some_of
 from gradkeel.graph._nodes import Node, NodeId
@@ -68,7 +68,7 @@ class Topology:
         return path[::-1]
 
 
-def invert(references: Sequence[Sequence[int]], count: int) -> list[list[int]]:
+def invert(references: Iterable[Iterable[int]], count: int) -> list[list[int]]:
     """Return, for each of ``count`` indices, the positions in ``references`` that contain it."""
     found: list[list[int]] = [[] for _ in range(count)]
     for position, indices in enumerate(references):
@@ -83,24 +83,25 @@ def topological_order(ids: Sequence[NodeId], needs: Sequence[Sequence[NodeId]]) 
     if len(as_text := Counter(map(str, ids))) < len(ids):  # As keys in JSON, 1 is "1".
         repeated = list(dict.fromkeys(repr(name) for name in ids if as_text[str(name)] > 1))
         raise ValueError(f"each node needs an id of its own, but these repeat: {some_of(repeated)}")
-    edges = [(name, need) for name, own in zip(ids, needs, strict=True) for need in own]
+    edges = ((name, need) for name, own in zip(ids, needs, strict=True) for need in own)
     if unknown := [f"{name!r} depends on {need!r}" for name, need in edges if need not in places]:
         raise ValueError(f"unknown dependency: {some_of(unknown)}")
-    if all(places[need] < places[name] for name, need in edges):  # As in every captured graph.
-        return list(range(len(ids)))
 
-    sorter = graphlib.TopologicalSorter(dict(zip(ids, needs, strict=True)))
+    # graphlib needs the same heap to keep the order, and is slower. It only names a cycle.
+    waiting = list(map(len, needs))
+    users = invert((map(places.__getitem__, own) for own in needs), len(ids))
+    ready, order = [index for index, count in enumerate(waiting) if not count], []
+    while ready:
+        order.append(index := heapq.heappop(ready))
+        for user in users[index]:
+            waiting[user] -= 1
+            if not waiting[user]:
+                heapq.heappush(ready, user)
     try:
-        sorter.prepare()
+        if len(order) < len(ids):
+            graphlib.TopologicalSorter(dict(zip(ids, needs, strict=True))).prepare()
     except graphlib.CycleError as error:
         cycle = some_of([repr(name) for name in reversed(error.args[1][1:])], 20)
         message = f"the graph has a cycle, in which each node depends on the next: {cycle}"
         raise ValueError(message) from None
-    ready: list[int] = []
-    order = []
-    for _ in ids:
-        for name in sorter.get_ready():
-            heapq.heappush(ready, places[name])
-        order.append(heapq.heappop(ready))
-        sorter.done(ids[order[-1]])
     return order

@@ -37,8 +37,8 @@ def unpack(text: str | bytes) -> tuple[list[Fields], list[Value] | None, list[Mo
     """Return the nodes' fields, the values unless it is handmade, the modules and the peak."""
     data = FORMAT.parse(text)
     data.setdefault("modules", [])
-    peak = read_value(Count | None, _plain(data.get("measured_peak")), "measured_peak")
-    _check_size("the graph", "measured_peak", peak)
+    peak = _plain(data.get("measured_peak"), "measured_peak", "the graph")
+    peak = read_value(Count | None, peak, "measured_peak")
     nodes = _table(data, "nodes", Node)
     modules = [Module(**row) for row in _table(data, "modules", Module)]
     if "values" not in data:
@@ -80,35 +80,27 @@ def checked_fields(kind: type, given: object, index: int) -> Fields:
             continue
         if name == "dtype":
             value = dtype_name(read_value(torch.dtype, dtype_name(value), f"{label}: dtype"))
-        elif name == "dependencies" and isinstance(value, Set):
-            value = sorted(value, key=str)
-        elif isinstance(value, set | frozenset):  # msgspec would take it, in any order.
-            raise ValueError(f"{label}: {name} must not be a set; got {reprlib.repr(value)}")
-        fields[name] = _plain(value)
+        fields[name] = value if type(value) is str else _plain(value, name, label)
     record = vars(read_record(kind, fields, label))
-    for name in fields.keys() - {"id"}:
-        _check_size(label, name, record[name])
+    for shape in record.get("shape") or (), *record.get("input_shapes", ()):
+        if len(shape) > _MAX_DIMENSIONS or math.prod(filter(None, shape)) > MAX_COUNT:
+            got = reprlib.repr(shape)
+            raise ValueError(f"{label}: shape must be that of a tensor that could exist; got {got}")
     return {name: record[name] for name in fields}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, name: str, label: str) -> Any:
     """Turn numpy's numbers into Python's, and a float such as 2e9 into an int."""
-    if type(value) in (int, str, bool):
+    if type(value) is int:
+        if value > MAX_COUNT and name != "id":  # msgspec's own bounds end at 64 bits.
+            raise ValueError(f"{label}: {name} must be at most 1e40; got {reprlib.repr(value)}")
         return value
-    if isinstance(value, tuple | list):
-        return list(map(_plain, value))
-    if isinstance(value, numbers.Real):
-        return int(value) if float(value).is_integer() else float(value)  # type: ignore[call-overload]
+    if isinstance(value, (tuple, list)):
+        return [x if type(x) in (int, str) else _plain(x, name, label) for x in value]
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return _plain(int(value), name, label) if float(value).is_integer() else float(value)  # type: ignore[call-overload]
+    if isinstance(value, Set):
+        if name != "dependencies":  # msgspec would take it, in any order.
+            raise ValueError(f"{label}: {name} must be a list; got {reprlib.repr(value)}")
+        return _plain(sorted(value, key=str), name, label)
     return str(value) if isinstance(value, str) else value
-
-
-def _check_size(label: str, name: str, value: Any) -> None:
-    """msgspec's own bounds end at 64 bits."""
-    if type(value) is int and value > MAX_COUNT:
-        raise ValueError(f"{label}: {name} must be at most 1e40; got {reprlib.repr(value)}")
-    for shape in value if name == "input_shapes" else [value] if name == "shape" else ():
-        if len(shape) > _MAX_DIMENSIONS or math.prod(filter(None, shape)) > MAX_COUNT:
-            got = reprlib.repr(shape)
-            raise ValueError(
-                f"{label}: {name} must be that of a tensor that could exist; got {got}"
-            )

@@ -22,7 +22,9 @@ from gradkeel.monitor.collect.sample import Batches, Collector, Sample
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-_BETAS = "beta1", "beta2"
+# One table holds both the statistics and the betas, because making each takes time.
+_TABLE = *COLUMNS, "beta1", "beta2"
+_STATS, _BETAS = slice(len(COLUMNS)), slice(len(COLUMNS), None)
 _SCALED_COLUMNS = "norm", "l1", "mean", "std", "min", "max"
 
 
@@ -30,19 +32,21 @@ class GradientStats(Collector):
     """The columns of ``tensor_stats`` for each gradient, its zero fraction, and BGEAdam's betas."""
 
     def collect(self, sample: Sample, batches: Batches) -> None:
-        table, betas = sample.table(*COLUMNS), sample.table(*_BETAS)
+        table = sample.table(*_TABLE)
         for batch in batches:
             layers = sample.layers_of(batch.params)
             sample.has_gradient[layers[layers >= 0]] = True
-            sample.receive(batch.table, table, layers)
-            sample.receive(batch.betas, betas, layers)
+            sample.receive(batch.table, table, (layers, _STATS))
+            sample.receive(batch.betas, table, (layers, _BETAS))
         if unread := (sample.is_watched & ~sample.has_gradient).nonzero()[0].tolist():
             _read_gradients(sample, unread)
         self._count_elements(sample)
 
     def see_step(self, sample: Sample, batches: Batches) -> None:
         for batch in batches:
-            sample.receive(batch.betas, sample.table(*_BETAS), sample.layers_of(batch.params))
+            sample.receive(
+                batch.betas, sample.table(*_TABLE), (sample.layers_of(batch.params), _BETAS)
+            )
 
     def finish(self, sample: Sample) -> None:
         columns = sample.columns
@@ -87,5 +91,5 @@ def _read(sample: Sample, grads: dict[int, Tensor]) -> None:
     for indices, rows in measure(own_parts):
         if is_sharded:
             rows, _ = reduce_table(rows, cast("list[DTensor]", [tensors[i] for i in indices]))
-        sample.receive(rows, sample.table(*COLUMNS), layers[indices])
+        sample.receive(rows, sample.table(*_TABLE), (layers[indices], _STATS))
     sample.has_gradient[layers] = True

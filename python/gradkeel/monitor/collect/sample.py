@@ -47,7 +47,7 @@ class Sample:
         """Return these columns side by side, with a spare last row for what is not a layer."""
         if names not in self._tables:
             self._tables[names] = table = np.full((len(self.params) + 1, len(names)), np.nan)
-            self.columns.update({name: table[:-1, index] for index, name in enumerate(names)})
+            self.columns.update(zip(names, table[:-1].T, strict=True))
         return self._tables[names]
 
     def layers_of(self, params: Sequence[Tensor]) -> NDArray[np.intp]:
@@ -55,12 +55,14 @@ class Sample:
         rows = map(self.layers.places.get, map(id, params), itertools.repeat(-1))
         return np.fromiter(rows, np.intp)
 
-    def receive(self, values: Tensor, destination: Floats, where: Any) -> None:
+    def receive(self, values: Tensor | Floats, destination: Floats, where: Any) -> None:
         """Set ``destination[where]`` to the values, without waiting for their device."""
-        if values.is_cuda:
+        if not isinstance(values, Tensor):
+            destination[where] = values
+        elif values.is_cuda:
             self.downloads.append((Download(values), destination, where))
         else:
-            destination[where] = values.cpu().numpy()
+            destination[where] = values.numpy(force=True)
 
     def note_scaling(self, may_overflow: bool, scale: Tensor | None) -> None:
         self.may_overflow = may_overflow

@@ -1,5 +1,6 @@
 """Holding Ctrl-C back during work that must not stop halfway."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import signal
 import threading
@@ -31,14 +32,15 @@ def deferring_interrupts(signals: Sequence[int] = (signal.SIGINT,)) -> Iterator[
         handle_waiting()
         waiting.append((number, frame))
 
+    # The signal module wraps these functions to return enums, which takes ten times as long.
     try:
         if threading.current_thread() is threading.main_thread():  # Only it runs handlers.
             for number in signals:
-                if callable(handler := signal.getsignal(number)):
+                if callable(handler := _signal.getsignal(number)):
                     handlers[number] = handler
-                    signal.signal(number, note)
+                    _signal.signal(number, note)
         yield handle_waiting
     finally:
         for number in reversed(handlers):
-            signal.signal(number, handlers[number])
+            _signal.signal(number, handlers[number])
         handle_waiting()

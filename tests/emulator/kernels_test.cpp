@@ -150,7 +150,7 @@ class Model {
     }
     const double norm = std::sqrt(squares);
     const GradSummary summary = step(slots(), max_norm).summary;
-    CHECK(near(summary.norm, norm, 1e-6 * norm) && !summary.nonfinite && !summary.invalid);
+    assert(near(summary.norm, norm, 1e-6 * norm) && !summary.nonfinite && !summary.invalid);
 
     const double clip = max_norm ? std::min(1.0, max_norm / (norm + 1e-6)) : 1;
     for (size_t index = 0; index < params.size(); ++index) {
@@ -158,9 +158,9 @@ class Model {
       param.reference.step(grads[index], clip);
       const std::vector<double> weights = param.weights();
       for (int64_t i = 0; i < param.size; ++i) {
-        CHECK(near(weights[i], param.reference.p[i], sizeof(Param) == 8 ? 1e-11 : 5e-6));
+        assert(near(weights[i], param.reference.p[i], sizeof(Param) == 8 ? 1e-11 : 5e-6));
       }
-      CHECK(param.count == (param.size ? param.reference.t : 0));
+      assert(param.count == (param.size ? param.reference.t : 0));
     }
   }
 
@@ -180,14 +180,14 @@ void check_training(double huge) {
   misaligned.train(1, 1, kInfinity);
   aligned.train(2, huge, 30);
   misaligned.train(2, huge, 30);
-  CHECK(aligned.weights() == misaligned.weights());
+  assert(aligned.weights() == misaligned.weights());
 }
 
 void check_more_tensors_than_a_launch_carries() {
   Model<float> model(std::vector<int64_t>(450, 40), true);
   const int before = emulator::launch_count();
   model.train(1, 1, 0);
-  CHECK(emulator::launch_count() - before == 3 + 2);
+  assert(emulator::launch_count() - before == 3 + 2);
 }
 
 void check_more_chunks_than_threads() {
@@ -206,12 +206,12 @@ void check_skips() {
       }
       const auto before = model.weights();
       Report report = step(model.slots(), max_norm);
-      CHECK(report.summary.nonfinite == 1);
+      assert(report.summary.nonfinite == 1);
       for (size_t index = 0; index < 4; ++index) {
         const bool is_stepped = index == 3 && max_norm == 0;
-        CHECK(report.table[index].finite() == (index == 3));
-        CHECK((model.weights()[index] != before[index]) == is_stepped);
-        CHECK(model.params[index].count == is_stepped);
+        assert(report.table[index].finite() == (index == 3));
+        assert((model.weights()[index] != before[index]) == is_stepped);
+        assert(model.params[index].count == is_stepped);
       }
     }
   }
@@ -223,7 +223,7 @@ void check_a_nan_weight_stays_nan() {
   Narrow stored;
   int16_t residual;
   round_weight(bit_cast<float>(0x7fffffff), stored, residual);
-  CHECK(std::isnan(exact_weight(stored, residual)) && std::isnan(exact_weight(stored, 4095)));
+  assert(std::isnan(exact_weight(stored, residual)) && std::isnan(exact_weight(stored, 4095)));
 }
 
 void check_damaged_scalars_are_refused() {
@@ -231,7 +231,7 @@ void check_damaged_scalars_are_refused() {
   model.params[0].grad.assign(std::vector<double>(40, 1));
   model.params[0].count = -3;  // It would index the history from before its start.
   const auto before = model.weights();
-  CHECK(step(model.slots()).summary.invalid == 1 && model.weights() == before);
+  assert(step(model.slots()).summary.invalid == 1 && model.weights() == before);
 }
 
 void check_shared_memory_is_stepped_in_turn() {
@@ -240,7 +240,7 @@ void check_shared_memory_is_stepped_in_turn() {
   step({twice.slots()[0], twice.slots()[0]});
   step(once.slots());
   step(once.slots());
-  CHECK(twice.weights() == once.weights());
+  assert(twice.weights() == once.weights());
 }
 
 // The promise that keeps waiting blocks from deadlock, and the one that keeps gradients in cache.
@@ -252,11 +252,11 @@ void check_schedule() {
   std::vector<int> passes(slots.size());
   int64_t waiting_bytes = 0;
   for (const Task& task : schedule(slots, kCache)) {
-    CHECK(passes[task.slot]++ == task.is_update);
+    assert(passes[task.slot]++ == task.is_update);
     waiting_bytes += (task.is_update ? -4 : 4) * slots[task.slot].numel;
-    CHECK(waiting_bytes <= 2 * 4 * kLargest + kCache / 8);
+    assert(waiting_bytes <= 2 * 4 * kLargest + kCache / 8);
   }
-  CHECK(passes == std::vector<int>(slots.size(), 2));
+  assert(passes == std::vector<int>(slots.size(), 2));
 }
 
 template <class T>
@@ -283,7 +283,7 @@ void check_summaries(double scale, double offset) {
   for (size_t index = 0; index < kSizes.size(); ++index) {
     check_stats(stats[index], stored[index], sizeof(T) == 8 ? 1e-11 : 3e-6);
   }
-  CHECK(stats.back().nonfinite == 2 && std::isnan(stats.back().max));
+  assert(stats.back().nonfinite == 2 && std::isnan(stats.back().max));
 }
 
 }  // namespace

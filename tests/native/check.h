@@ -1,5 +1,8 @@
 #pragma once
 
+// The tests are assertions, whatever the build type.
+#undef NDEBUG
+#include <cassert>
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
@@ -10,14 +13,6 @@
 
 #include "core/dtype.h"
 #include "cpu/threads.h"
-
-#define CHECK(condition)                                                           \
-  do {                                                                             \
-    if (!(condition)) {                                                            \
-      std::fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition); \
-      std::exit(1);                                                                \
-    }                                                                              \
-  } while (false)
 
 namespace gradkeel::test {
 

@@ -22,17 +22,17 @@ void check_functions(double log_error, double lowest_exponent) {
     const T x = std::exp2((Limits::max_exponent - 2) * (2.0 * fraction - 1));
     for (const T argument : {x, T(0.5 + 2 * fraction)}) {
       const double log = std::log2(double{argument});
-      CHECK(near(log2_magnitude(V(argument)).raw[0], log, log_error + ulp * std::abs(log)));
+      assert(near(log2_magnitude(V(argument)).raw[0], log, log_error + ulp * std::abs(log)));
     }
 
     const T exponent = lowest_exponent * fraction * fraction;
     const double exp = std::exp(double{exponent});
-    CHECK(near(exp_nonpositive(V(exponent)).raw[0], exp, 2 * ulp * exp));
+    assert(near(exp_nonpositive(V(exponent)).raw[0], exp, 2 * ulp * exp));
 
-    CHECK(near(near_zero(V(fraction)).raw[0], 3 * std::exp(-kNearZero * fraction), 2 * ulp * 3));
+    assert(near(near_zero(V(fraction)).raw[0], 3 * std::exp(-kNearZero * fraction), 2 * ulp * 3));
   }
-  CHECK(std::isfinite(log2_magnitude(V(0)).raw[0]));
-  CHECK(near(exp_nonpositive(V(-Limits::infinity())).raw[0], 0, 10 * Limits::min()));
+  assert(std::isfinite(log2_magnitude(V(0)).raw[0]));
+  assert(near(exp_nonpositive(V(-Limits::infinity())).raw[0], 0, 10 * Limits::min()));
 }
 
 }  // namespace

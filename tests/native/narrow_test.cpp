@@ -58,13 +58,13 @@ void check_twins(DType dtype, double spacing, bool wide_gradients) {
       state.step_on({param.data(), dtype}, wide_gradients ? elements_of(twin_grad) : narrow_grad);
       twin_state.step_on(elements_of(twin), elements_of(twin_grad));
     }
-    CHECK(state.exp_avg_sq == twin_state.exp_avg_sq);
+    assert(state.exp_avg_sq == twin_state.exp_avg_sq);
     for (int64_t i = 0; i < size; ++i) {
-      CHECK(near(static_cast<double>(param[i]), twin[i], spacing / 2 * std::abs(twin[i]) + 2e-7));
+      assert(near(static_cast<double>(param[i]), twin[i], spacing / 2 * std::abs(twin[i]) + 2e-7));
     }
     const auto both =
         summarize({{narrow_grad, size}, {elements_of(twin_grad), size}}, ThreadPool());
-    CHECK(both[0].mean == both[1].mean && both[0].deviation_norm == both[1].deviation_norm);
+    assert(both[0].mean == both[1].mean && both[0].deviation_norm == both[1].deviation_norm);
   }
 }
 

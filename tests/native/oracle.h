@@ -45,7 +45,7 @@ template <class T>
 void check_stats(const Stats& stats, const std::vector<T>& values, double tolerance) {
   const int64_t size = values.size();
   if (size == 0) {
-    CHECK(stats.magnitudes.l1 == 0 && std::isnan(stats.mean));
+    assert(stats.magnitudes.l1 == 0 && std::isnan(stats.mean));
     return;
   }
   long double sum = 0, l1 = 0, squares = 0, deviations = 0, entropy = 0;
@@ -55,14 +55,14 @@ void check_stats(const Stats& stats, const std::vector<T>& values, double tolera
     const double q = std::abs(x) / l1;
     if (q > 0) entropy -= q * std::log(q);
   }
-  CHECK(near(stats.magnitudes.l1, l1, tolerance * l1));
-  CHECK(near(stats.magnitudes.norm, std::sqrt(squares), tolerance * std::sqrt(squares)));
-  CHECK(near(stats.entropy, entropy, 5 * tolerance));
-  CHECK(near(stats.mean, sum / size, tolerance * l1 / size));
-  CHECK(near(stats.std, std::sqrt(deviations / size), tolerance * std::sqrt(deviations / size)));
-  CHECK(stats.min == *std::min_element(values.begin(), values.end()));
-  CHECK(stats.max == *std::max_element(values.begin(), values.end()));
-  CHECK(stats.zeros == std::count(values.begin(), values.end(), T{0}));
+  assert(near(stats.magnitudes.l1, l1, tolerance * l1));
+  assert(near(stats.magnitudes.norm, std::sqrt(squares), tolerance * std::sqrt(squares)));
+  assert(near(stats.entropy, entropy, 5 * tolerance));
+  assert(near(stats.mean, sum / size, tolerance * l1 / size));
+  assert(near(stats.std, std::sqrt(deviations / size), tolerance * std::sqrt(deviations / size)));
+  assert(stats.min == *std::min_element(values.begin(), values.end()));
+  assert(stats.max == *std::max_element(values.begin(), values.end()));
+  assert(stats.zeros == std::count(values.begin(), values.end(), T{0}));
 }
 
 }  // namespace gradkeel::test

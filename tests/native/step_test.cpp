@@ -65,11 +65,11 @@ void check_training(double tolerance, double scale) {
       reference.step(random_values<T>(start.size(), seed, scale), 1 / scale);
     }
     for (size_t i = 0; i < start.size(); ++i)
-      CHECK(near(param.values[i], reference.p[i], tolerance));
+      assert(near(param.values[i], reference.p[i], tolerance));
   }
-  CHECK(train<T>(TestPool(3, true), false, scale) == params);
-  CHECK(train<T>(TestPool(2, true), true, scale) == params);
-  CHECK(train<T>(TestPool(5, false), false, scale) == params);
+  assert(train<T>(TestPool(3, true), false, scale) == params);
+  assert(train<T>(TestPool(2, true), true, scale) == params);
+  assert(train<T>(TestPool(5, false), false, scale) == params);
 }
 
 template <class T>
@@ -81,8 +81,8 @@ void check_skips() {
       param.grad.back() = poison;
       std::vector<Progress> progress;
       update({param.slot()}, {kRule}, progress, TestPool(2, true));
-      CHECK(!progress[0].magnitudes.finite() && !progress[0].updated);
-      CHECK(param == Parameter<T>(size));
+      assert(!progress[0].magnitudes.finite() && !progress[0].updated);
+      assert(param == Parameter<T>(size));
     }
   }
 }
@@ -93,9 +93,9 @@ void check_denormals() {
   param.exp_avg[1] = 1.2e-38f;
   std::vector<Progress> progress;
   update({param.slot()}, {kRule}, progress, ThreadPool());
-  CHECK(param.exp_avg[1] == 0);
+  assert(param.exp_avg[1] == 0);
   volatile float smallest_normal = std::numeric_limits<float>::min();
-  CHECK(smallest_normal / 2 > 0);
+  assert(smallest_normal / 2 > 0);
 }
 
 }  // namespace

@@ -15,7 +15,7 @@ void check_summary(std::vector<T> values, double tolerance) {
   if (size == 0) return;
 
   values.back() = std::numeric_limits<T>::quiet_NaN();
-  CHECK(summarize({{elements_of(values), size}}, ThreadPool())[0].nonfinite == 1);
+  assert(summarize({{elements_of(values), size}}, ThreadPool())[0].nonfinite == 1);
 }
 
 template <class T>

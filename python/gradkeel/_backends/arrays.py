@@ -20,25 +20,42 @@ Table = NDArray[np.float64] | Tensor
 # Either kind, in code that is written for both.
 Array = Any
 
-_SAME = ("exp", "full_like", "isfinite", "isnan", "log", "sqrt", "stack", "where")
+_MATH = ("exp", "isfinite", "log", "sqrt")
 _NUMPY = SimpleNamespace(
-    **{name: getattr(np, name) for name in _SAME} | {"stack": np.array},
-    maximum=np.maximum,
-    minimum=np.minimum,
+    **{name: getattr(np, name) for name in (*_MATH, "full_like", "maximum", "minimum", "where")},
+    table=lambda columns: np.array(columns).T,
     may_hold=np.count_nonzero,
-    arange_like=lambda _, size: np.arange(size),
+)
+# For a single row. Operations on numpy's scalars are ten times faster than on its arrays.
+_SCALAR = SimpleNamespace(
+    **{name: getattr(np, name) for name in _MATH},
+    full_like=lambda _, value: np.float64(value),
+    maximum=max,
+    minimum=min,
+    where=lambda condition, x, y: np.float64(x if condition else y),
+    table=lambda columns: np.array([columns], dtype=np.float64),
+    may_hold=bool,
 )
 _TORCH = SimpleNamespace(
-    **{name: getattr(torch, name) for name in _SAME},
+    **{name: getattr(torch, name) for name in (*_MATH, "full_like", "where")},
     maximum=torch.clamp_min,
     minimum=torch.clamp_max,
+    table=lambda columns: torch.stack(list(columns), dim=1),
     may_hold=lambda _: True,  # Finding out would synchronize.
-    arange_like=lambda like, size: torch.arange(size, device=like.device),
 )
 
 
-def namespace_of(array: Array) -> SimpleNamespace:
-    return _TORCH if isinstance(array, Tensor) else _NUMPY
+def namespace_of(column: Array) -> SimpleNamespace:
+    if isinstance(column, float):
+        return _SCALAR
+    return _NUMPY if isinstance(column, np.ndarray) else _TORCH
+
+
+def columns_of(rows: Array) -> Array:
+    """Return a table's columns, or a vector as a column. A single row on the host gives scalars."""
+    if isinstance(rows, np.ndarray):
+        return rows[0] if len(rows) == 1 else rows.T
+    return rows.t()
 
 
 def vector_like(like: Array, values: Sequence[float]) -> Array:
@@ -50,10 +67,10 @@ def vector_like(like: Array, values: Sequence[float]) -> Array:
     return vector
 
 
-def take(table: Array, rows: Sequence[int]) -> Array:
-    """Return these rows, without sending their indices to a GPU."""
+def take(table: Array, rows: list[int]) -> Array:
+    """Return these rows of a table or a vector, without sending their indices to a GPU."""
     first, end = rows[0], rows[0] + len(rows)
-    if list(rows) == list(range(first, end)):
+    if rows == list(range(first, end)):
         return table[first:end]
     return torch.stack([table[row] for row in rows]) if isinstance(table, Tensor) else table[rows]
 

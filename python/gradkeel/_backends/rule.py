@@ -7,11 +7,12 @@ import math
 from functools import partial
 from typing import Annotated, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradkeel._arguments import check_choice, check_count, check_flag, check_nonnegative
-from gradkeel._backends.arrays import Array, namespace_of
+from gradkeel._backends.arrays import Array, columns_of, namespace_of
 
 # state["entropy_state"] holds the mean normalized entropy, the running products of both betas,
 # and then a ring of recent entropies.
@@ -98,19 +99,21 @@ def is_in_range(rule: Rule, step: Tensor, scalars: Tensor) -> Tensor:
 
 def advance(
     rule: Rule,
-    step: Array,
+    steps: Array,
     scalars: Array,
     table: Array,
-    numel: Array,
-    factor: Array,
+    sizes: Array,
+    factors: Array,
     dtype: torch.dtype,
 ) -> Plan:
     """Advance the ``step`` and ``entropy_state`` of each tensor in place, and plan its update.
 
     Every argument but the rule and the arithmetic type has a row for each tensor.
     """
+    step, numel, factor = map(columns_of, (steps, sizes, factors))
+    l1, norm, mean_log = columns_of(table[:, :3])
+    mean, product1, product2 = columns_of(scalars[:, :HISTORY_START])
     xp = namespace_of(step)
-    l1, norm, mean_log = table[:, 0], table[:, 1], table[:, 2]
     scaled_l1 = l1 * factor
     is_stepped = xp.isfinite(scaled_l1)
     if rule.entropy_weighting or rule.adaptive_parameters:
@@ -120,7 +123,6 @@ def advance(
     entropy = xp.maximum(entropy_of(l1, mean_log, log_numel), rule.min_entropy)
     normalized = entropy / xp.maximum(log_numel, math.log(2))
     lr, beta1, beta2 = _scheduled(rule, step)
-    mean, product1, product2 = scalars[:, 0], scalars[:, 1], scalars[:, 2]
     missed_steps = _is_too_large(product1, step, beta1, _BETA1_RANGE)
     if xp.may_hold(missed_steps):
         missed_steps &= _is_too_large(product2, step, beta2, _BETA2_RANGE)
@@ -136,7 +138,7 @@ def advance(
         beta2 = _adapt_beta(rule, beta2, -rule.beta2_adaptation * signal, _BETA2_RANGE)
     product1, product2 = product1 * beta1, product2 * beta2
     mean = mean + surprise * xp.maximum(1 / count, 0.01)
-    _record(rule, step, scalars, is_stepped, xp.stack([mean, product1, product2]).T, entropy)
+    _record(rule, steps, scalars, is_stepped, xp.table([mean, product1, product2, entropy]))
 
     if not rule.bias_correction:
         product1 = product2 = xp.full_like(step, 0)
@@ -144,9 +146,9 @@ def advance(
         product1, product2 = beta1**count, beta2**count
     root_c2, limit = xp.sqrt(1 - product2), gradient_limit(dtype)
     prescale = xp.where(norm >= limit, 1 / limit, xp.full_like(norm, 1))
-    falloff = -xp.minimum(
-        rule.entropy_scaling / xp.maximum(l1 * prescale, 5e-324), torch.finfo(dtype).max
-    )
+    # In units of log 2, because torch's exp2 is faster than its exp.
+    scaling = rule.entropy_scaling / math.log(2)
+    falloff = -xp.minimum(scaling / xp.maximum(l1 * prescale, 5e-324), torch.finfo(dtype).max)
     plan = Plan(
         is_stepped=xp.full_like(step, 1),
         prescale=prescale,
@@ -201,14 +203,19 @@ def _adapt_beta(rule: Rule, beta: Array, change: Array, bounds: tuple[float, flo
     return xp.minimum(xp.maximum(beta * (1 + change), low), high)
 
 
-def _record(
-    rule: Rule, step: Array, scalars: Array, is_stepped: Array, header: Array, entropy: Array
-) -> None:
-    """Write the new state of the tensors that are stepped."""
-    xp, rows = namespace_of(step), is_stepped[:, None]
-    scalars[:, :HISTORY_START] = xp.where(rows, header, scalars[:, :HISTORY_START])
-    if size := rule.max_entropy_history:
-        places = xp.arange_like(step, size)
-        history = scalars[:, HISTORY_START:]
-        history[:] = xp.where(rows & (places == (step % size)[:, None]), entropy[:, None], history)
-    step += is_stepped
+def _record(rule: Rule, steps: Array, scalars: Array, is_stepped: Array, new: Array) -> None:
+    """Write the state of the tensors that are stepped. ``new`` has its header, then the entropy."""
+    size = rule.max_entropy_history
+    if isinstance(scalars, Tensor):
+        updated = scalars.clone()
+        updated[:, :HISTORY_START] = new[:, :HISTORY_START]
+        if size:
+            places = HISTORY_START + torch.where(is_stepped, steps % size, 0).long()
+            updated.scatter_(1, places[:, None], new[:, HISTORY_START:])
+        torch.where(is_stepped[:, None], updated, scalars, out=scalars)
+    else:
+        for row in np.flatnonzero(is_stepped).tolist():
+            scalars[row, :HISTORY_START] = new[row, :HISTORY_START]
+            if size:
+                scalars[row, HISTORY_START + int(steps[row]) % size] = new[row, HISTORY_START]
+    steps += is_stepped

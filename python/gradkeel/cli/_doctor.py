@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from rich.table import Table
 from torch import Tensor
 
 from gradkeel import __version__
 from gradkeel._backends import cpu, cuda, exact_weights, torch_ops, why_no_kernels_on
 from gradkeel._results import spell_nonfinite
-from gradkeel._text import dtype_name
+from gradkeel._text import dtype_name, text_table
 from gradkeel.cli._arguments import Terminal, add_json, check_outputs, text_writer
 from gradkeel.optim import BGEAdam
 
@@ -64,7 +63,7 @@ def _check_kernels(terminal: Terminal) -> list[dict[str, Any]]:
         "clipped step": partial(_step_error, max_grad_norm=1.0, entropy_mode="absolute"),
         "tensor_stats": _stats_error,
     }
-    table = Table("kernels", "type", *checks, title="Largest difference from plain torch")
+    table = [["kernels", "type", *checks]]
     rows: list[dict[str, Any]] = []
     for name in cpu.available_instruction_sets():
         for dtype, tolerance in _TOLERANCES.items():
@@ -73,8 +72,9 @@ def _check_kernels(terminal: Terminal) -> list[dict[str, Any]]:
             kind, is_ok = dtype_name(dtype), all(x <= tolerance for x in errors.values())
             rows.append({"instruction_set": name, "dtype": kind, "ok": is_ok, "errors": errors})
             cells = (f"{'ok' if x <= tolerance else 'WRONG'} {x:.0e}" for x in errors.values())
-            table.add_row(name, kind, *cells)
-    terminal.console.print(table)
+            table.append([name, kind, *cells])
+    for line in ["", "Largest difference from plain torch:", *text_table(table, left_aligned=5)]:
+        terminal.say(line)
     terminal.say(
         "All kernels agree with plain torch."
         if all(row["ok"] for row in rows)

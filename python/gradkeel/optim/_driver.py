@@ -36,6 +36,14 @@ class StepResult(NamedTuple):
     nonfinite: Any
     invalid: Any
 
+    def backend(self) -> str | None:
+        """Return what the step ran on, or None if it had no parameter."""
+        name = None
+        for batch, summary in zip(self.batches, self.summaries, strict=False):
+            if len(summary.table):
+                name = batch.backend if name in (None, batch.backend) else "mixed"
+        return name
+
     def report(self) -> tuple[Tensor, list[Tensor]]:
         """Return the totals and each GPU gradient's l1 in one GPU tensor, and those parameters."""
         pairs = zip(self.batches, self.summaries, strict=True)

@@ -65,12 +65,17 @@ def _reader(kind: type, make: Callable[[Any], _T]) -> Callable[[Mapping[str, Any
         return make(checks[name](name, value) for name, value in zip(checks, values, strict=True))
 
     # The checks would take longer than the update of a small model.
-    check_once = functools.lru_cache(maxsize=256, typed=True)(check)
+    @functools.lru_cache(maxsize=256, typed=True)
+    def check_once(*values: Any) -> _T | None:
+        """Return None for values, such as tensors, that can change in place."""
+        return check(*values) if _IMMUTABLE.issuperset(map(type, values)) else None
 
     def read(group: Mapping[str, Any]) -> _T:
-        values = tuple(map(group.get, checks, defaults))
-        # A tensor can change in place.
-        return check_once(*values) if _IMMUTABLE.issuperset(map(type, values)) else check(*values)
+        try:
+            checked = check_once(*map(group.get, checks, defaults))
+        except TypeError:  # A list or an array cannot be remembered.
+            checked = None
+        return checked or check(*map(group.get, checks, defaults))
 
     return read
 

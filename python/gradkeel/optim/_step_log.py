@@ -54,10 +54,7 @@ class StepLog:
 
     def record(self, result: StepResult, groups: Sequence[Group], policy: Policy) -> None:
         """Note a step, which Ctrl-C cannot leave half noted. Raises for it or an earlier one."""
-        batches = result.batches
-        if len(batches) > 1 or len(batches[0]):
-            names = {batch.backend for batch in batches if len(batch)} if len(batches) > 1 else ()
-            self.backend = "mixed" if len(names) > 1 else batches[-1].backend
+        self.backend = result.backend() or self.backend
         if type(result.norm) is float and not (result.nonfinite or self._pending or self._error):
             self.grad_norm, self.skips.consecutive = result.norm, 0
             self.steps, self.calls = self.steps + 1, self.calls + 1

@@ -1,5 +1,6 @@
 """The back-end protocol in torch operations."""
 
+import contextlib
 import itertools
 import math
 from collections import defaultdict
@@ -17,6 +18,7 @@ from gradkeel._backends.torch_ops.measure import measure
 from gradkeel._backends.torch_ops.update import update_block
 from gradkeel._compat.tensors import copy_all, is_plain
 from gradkeel._distributed import reduce_norm
+from gradkeel._dry_run import is_dry_run
 from gradkeel._tensors import arithmetic_dtype
 
 _SCALAR_KEYS = "step", "entropy_state"
@@ -63,7 +65,7 @@ class TorchBatch:
     @np.errstate(all="ignore")
     def update(self, table: Table, factors: float | Tensor) -> Table:
         if not isinstance(factors, Tensor):
-            each = namespace_of(table).full_like(table[:, 0], factors)
+            each = vector_like(table, [factors] * len(self))
         elif self._gpu:
             each = factors.to(self._gpu).expand(len(self))
         else:
@@ -88,28 +90,38 @@ class TorchBatch:
 
     def _update_run(self, run: list[LocalParam], table: Array, factors: Array) -> Array:
         """Step parameters that share a rule and a type, and return their betas."""
-        rule, scalars = run[0].rule, _stack_scalars(run)
-        if self._gpu:
-            factors = torch.where(is_in_range(rule, *scalars), factors, torch.nan)
-        step, state = scalars if self._gpu else [tensor.numpy() for tensor in scalars]
-        numel = vector_like(table, [local.param.numel() for local in run])
-        plan = advance(
-            rule, step, state, table, numel, factors, arithmetic_dtype(run[0].values.dtype)
-        )
-        for key, stacked in zip(_SCALAR_KEYS, scalars, strict=True):
-            copy_all([local.state[key] for local in run], stacked.unbind())
+        rule = run[0].rule
+        with self._scalars_of(run) as (steps, scalars):
+            if self._gpu:
+                factors = torch.where(is_in_range(rule, steps, scalars), factors, torch.nan)
+            sizes = vector_like(table, [local.param.numel() for local in run])
+            dtype = arithmetic_dtype(run[0].values.dtype)
+            plan = advance(rule, steps, scalars, table, sizes, factors, dtype)
 
-        xp = namespace_of(table)
-        plans = xp.stack(plan).T
+        xp = namespace_of(plan.is_stepped)
+        plans = xp.table(plan)
         # The host knows which parameters are skipped. A GPU runs their plans, which do nothing.
-        rows = list(range(len(run))) if self._gpu else plan.is_stepped.nonzero()[0].tolist()
+        rows = list(range(len(run))) if self._gpu else plans[:, 0].nonzero()[0].tolist()
         stepped = [run[row] for row in rows]
         for block in group_into_blocks([local.values for local in stepped], _kinds_of(stepped)):
             update_block([stepped[i] for i in block], take(plans, [rows[i] for i in block]))
         # The parameter of a shard is a wrapper, and has a version counter of its own.
         torch.autograd.graph.increment_version([local.param for local in stepped])
-        betas = 1 - xp.stack([plan.one_minus_beta1, plan.one_minus_beta2])
-        return xp.where(plan.is_stepped > 0, betas, math.nan).T
+        rests = plan.one_minus_beta1, plan.one_minus_beta2
+        return xp.table([xp.where(plan.is_stepped > 0, 1 - rest, math.nan) for rest in rests])
+
+    @contextlib.contextmanager
+    def _scalars_of(self, run: Sequence[LocalParam]) -> Iterator[list[Array]]:
+        """Yield ``step`` and ``entropy_state`` with a row for each parameter, to be changed."""
+        first = [run[0].state[key] for key in _SCALAR_KEYS]
+        # A dry run can undo only what torch's operations write.
+        if len(run) == 1 and not (self._gpu or is_dry_run()) and first[1].dtype == torch.float64:
+            yield [tensor.numpy()[None] for tensor in first]
+            return
+        stacks = _stack_scalars(run)
+        yield stacks if self._gpu else [stack.numpy() for stack in stacks]
+        for key, stack in zip(_SCALAR_KEYS, stacks, strict=True):
+            copy_all([local.state[key] for local in run], stack.unbind())
 
 
 def _stack_scalars(run: Sequence[LocalParam]) -> list[Tensor]:

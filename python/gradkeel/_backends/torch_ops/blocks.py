@@ -23,6 +23,9 @@ def group_into_blocks(
 
     Only tensors of one kind are stacked, if kinds are given, and none whose kind is None.
     """
+    if len(tensors) == 1:
+        yield [0]
+        return
     alike = defaultdict(list)
     for index, tensor in enumerate(tensors):
         alike[tensor.shape, tensor.dtype, tensor.device, kinds[index] if kinds else ()].append(
@@ -39,3 +42,8 @@ def group_into_blocks(
 def stack(tensors: Sequence[Tensor]) -> Tensor:
     """Return a copy with a row for each tensor, or a single tensor as it is."""
     return torch.stack(list(tensors)).reshape(len(tensors), -1) if len(tensors) > 1 else tensors[0]
+
+
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """As ``to``, which from float16 loses the sign of a lazily negated view."""
+    return tensor if tensor.dtype == dtype else tensor.resolve_neg().to(dtype)

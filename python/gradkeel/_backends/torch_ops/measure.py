@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradkeel._backends.arrays import Array, join, namespace_of, vector_like
+from gradkeel._backends.arrays import Array, columns_of, join, namespace_of, vector_like
 from gradkeel._backends.protocol import Table
 from gradkeel._backends.rule import entropy_of
-from gradkeel._backends.torch_ops.blocks import group_into_blocks, stack
+from gradkeel._backends.torch_ops.blocks import as_dtype, group_into_blocks, stack
 from gradkeel._compat.tensors import is_plain
 from gradkeel._tensors import arithmetic_dtype, has_float64
 
@@ -19,7 +19,6 @@ from gradkeel._tensors import arithmetic_dtype, has_float64
 _MIN_FLOAT32_ELEMENTS = 32
 
 
-@torch.no_grad()
 @np.errstate(all="ignore")
 def measure(tensors: Sequence[Tensor], with_stats: bool, stays_on_gpu: bool) -> Table:
     """Return a row for each of one or more tensors.
@@ -27,24 +26,24 @@ def measure(tensors: Sequence[Tensor], with_stats: bool, stays_on_gpu: bool) -> 
     Unless the table stays on their GPU, this waits for the device, and needs no float64 there.
     """
     blocks = [
-        (rows, _reduce(stack([tensors[row] for row in rows]), len(rows) > 1, with_stats))
+        (rows, _reduce(stack([tensors[row] for row in rows]).detach(), len(rows) > 1, with_stats))
         for rows in group_into_blocks(tensors)
     ]
     gather = _gather_on_gpu if stays_on_gpu else _gather_on_host
     raw: Array = join([(rows, gather(results)) for rows, results in blocks])
 
-    xp = namespace_of(raw)
-    peak, total, squares, logs, *others = raw.T
+    peak, total, squares, logs, *others = columns_of(raw)
+    xp = namespace_of(peak)
     l1 = total * peak
     columns = [l1, xp.sqrt(squares) * peak, xp.where(total == 0, 0, xp.log(peak) + logs / total)]
     if with_stats:
         pivot, offset, variance, low, high, nonzeros, nonfinite = others
-        numel = vector_like(raw, [tensor.numel() for tensor in tensors])
+        numel = columns_of(vector_like(raw, [tensor.numel() for tensor in tensors]))
         mean = xp.where(xp.isfinite(pivot), pivot + 2 * offset * peak, pivot)
         std = 2 * xp.sqrt(xp.maximum(variance - offset**2, 0)) * peak
         columns += [xp.where(numel == 0, math.nan, x) for x in (mean, std, low, high)]
         columns += [entropy_of(l1, columns[2], xp.log(numel)), numel - nonzeros, nonfinite]
-    table: Table = xp.stack(columns).T
+    table: Table = xp.table(columns)
     return table
 
 
@@ -52,7 +51,7 @@ def _reduce(block: Tensor, is_stack: bool, with_stats: bool) -> list[Tensor]:
     """Return sums over each tensor, in units of its largest magnitude so that none overflows."""
     is_short = (block.size(1) if is_stack else block.numel()) < _MIN_FLOAT32_ELEMENTS
     is_wide = is_short and is_plain(block) and has_float64(block.device)
-    values = block.resolve_neg().to(torch.float64 if is_wide else arithmetic_dtype(block.dtype))
+    values = as_dtype(block, torch.float64 if is_wide else arithmetic_dtype(block.dtype))
     if not values.numel():
         values = values.new_zeros(1)
     over: dict[str, Any] = {"dim": 1, "keepdim": True} if is_stack else {}

@@ -8,7 +8,7 @@ from torch import Tensor
 from gradkeel._backends.arrays import Array
 from gradkeel._backends.protocol import LocalParam
 from gradkeel._backends.rule import Plan, gradient_limit
-from gradkeel._backends.torch_ops.blocks import stack
+from gradkeel._backends.torch_ops.blocks import as_dtype, stack
 from gradkeel._backends.torch_ops.residuals import exact_weights, store_weights
 from gradkeel._compat.tensors import copy_all
 from gradkeel._tensors import arithmetic_dtype
@@ -25,21 +25,26 @@ def update_block(block: Sequence[LocalParam], plans: Array) -> None:
         homes[key] = [local.state[key] for local in block]
     stored = {key: stack(tensors) for key, tensors in homes.items()}
 
-    grad = stack([local.grad for local in block]).resolve_neg().to(dtype)
+    grad = as_dtype(stack([local.grad for local in block]), dtype)
     if isinstance(plans, Tensor):
         # A GPU skips a tensor by multiplying its gradient with zero, which NaN would survive.
         grad = grad.nan_to_num(0, 0, 0)
     weighted = _weigh(grad, plan, first.rule.entropy_weighting, gradient_limit(own_dtype))
-    exp_avg = stored["exp_avg"].to(dtype).lerp_(weighted, plan.one_minus_beta1)
-    exp_avg_sq = stored["exp_avg_sq"].to(dtype).lerp_(weighted * weighted, plan.one_minus_beta2)
+    exp_avg = as_dtype(stored["exp_avg"], dtype).lerp_(weighted, plan.one_minus_beta1)
+    exp_avg_sq = as_dtype(stored["exp_avg_sq"], dtype).lerp_(
+        weighted * weighted, plan.one_minus_beta2
+    )
 
     values, residual = stored["values"], stored.get("residual")
     weights = values if residual is None else exact_weights(values, residual)
-    descent = (exp_avg / exp_avg_sq.sqrt().add_(plan.eps)).mul_(plan.step_size)
-    if first.rule.weight_decay:
-        # An infinite weight must stay as it is, and inf - inf is NaN.
-        largest = torch.finfo(own_dtype).max
-        descent.add_(weights.clamp(-largest, largest).mul_(plan.decay))
+    # An infinite weight must stay as it is, and inf - inf is NaN.
+    largest = torch.finfo(own_dtype).max
+    descent = weights.clamp(-largest, largest).mul_(plan.decay)
+    denominator = exp_avg_sq.sqrt().add_(plan.eps)
+    if isinstance(plan.step_size, Tensor):
+        descent.addcmul_(exp_avg / denominator, plan.step_size)
+    else:
+        descent.addcdiv_(exp_avg, denominator, value=plan.step_size)
     weights.sub_(descent)
 
     if residual is not None:
@@ -64,7 +69,7 @@ def _weigh(grad: Tensor, plan: Plan, has_weighting: bool, limit: float) -> Tenso
     if may_be_huge := _may_differ(plan.prescale, 1):
         grad = grad * plan.prescale
     if has_weighting:
-        grad = grad.abs().mul_(plan.falloff).exp_().mul_(grad)
+        grad = grad.abs().mul_(plan.falloff).exp2_().mul_(grad)
     if _may_differ(plan.gain, 1):
         grad = grad * plan.gain
     return grad.clamp_(-limit, limit) if may_be_huge else grad

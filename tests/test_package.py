@@ -1,5 +1,6 @@
 """The package as users get it."""
 
+import os
 import re
 import shutil
 import sys
@@ -10,16 +11,20 @@ import pytest
 from tests.helpers import ROOT, run
 from tests.native.builds import needs
 
+HAS_ALL_ARCHITECTURES = "ALL_CUDA_ARCHITECTURES" in os.environ
+
 
 @pytest.fixture(scope="module")
 def package(tmp_path_factory):
     """A folder with the unpacked wheel in site/, and what its build printed."""
     folder = tmp_path_factory.mktemp("package")
-    # The CUDA module is built as users get it. The C++ is not optimized, to save a minute.
+    # To save minutes, the C++ is not optimized, and the CUDA module has one architecture unless
+    # ALL_CUDA_ARCHITECTURES is set.
     command = "-m", "build", "--no-isolation", "-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
     output = run(
         *(sys.executable, *command, "--outdir", folder, ROOT),
         GRADKEEL_CUDA="AUTO",
+        **({} if HAS_ALL_ARCHITECTURES else {"CUDAARCHS": "90-real"}),
         CUDAFLAGS="--resource-usage --Werror=all-warnings",
     )
     (wheel,) = folder.glob("*.whl")
@@ -28,7 +33,7 @@ def package(tmp_path_factory):
 
 
 @needs("nvcc")
-def test_no_cuda_kernel_spills_registers_on_any_architecture(package):
+def test_no_cuda_kernel_spills_registers(package):
     _, output = package
     usage = r"entry function '\w*?\d+([a-z_]+_kernel)\w*' for '(sm_\d+)'.*?(\d+) bytes stack frame"
     stack_bytes = {(name, sm): int(size) for name, sm, size in re.findall(usage, output, re.DOTALL)}
@@ -54,4 +59,5 @@ sys.exit(main(["doctor"]))
     assert output.count(str(tmp_path / "site")) == 2
     assert (tmp_path / "site/gradkeel/py.typed").exists()
     if shutil.which("nvcc"):  # The module imports even where there is no driver.
-        assert re.search(r"CUDA kernels +CUDA \S+ for sm_\d+ .*compute_\d+", output, re.DOTALL)
+        targets = r"sm_\d+ .*compute_\d+" if HAS_ALL_ARCHITECTURES else "90-real"
+        assert re.search(rf"CUDA kernels +CUDA \S+ for {targets}", output, re.DOTALL)

@@ -10,7 +10,7 @@ import torch
 
 from tests.emulator.device import BUILD_VARIABLE
 from tests.helpers import ROOT, run
-from tests.native.builds import build, sanitizing
+from tests.native.builds import build, build_sanitized
 
 pytestmark = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux"
@@ -30,7 +30,7 @@ FINDINGS = {
 @pytest.mark.parametrize("sanitizers", FINDINGS)
 def test_the_kernels_under_sanitizers(tmp_path, sanitizers):
     targets = "emulated_tests", "faulty_kernels"
-    programs = build(tmp_path, targets, sanitizing(sanitizers, tmp_path)) / "emulator"
+    programs = build_sanitized(sanitizers, targets, tmp_path) / "emulator"
     assert run(programs / "emulated_tests") == "emulated ok\n"
 
     run(programs / "faulty_kernels", "none")
@@ -42,13 +42,13 @@ def test_the_kernels_under_sanitizers(tmp_path, sanitizers):
         assert finding in result.stderr
 
 
-def test_the_gpu_tests_on_emulated_gpus(tmp_path):
+def test_the_gpu_tests_on_emulated_gpus():
     options = [
         f"-DTORCH_DIR={torch.__path__[0]}",
         f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
         f"-DPython_EXECUTABLE={sys.executable}",
     ]
-    folder = build(tmp_path, ["_cuda", "device_guard"], "-O1", *options) / "emulator"
+    folder = build("emulated-gpus", ["_cuda", "device_guard"], "-O1", *options) / "emulator"
     command = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/gpu"
     output = run(*command, cwd=ROOT, **{BUILD_VARIABLE: str(folder)})
     # Only the test that needs 32 GiB may be left out.

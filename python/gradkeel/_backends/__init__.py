@@ -1,14 +1,22 @@
 """The back ends: CPU kernels, CUDA kernels and torch operations, behind one protocol."""
 
-from gradkeel._backends import cpu, cuda, torch_ops
 from gradkeel._backends.choice import (
     announce_fallback,
     check_gpus_of,
     why_no_kernel,
     why_no_kernels_on,
 )
-from gradkeel._backends.cpu import CpuBatch
-from gradkeel._backends.cuda import CudaBatch
+from gradkeel._backends.cpu import (
+    CpuBatch,
+    Windows,
+    available_instruction_sets,
+    check_isa,
+    instruction_set,
+    thread_count,
+    using_instruction_set,
+    why_isa_is_unusable,
+)
+from gradkeel._backends.cuda import CudaBatch, describe_cuda_build, has_cuda_kernels
 from gradkeel._backends.download import Download, is_capturing
 from gradkeel._backends.measuring import measure, measure_in_place
 from gradkeel._backends.protocol import COLUMNS, Batch, GradSummary, LocalParam, State, Table
@@ -21,7 +29,7 @@ from gradkeel._backends.state import (
     device_of_scalars,
     new_entry,
 )
-from gradkeel._backends.torch_ops import TorchBatch, exact_weights
+from gradkeel._backends.torch_ops import TorchBatch, exact_weights, measure_with_torch
 
 __all__ = [
     "COLUMNS",
@@ -40,17 +48,24 @@ __all__ = [
     "State",
     "Table",
     "TorchBatch",
+    "Windows",
     "announce_fallback",
+    "available_instruction_sets",
     "check_gpus_of",
-    "cpu",
-    "cuda",
+    "check_isa",
+    "describe_cuda_build",
     "device_of_scalars",
     "exact_weights",
+    "has_cuda_kernels",
+    "instruction_set",
     "is_capturing",
     "measure",
     "measure_in_place",
+    "measure_with_torch",
     "new_entry",
-    "torch_ops",
+    "thread_count",
+    "using_instruction_set",
+    "why_isa_is_unusable",
     "why_no_kernel",
     "why_no_kernels_on",
 ]

@@ -24,7 +24,11 @@ else:
     WHY_ABSENT = None
 
 
-def describe_build() -> str:
+def has_cuda_kernels() -> bool:
+    return WHY_ABSENT is None
+
+
+def describe_cuda_build() -> str:
     """Return what the kernels were built for, or why there are none."""
     return WHY_ABSENT or _cuda.build_description()
 

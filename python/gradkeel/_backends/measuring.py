@@ -57,7 +57,7 @@ def _measure_on(gpu: torch.device, tensors: list[Tensor]) -> Tensor:
     if why_no_kernels_on(gpu):
         announce_fallback(gpu)
         if all(tensor.layout == torch.strided and not tensor.is_complex() for tensor in tensors):
-            return torch.as_tensor(torch_ops.measure(tensors, True, stays_on_gpu=True))
+            return torch.as_tensor(torch_ops.measure_with_torch(tensors, True, stays_on_gpu=True))
         return torch.stack(list(map(_measure_any, tensors)))
     table, unread = cuda.measure(gpu, tuple(tensors))
     for index in unread:
@@ -72,7 +72,7 @@ def _measure_any(tensor: Tensor) -> Tensor:
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
     if why_no_kernel(values):
-        table = torch_ops.measure([values], True, stays_on_gpu=is_on_gpu(values))
+        table = torch_ops.measure_with_torch([values], True, stays_on_gpu=is_on_gpu(values))
     else:
         dense = copy_values(torch.empty_like(values, dtype=arithmetic_dtype(values.dtype)), values)
         table, _ = cuda.measure(dense.device, (dense,)) if dense.is_cuda else cpu.measure((dense,))

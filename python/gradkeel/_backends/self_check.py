@@ -37,7 +37,11 @@ def _results(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Te
         return torch.randn(size, dtype=dtype, device="cpu", generator=generator).to(device)
 
     weights = tuple(map(random, _SIZES))
-    table = cuda.measure(device, weights)[0] if is_gpu else torch_ops.measure(weights, True, False)
+    table = (
+        cuda.measure(device, weights)[0]
+        if is_gpu
+        else torch_ops.measure_with_torch(weights, True, False)
+    )
     yield from (("tensor_stats", 1 + column) for column in _as_tensor(table).T)
 
     params = [LocalParam(_RULE, x, x, x, new_state(x, _RULE)) for x in weights]

@@ -12,7 +12,18 @@ import torch
 from torch import Tensor
 
 from gradkeel import __version__
-from gradkeel._backends import cpu, cuda, exact_weights, torch_ops, why_no_kernels_on
+from gradkeel._backends import (
+    available_instruction_sets,
+    describe_cuda_build,
+    exact_weights,
+    has_cuda_kernels,
+    instruction_set,
+    measure_in_place,
+    measure_with_torch,
+    thread_count,
+    using_instruction_set,
+    why_no_kernels_on,
+)
 from gradkeel._results import spell_nonfinite
 from gradkeel._text import dtype_name, text_table
 from gradkeel.cli._arguments import Terminal, add_json, check_outputs, text_writer
@@ -43,7 +54,7 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
 
 
 def _facts() -> dict[str, str]:
-    available = cpu.available_instruction_sets()
+    available = available_instruction_sets()
     return {
         "gradkeel": __version__,
         "torch": torch.__version__,
@@ -51,9 +62,9 @@ def _facts() -> dict[str, str]:
         "Python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
         "back ends": "native (CPU, CUDA if built), torch (other devices)",
-        "CUDA kernels": cuda.describe_build(),
-        "instruction set": f"{cpu.instruction_set()} (available: {', '.join(available)})",
-        "threads": f"{cpu.thread_count()} (torch has {torch.get_num_threads()})",
+        "CUDA kernels": describe_cuda_build(),
+        "instruction set": f"{instruction_set()} (available: {', '.join(available)})",
+        "threads": f"{thread_count()} (torch has {torch.get_num_threads()})",
     }
 
 
@@ -65,9 +76,9 @@ def _check_kernels(terminal: Terminal) -> list[dict[str, Any]]:
     }
     table = [["kernels", "type", *checks]]
     rows: list[dict[str, Any]] = []
-    for name in cpu.available_instruction_sets():
+    for name in available_instruction_sets():
         for dtype, tolerance in _TOLERANCES.items():
-            with cpu.using_instruction_set(name):
+            with using_instruction_set(name):
                 errors = {title: check(dtype) for title, check in checks.items()}
             kind, is_ok = dtype_name(dtype), all(x <= tolerance for x in errors.values())
             rows.append({"instruction_set": name, "dtype": kind, "ok": is_ok, "errors": errors})
@@ -90,7 +101,7 @@ def _check_gpus(terminal: Terminal) -> list[dict[str, Any]]:
         reason = why_no_kernels_on(torch.device("cuda", index))
         verdict = f"torch operations, because {reason}" if reason else "the kernels agree too"
         terminal.say(f"cuda:{index} ({(name := torch.cuda.get_device_name(index))}): {verdict}.")
-        is_ok = reason is None or cuda.WHY_ABSENT is not None
+        is_ok = reason is None or not has_cuda_kernels()
         rows.append({"name": name, "ok": is_ok, "why_no_kernels": reason})
     return rows
 
@@ -120,6 +131,6 @@ def _step_error(dtype: torch.dtype, **settings: Any) -> float:
 
 def _stats_error(dtype: torch.dtype) -> float:
     tensors = _random_tensors(dtype, seed=0)
-    table, _ = cpu.measure(tuple(tensors))
-    expected = np.asarray(torch_ops.measure(tensors, with_stats=True, stays_on_gpu=False))
+    table, _ = measure_in_place(tuple(tensors))
+    expected = np.asarray(measure_with_torch(tensors, with_stats=True, stays_on_gpu=False))
     return float(np.max(np.abs(table - expected) / np.maximum(np.abs(expected), 1)))

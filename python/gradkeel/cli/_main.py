@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from gradkeel import __version__
-from gradkeel._backends import cpu
+from gradkeel._backends import why_isa_is_unusable
 from gradkeel.cli import _audit, _demo, _doctor, _graph, _report
 from gradkeel.cli._arguments import STANDARD_OUTPUT, Terminal
 from gradkeel.cli._loading import CommandError
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if console.width == 0:  # Some CI runners set COLUMNS=0, and rich would print nothing.
         console.width = 80
     try:
-        if problem := cpu.why_isa_is_unusable():
+        if problem := why_isa_is_unusable():
             raise CommandError(problem)
         with contextlib.redirect_stdout(text):
             code: int = _COMMANDS[args.command].run(Terminal(console, data), args)

@@ -15,8 +15,10 @@ from gradkeel._backends import (
     MOMENTS,
     State,
     check_gpus_of,
-    cpu,
+    check_isa,
+    instruction_set,
     is_capturing,
+    thread_count,
     why_no_kernel,
 )
 from gradkeel._compat.optimizers import run_eagerly, wrap_step
@@ -139,7 +141,7 @@ class BGEAdam(Optimizer):
         defaults = _checkpoint.without_new_defaults(given)
         if check_flag("capturable", capturable):  # Like a new setting, it adds a key only if on.
             defaults["capturable"] = True
-        cpu.check_isa()
+        check_isa()
         read_rule(defaults)
         read_policy([defaults])
         super().__init__(params, defaults)
@@ -261,13 +263,13 @@ class BGEAdam(Optimizer):
         log, params = self._current_log(), self._local_params()
         backend = log.backend or self._expected_backend(params)
         uses_kernels = backend != "torch"
-        kernels = "cuda" if params and all(map(is_on_gpu, params)) else cpu.instruction_set()
+        kernels = "cuda" if params and all(map(is_on_gpu, params)) else instruction_set()
         return PerformanceStats(
             steps=log.steps,
             skips=log.skips.total,
             backend=backend,
             instruction_set=kernels if uses_kernels else None,
-            threads=cpu.thread_count() if uses_kernels else torch.get_num_threads(),
+            threads=thread_count() if uses_kernels else torch.get_num_threads(),
         )
 
     def _expected_backend(self, params: list[Tensor]) -> str:

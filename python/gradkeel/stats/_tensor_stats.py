@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradkeel._backends import COLUMNS, cpu, measure, measure_in_place
+from gradkeel._backends import COLUMNS, check_isa, measure, measure_in_place
 from gradkeel._compat.tensors import has_values
 from gradkeel._distributed import whole
 from gradkeel._results import Result
@@ -90,7 +90,7 @@ def tensor_stats(tensors: Iterable[Tensor]) -> TensorStats:
     """
     if isinstance(tensors, Tensor):
         raise TypeError("tensor_stats takes a list of tensors, not one: pass [tensor]")
-    cpu.check_isa()
+    check_isa()
     tensors = tuple(tensors)
     table, declined = measure_in_place(tensors)
     for index in declined:

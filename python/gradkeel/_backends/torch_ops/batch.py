@@ -14,7 +14,7 @@ from gradkeel._backends.arrays import Array, join, namespace_of, take, vector_li
 from gradkeel._backends.protocol import GradSummary, LocalParam, Table
 from gradkeel._backends.rule import advance, is_in_range
 from gradkeel._backends.torch_ops.blocks import group_into_blocks
-from gradkeel._backends.torch_ops.measure import measure
+from gradkeel._backends.torch_ops.measure import measure_with_torch
 from gradkeel._backends.torch_ops.update import update_block
 from gradkeel._compat.tensors import copy_all, is_plain
 from gradkeel._distributed import reduce_norm
@@ -51,7 +51,9 @@ class TorchBatch:
         return [local.param for local in self._locals]
 
     def measure(self, with_stats: bool) -> GradSummary:
-        table = measure([local.grad for local in self._locals], with_stats, bool(self._gpu))
+        table = measure_with_torch(
+            [local.grad for local in self._locals], with_stats, bool(self._gpu)
+        )
         if not isinstance(table, Tensor):
             l1, norms = table[:, :2].T.tolist()
             norm = math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)

@@ -20,7 +20,7 @@ _MIN_FLOAT32_ELEMENTS = 32
 
 
 @np.errstate(all="ignore")
-def measure(tensors: Sequence[Tensor], with_stats: bool, stays_on_gpu: bool) -> Table:
+def measure_with_torch(tensors: Sequence[Tensor], with_stats: bool, stays_on_gpu: bool) -> Table:
     """Return a row for each of one or more tensors.
 
     Unless the table stays on their GPU, this waits for the device, and needs no float64 there.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradkeel._backends import cpu
+from gradkeel._backends import Windows as NativeWindows
 from gradkeel.monitor._arrays import Floats
 
 
@@ -51,7 +51,7 @@ class Windows:
     def restore(self, rows: Floats) -> None:
         """Start again from rows of values, such as those of ``values()``."""
         size, series = self._shape
-        self._windows = cpu.Windows(series, size)
+        self._windows = NativeWindows(series, size)
         for row in rows:
             self._windows.push(row, 0)
         self.push(np.full(series, np.nan))

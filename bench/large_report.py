@@ -8,7 +8,7 @@ import numpy as np
 
 from gradkeel import Alert
 from gradkeel.cli import main
-from gradkeel.monitor.log.format import FIELDS
+from gradkeel.monitor._results import FIELDS
 from gradkeel.monitor.log.writer import LogWriter
 
 LAYERS, STEPS = 1000, 100_000

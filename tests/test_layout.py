@@ -7,7 +7,7 @@ from tests.helpers import ROOT
 
 PACKAGE = ROOT / "python/gradkeel"
 # The public methods of named tuples and enums, and Python's own.
-STANDARD = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_getframe"}
+STANDARD = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_exit"}
 
 
 def parts():

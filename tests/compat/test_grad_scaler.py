@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from gradkeel._compat.grad_scaler import scale_in_gradients, scaling_left_to
+from gradkeel._compat.optimizers import scale_in_gradients, scaling_left_to
 
 
 def test_the_scale_is_known_until_it_is_undone_or_left_to_a_fused_optimizer():

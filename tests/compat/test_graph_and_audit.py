@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from gradkeel._compat.flop_counter import registered_flop_formula
+from gradkeel._compat.op_db import IMPORT_TREE_LEAVES
 from gradkeel._compat.packed_weights import packed_in, read_packed, stored_parts
-from gradkeel._compat.reproducers import IMPORT_TREE_LEAVES
+from gradkeel._compat.profiling import registered_flop_formula
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from gradkeel._compat.module_changes import ModuleStructure
-from gradkeel._compat.modules import names_with_wrappers, without_wrappers
+from gradkeel._compat.modules import ModuleStructure, names_with_wrappers, without_wrappers
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from gradkeel._compat.patches import (
     noticing_host_reads,
     noticing_inner_backwards,
 )
-from gradkeel._compat.peak_memory import measure_peak
+from gradkeel._compat.profiling import measure_peak
 from gradkeel._compat.storages import StorageNotes
 
 

@@ -72,3 +72,7 @@ def samples(name: str, limit: int) -> Iterator[Sample]:
 def _call(op: Any, finish: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Any:
     """The wrappers say where the op is defined: on symmetric matrices, say, or up to a sign."""
     return finish(op.gradcheck_wrapper(op.op, *args, **kwargs))
+
+
+# Torch has no public way to list the tensors in a nested output.
+IMPORT_TREE_LEAVES = "from torch.utils._pytree import tree_leaves"

@@ -29,7 +29,7 @@ from gradkeel._compat.modules import trainable as trainable
 from gradkeel._compat.patches import noticing_functions as noticing_functions
 from gradkeel._compat.patches import noticing_host_reads as noticing_host_reads
 from gradkeel._compat.patches import noticing_inner_backwards as noticing_inner_backwards
-from gradkeel._compat.peak_memory import measure_peak as measure_peak
+from gradkeel._compat.profiling import measure_peak as measure_peak
 from gradkeel._compat.storages import StorageNotes as StorageNotes
 from gradkeel._compat.storages import identity_of as identity_of
 from gradkeel._compat.storages import place_of as place_of

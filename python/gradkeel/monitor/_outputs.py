@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from gradkeel.monitor._arrays import Columns, has_any
 from gradkeel.monitor._names import match_names
-from gradkeel.monitor._results import Alert, rename_layers
-from gradkeel.monitor.log.format import FIELDS, HEADER_FILE
+from gradkeel.monitor._results import FIELDS, Alert, rename_layers
+from gradkeel.monitor.log.format import HEADER_FILE
 from gradkeel.monitor.log.reader import RunLog, summarize_log
 from gradkeel.monitor.log.writer import LogWriter
 from gradkeel.monitor.summary.overview import Overview

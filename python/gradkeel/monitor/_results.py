@@ -114,6 +114,10 @@ class LayerHealth(Result):
 
 NUMBERS = tuple(x.name for x in fields(LayerHealth) if x.default is math.nan)
 TITLES = {x.name: x.metadata["title"] for x in fields(LayerHealth) if x.metadata}
+# The page draws these. The first release's logs have FIRST_FIELDS, and a new log has FIELDS.
+DRAWN_FIELDS = ("norm", "vanishing_threshold", "exploding_threshold", "entropy", "beta1", "beta2")
+FIRST_FIELDS = (*DRAWN_FIELDS, "health", "mean", "std", "min", "max", "zero_fraction")
+FIELDS = tuple(dict.fromkeys([*FIRST_FIELDS, *TITLES]))
 TENSORBOARD_TAGS = {
     **{x.name: tag for x in fields(LayerHealth) if (tag := x.metadata.get("tensorboard"))},
     "beta1": "gradient_beta1",

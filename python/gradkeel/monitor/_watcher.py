@@ -10,7 +10,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from gradkeel._arguments import check_count
 from gradkeel._backends import is_capturing
-from gradkeel._compat.grad_scaler import scale_in_gradients, scaling_left_to
+from gradkeel._compat.optimizers import scale_in_gradients, scaling_left_to
 from gradkeel._distributed import is_distributed
 from gradkeel._dry_run import is_dry_run
 from gradkeel._errors import FormatError, UnusableError

@@ -99,7 +99,7 @@ def _reduce_shards(sharded: Sequence[Batch], summaries: Sequence[GradSummary]) -
         summaries[: -len(sharded)],
         summaries[-len(sharded) :],
     )
-    tables = [as_tensor(summary.table).to(device) for summary in own]
+    tables = [_as_tensor(summary.table).to(device) for summary in own]
     params: list[Any] = [param for batch in sharded for param in batch.params()]
     others_finite = _stack([summary.nonfinite for summary in others], device).sum() == 0
     joined, all_finite = reduce_table(torch.cat(tables), params, others_finite)
@@ -132,7 +132,7 @@ def _device_of(summaries: Sequence[GradSummary]) -> torch.device:
     return next((x.table.device for x in summaries if isinstance(x.table, Tensor)), _CPU)
 
 
-def as_tensor(table: Table) -> Tensor:
+def _as_tensor(table: Table) -> Tensor:
     return table if isinstance(table, Tensor) else torch.from_numpy(table)
 
 

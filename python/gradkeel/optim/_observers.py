@@ -5,11 +5,12 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from gradkeel.optim._driver import StepResult, as_tensor
+from gradkeel._backends import Table
+from gradkeel.optim._driver import StepResult
 
 
 class ObservedBatch(NamedTuple):
-    """Some parameters of one step. The tensors have a row for each, on the host or on their GPU.
+    """Some parameters of one step. The tables have a row for each, on the host or on their GPU.
 
     Attributes:
         table: All COLUMNS of the whole, unclipped gradients.
@@ -17,8 +18,8 @@ class ObservedBatch(NamedTuple):
     """
 
     params: list[Tensor]
-    table: Tensor
-    betas: Tensor
+    table: Table
+    betas: Table
 
 
 class Observer(Protocol):
@@ -31,7 +32,7 @@ class Observer(Protocol):
 
 def observed_batches(result: StepResult) -> list[ObservedBatch]:
     return [
-        ObservedBatch(batch.params(), as_tensor(summary.table), as_tensor(betas))
+        ObservedBatch(batch.params(), summary.table, betas)
         for batch, summary, betas in zip(
             result.batches, result.summaries, result.betas, strict=True
         )

@@ -4,7 +4,7 @@ import inspect
 import textwrap
 from collections.abc import Iterable
 
-from gradkeel._compat.reproducers import IMPORT_TREE_LEAVES
+from gradkeel._compat.op_db import IMPORT_TREE_LEAVES
 from gradkeel.audit._function.case_results import Defect, Expected
 from gradkeel.audit._function.cases import CONTIGUOUS, lay_out
 from gradkeel.audit._function.checks import LOSS_SCALE, BackwardFunction

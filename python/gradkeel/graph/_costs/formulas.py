@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradkeel._compat.flop_counter import registered_flop_formula
 from gradkeel._compat.packed_weights import PackedWeights
+from gradkeel._compat.profiling import registered_flop_formula
 from gradkeel._tracing import Call, operator_name, stored_values, tensors_in
 from gradkeel.graph._costs.matmul_flops import packed_product, product_formula
 from gradkeel.graph._costs.op_types import type_of

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradkeel._compat.module_changes import ModuleStructure
-from gradkeel._compat.modules import named_tensors, names_with_wrappers
+from gradkeel._compat.modules import ModuleStructure, named_tensors, names_with_wrappers
 from gradkeel._compat.wrappers import is_flattened_by_fsdp1
 from gradkeel._distributed import is_distributed, is_elsewhere
 from gradkeel._errors import warn

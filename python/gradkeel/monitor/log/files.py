@@ -17,12 +17,11 @@ from gradkeel._errors import reading_saved_data
 from gradkeel._files import replacing
 from gradkeel._results import spell_nonfinite
 from gradkeel.monitor._names import describe_misfit, match_names
-from gradkeel.monitor._results import Alert, rename_layers
+from gradkeel.monitor._results import FIELDS, Alert, rename_layers
 from gradkeel.monitor.log import format as log_format
 from gradkeel.monitor.log.format import (
     ALERTS_FILE,
     COUNTS_FILE,
-    FIELDS,
     HEADER_FILE,
     MAX_BYTES,
     STEPS_FILE,

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradkeel._formats import Migration, migrate
-from gradkeel.monitor._results import TITLES
+from gradkeel.monitor._results import FIELDS, FIRST_FIELDS
 
 _FORMAT_NAME = "gradkeel run log"
 _MIGRATIONS: list[Migration] = []
@@ -27,11 +27,6 @@ MAX_BYTES = {
 }
 LOG_FILES = tuple(MAX_BYTES)
 _COUNTS = struct.Struct("<6q")
-
-# The page draws these. The first release's logs have FIRST_FIELDS, and a new log has FIELDS.
-DRAWN_FIELDS = ("norm", "vanishing_threshold", "exploding_threshold", "entropy", "beta1", "beta2")
-FIRST_FIELDS = (*DRAWN_FIELDS, "health", "mean", "std", "min", "max", "zero_fraction")
-FIELDS = tuple(dict.fromkeys([*FIRST_FIELDS, *TITLES]))
 
 
 def row_type(fields: int, layers: int) -> np.dtype[np.void]:

@@ -13,16 +13,9 @@ from gradkeel._errors import reading_saved_data
 from gradkeel._files import PathLike, replacing
 from gradkeel._results import Convertible, spell_nonfinite
 from gradkeel.monitor._causes import KINDS
-from gradkeel.monitor._results import Alert, read_alert
+from gradkeel.monitor._results import FIELDS, Alert, read_alert
 from gradkeel.monitor.log import format as log_format
-from gradkeel.monitor.log.format import (
-    ALERTS_FILE,
-    COUNTS_FILE,
-    FIELDS,
-    HEADER_FILE,
-    STEPS_FILE,
-    Span,
-)
+from gradkeel.monitor.log.format import ALERTS_FILE, COUNTS_FILE, HEADER_FILE, STEPS_FILE, Span
 from gradkeel.monitor.summary.overview import Overview
 from gradkeel.monitor.summary.page import RunSummary
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gradkeel.monitor.log.format import DRAWN_FIELDS, FIELDS
+from gradkeel.monitor._results import DRAWN_FIELDS, FIELDS
 
 _HEALTH = FIELDS.index("health")
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradkeel.monitor._results import HEALTHS, TITLES, Alert
-from gradkeel.monitor.log.format import DRAWN_FIELDS, FIELDS
+from gradkeel.monitor._results import DRAWN_FIELDS, FIELDS, HEALTHS, TITLES, Alert
 from gradkeel.monitor.summary.overview import Overview
 from gradkeel.monitor.summary.verdict import Verdict, events, judge
 from gradkeel.report import Reportable, Section

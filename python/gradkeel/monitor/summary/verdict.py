@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradkeel.monitor._results import Alert
-from gradkeel.monitor.log.format import FIELDS
+from gradkeel.monitor._results import FIELDS, Alert
 from gradkeel.monitor.summary.overview import Overview
 
 _STEPS_OF_ONE_EVENT = 30

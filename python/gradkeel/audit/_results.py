@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 import torch
 from msgspec import Meta
 
+from gradkeel._arguments import check_choice
 from gradkeel._errors import reading_saved_data
 from gradkeel._files import PathLike
 from gradkeel._formats import JsonFormat, read_record, read_value
@@ -148,8 +149,7 @@ class AuditReport(ReportableResult):
 
     def by_status(self, status: str) -> list[FunctionAudit]:
         """Return those with one status."""
-        if status not in STATUSES:
-            raise ValueError(f"status must be one of {', '.join(STATUSES)}; got {status!r}")
+        check_choice("status", status, STATUSES)
         return [audit for audit in self if audit.status == status]
 
     def by_category(self, category: str) -> list[FunctionAudit]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gradkeel._arguments import check_choice
 from gradkeel._compat.packed_weights import PackedWeights
 from gradkeel._compat.profiling import registered_flop_formula
 from gradkeel._tracing import Call, operator_name, stored_values, tensors_in
@@ -40,8 +41,8 @@ def register_formula(
             count in ``flops.matmul`` too.
     """
     name = operator_name(op)
-    if type is not None and type not in TYPES:
-        raise ValueError(f"type must be one of {', '.join(TYPES)}; got {type!r}")
+    if type is not None:
+        check_choice("type", type, TYPES)
     if formula is None:
         _registered.pop(name, None)
     elif callable(formula):

@@ -17,6 +17,8 @@ namespace {
 
 using Array = py::array_t<double, py::array::forcecast>;
 
+constexpr py::ssize_t kSumColumns = sizeof(Magnitudes) / sizeof(double);
+
 // A table with the record that `row(index)` returns in each row. Its columns are contiguous.
 template <class Row>
 py::array make_table(size_t rows, Row row) {
@@ -73,17 +75,17 @@ class Batch : public SlotList {
     return summary(magnitudes());
   }
 
-  // `factors` has one value for each slot, or one for all. Returns each slot's Betas.
-  py::array update(const Array& table, const Array& factors) {
+  // `factors` is a float for all slots, or an array with one for each.
+  py::object update(const Array& table, py::handle factors) {
     read_magnitudes(table);
-    if (factors.ndim() > 0 &&
-        (factors.ndim() > 1 || static_cast<size_t>(factors.size()) != size())) {
-      throw py::value_error("there must be one factor, or one for each parameter");
-    }
-    for (size_t index = 0; index < size(); ++index) {
-      progress_[index].factor = factors.ndim() > 0 ? factors.at(index) : *factors.data();
+    if (PyFloat_Check(factors.ptr())) {
+      for (Progress& slot : progress_) slot.factor = PyFloat_AS_DOUBLE(factors.ptr());
+    } else {
+      const Array each = py::reinterpret_borrow<py::object>(factors);
+      for (size_t index = 0; index < size(); ++index) progress_[index].factor = each.at(index);
     }
     step();
+    if (table.shape(1) == kSumColumns) return py::none();
     return make_table(size(), [&](size_t index) { return progress_[index].betas; });
   }
 
@@ -99,7 +101,7 @@ class Batch : public SlotList {
 
   void read_magnitudes(const Array& table) {
     const auto cells = table.unchecked<2>();
-    if (static_cast<size_t>(cells.shape(0)) != size() || cells.shape(1) < 3) {
+    if (static_cast<size_t>(cells.shape(0)) != size() || cells.shape(1) < kSumColumns) {
       throw py::value_error("the table must have a row for each parameter");
     }
     progress_.resize(size());

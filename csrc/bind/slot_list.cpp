@@ -43,20 +43,32 @@ py::object lookup_in_order(py::handle state, py::handle param, Py_ssize_t& posit
   return own(value);
 }
 
-// A setting that is a tensor on a GPU stays 0: the kernels read it there.
+// A number that is a tensor on a GPU stays 0: the kernels read it there.
+void read_setting(PyObject* value, double& setting) {
+  if (PyFloat_Check(value)) setting = PyFloat_AS_DOUBLE(value);
+}
+void read_setting(PyObject* value, bool& setting) { setting = value == Py_True; }
+void read_setting(PyObject* value, int64_t& setting) { setting = py::cast<int64_t>(value); }
+void read_setting(PyObject* value, EntropyMode& setting) {
+  const bool is_centered = PyUnicode_CompareWithASCIIString(value, "centered") == 0;
+  setting = is_centered ? EntropyMode::kCentered : EntropyMode::kAbsolute;
+}
+
+// The source is a named tuple. Its names are looked up once, since that takes microseconds.
 Rule read_rule(py::handle source) {
-  static const std::vector<py::handle> names = [] {
-    std::vector<py::handle> interned;
-    Rule().for_each([&](const char* name, auto&) { interned.push_back(Names::intern(name)); });
-    return interned;
+  static const std::vector<Py_ssize_t> places = [&] {
+    const py::object index = source.attr("_fields").attr("index");
+    std::vector<Py_ssize_t> found;
+    Rule().for_each(
+        [&](const char* name, auto&) { found.push_back(py::cast<Py_ssize_t>(index(name))); });
+    return found;
   }();
   Rule rule{};
-  auto name = names.begin();
+  auto place = places.begin();
   rule.for_each([&](const char*, auto& setting) {
-    const py::object value = source.attr(*name++);
-    if (PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr())) {
-      setting = value.cast<std::remove_reference_t<decltype(setting)>>();
-    }
+    PyObject* value = PyTuple_GetItem(source.ptr(), *place++);
+    if (value == nullptr) throw py::error_already_set();
+    read_setting(value, setting);
   });
   return rule;
 }

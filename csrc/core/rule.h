@@ -12,12 +12,17 @@
 // The per-tensor part of BGE-Adam: from a gradient's magnitudes to the plan for its elements.
 namespace gradkeel {
 
+enum class EntropyMode : bool { kAbsolute, kCentered };
+
 // One parameter group's settings.
 struct Rule {
   double lr, beta1, beta2, eps, weight_decay;
   double entropy_scaling, beta1_adaptation, beta2_adaptation, min_entropy;
-  bool centered, bias_correction, entropy_weighting, adaptive_parameters, maximize;
+  EntropyMode entropy_mode;
+  bool bias_correction, entropy_weighting, adaptive_parameters, maximize;
   int64_t max_entropy_history;
+
+  GK_DEVICE bool centered() const { return entropy_mode == EntropyMode::kCentered; }
 
   // Gives each setting with its name in Rule of _backends/rule.py.
   template <class Visit>
@@ -31,7 +36,7 @@ struct Rule {
     visit("beta1_adaptation", beta1_adaptation);
     visit("beta2_adaptation", beta2_adaptation);
     visit("min_entropy", min_entropy);
-    visit("centered", centered);
+    visit("entropy_mode", entropy_mode);
     visit("bias_correction", bias_correction);
     visit("entropy_weighting", entropy_weighting);
     visit("adaptive_parameters", adaptive_parameters);
@@ -99,13 +104,13 @@ GK_DEVICE inline double record_entropy(const Rule& rule, Scalars state, double e
   *state.step += 1;
   const double surprise = normalized - state.mean_entropy();
   state.mean_entropy() += surprise * larger(1 / *state.step, 0.01);
-  return rule.centered ? surprise : entropy;
+  return rule.centered() ? surprise : entropy;
 }
 
 GK_DEVICE inline double adapt_beta(const Rule& rule, double beta, double change, double low,
                                    double high) {
   if (!rule.adaptive_parameters) return beta;
-  if (rule.centered) {
+  if (rule.centered()) {
     low = smaller(low, beta);
     high = larger(high, beta);
   }
@@ -115,7 +120,7 @@ GK_DEVICE inline double adapt_beta(const Rule& rule, double beta, double change,
 GK_DEVICE inline double bias_correction(const Rule& rule, double beta, double product,
                                         double step) {
   if (!rule.bias_correction) return 1;
-  return 1 - (rule.centered && rule.adaptive_parameters ? product : std::pow(beta, step));
+  return 1 - (rule.centered() && rule.adaptive_parameters ? product : std::pow(beta, step));
 }
 
 // Advances the tensor's scalars by one step and plans its update for a parameter of `dtype`.

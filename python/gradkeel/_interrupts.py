@@ -32,6 +32,11 @@ def deferring_interrupts(signals: Sequence[int] = (signal.SIGINT,)) -> Iterator[
         handle_waiting()
         waiting.append((number, frame))
 
+    def restore_handlers() -> None:
+        for number, handler in reversed(handlers.items()):
+            if _signal.getsignal(number) is note:
+                _signal.signal(number, handler)
+
     # The signal module wraps these functions to return enums, which takes ten times as long.
     try:
         if threading.current_thread() is threading.main_thread():  # Only it runs handlers.
@@ -41,6 +46,8 @@ def deferring_interrupts(signals: Sequence[int] = (signal.SIGINT,)) -> Iterator[
                     _signal.signal(number, note)
         yield handle_waiting
     finally:
-        for number in reversed(handlers):
-            _signal.signal(number, handlers[number])
-        handle_waiting()
+        try:
+            restore_handlers()
+        finally:
+            restore_handlers()  # A handler that was already back may have cut that short.
+            handle_waiting()

@@ -38,7 +38,7 @@ def test_each_parameter_may_have_its_own_factor(backend):
     for seed in range(2):
         set_grads(params, seed)
         batch = batch_of(optimizer, backend)
-        betas = batch.update(batch.measure(False).table, torch.tensor(factors, dtype=torch.float64))
+        betas = batch.update(batch.measure(True).table, torch.tensor(factors, dtype=torch.float64))
         for param, oracle, factor, used in zip(params, oracles, factors, betas, strict=True):
             if not math.isnan(factor):
                 oracle.step(param.grad, factor)
@@ -121,3 +121,25 @@ def test_the_torch_path_takes_no_more_operations_for_more_tensors():
             optimizer.step()
         counts.append(counter.count)
     assert counts[0] == counts[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
+def test_a_parameter_that_is_listed_twice_takes_two_steps(backend):
+    (param,) = make_params(40)
+    optimizer, oracle = BGEAdam([param, param], backend=backend), Oracle(param)
+    train(optimizer, [0])
+    oracle.step(param.grad)
+    oracle.step(param.grad)
+    assert_matches(optimizer, param, oracle)
+
+
+@pytest.mark.parametrize("context", [lambda: torch.device("meta"), lambda: torch.autocast("cpu")])
+def test_a_step_ignores_the_default_device_and_autocast(backend, context):
+    plain, inside = (
+        BGEAdam(make_params(40, 40, dtype=torch.float16), backend=backend) for _ in "ab"
+    )
+    train(plain, [0])
+    set_grads(inside.param_groups[0]["params"], 0)
+    with context():
+        inside.step()
+    assert_identical(snapshot(inside), snapshot(plain))

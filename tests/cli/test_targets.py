@@ -210,7 +210,7 @@ def test_an_encoding_needs_a_text(command):
 
 @pytest.mark.parametrize("line", ["doctor --json", "demo", "report run", "graph a:b", "audit"])
 def test_every_command_stops_at_an_unusable_instruction_set(command, monkeypatch, line):
-    monkeypatch.setattr(cpu, "why_isa_is_unusable", lambda: "the reason")
+    monkeypatch.setattr(cpu, "_isa_error", "the reason")
     assert command(*line.split()) == (2, "", f"gradkeel {line.split()[0]}: the reason\n")
 
 

@@ -36,6 +36,8 @@ def saves_and_resumes(use_orig_params, kind, is_adaptive):
     run, by_fsdp, by_rank = (
         build(use_orig_params, kind, adaptive_parameters=is_adaptive) for _ in range(3)
     )
+    train(*run, [7])
+    run[1].reset_state()
     train(*run, range(3))
     gathered = FSDP.optim_state_dict(*run)
     assert {int(state["step"]) for state in gathered["state"].values()} == {3}

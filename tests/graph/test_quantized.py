@@ -73,6 +73,8 @@ def test_an_embedding(config, size):
     model = quantization.quantize_dynamic(
         nn.Sequential(nn.Embedding(100, 8)), {nn.Embedding: config}
     )
+    # Torch forgets the 4-bit type here, and would read past the table with its 8-bit kernel.
+    model[0].dtype = config.weight().dtype
     analysis = analyzed(model, torch.tensor([1, 2]))
     assert (analysis.parameters, analysis.memory.by_kind["parameter"]) == (800, size)
 

@@ -43,6 +43,7 @@ def test_the_keywords_are_a_dict_that_can_be_edited_and_pickled(tmp_path):
     args.learning_rate, args.adam_epsilon = 0.25, 1e-3
     for given in keywords, pickle.loads(pickle.dumps(keywords)):
         assert isinstance(given, dict)
+        assert given.get("lr") == dict(given.items())["lr"] == 0.25
         defaults = kind([torch.ones(1)], **given).defaults
         assert (defaults["lr"], defaults["eps"]) == (0.25, 0.5)
 

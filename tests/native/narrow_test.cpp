@@ -6,8 +6,9 @@
 namespace gradkeel::test {
 namespace {
 
-constexpr Rule kGentleRule{1e-3, 0.9,  0.999, 1e-8, 0.01, 0.1,   0.05, 0.05,
-                           1e-6, true, true,  true, true, false, 0};
+constexpr Rule kGentleRule{1e-3, 0.9,  0.999, 1e-8,  0.01,
+                           0.1,  0.05, 0.05,  1e-6,  EntropyMode::kCentered,
+                           true, true, true,  false, 0};
 
 struct State {
   explicit State(int64_t size) : exp_avg(size), exp_avg_sq(size), residual(size) {}

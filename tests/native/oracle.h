@@ -11,8 +11,9 @@
 // The rule and the statistics in scalar float64 or better, and nothing clever.
 namespace gradkeel::test {
 
-inline constexpr Rule kRule{0.1,  0.9,  0.999, 1e-8, 0.01, 0.1,   0.05, 0.05,
-                            1e-6, true, true,  true, true, false, 2};
+inline constexpr Rule kRule{0.1,  0.9,  0.999, 1e-8,  0.01,
+                            0.1,  0.05, 0.05,  1e-6,  EntropyMode::kCentered,
+                            true, true, true,  false, 2};
 
 // One tensor under kRule.
 struct Reference {

@@ -38,9 +38,7 @@ def rates(optimizer):
 
 
 @pytest.mark.parametrize("kind", [BGEAdam, torch.optim.AdamW])
-@pytest.mark.parametrize(
-    ("saved", "now"), [(["abc"], ["cab"]), (["a", "bc"], ["cb", "a"]), (["abc"], ["b", "ca"])]
-)
+@pytest.mark.parametrize(("saved", "now"), [(["abc"], ["cab"]), (["a", "bc"], ["cb", "a"])])
 def test_the_same_names_are_matched_by_name(kind, saved, now):
     old, new = build(*saved, kind=kind), build(*now)
     names = [group["param_names"].copy() for group in new[1].param_groups]
@@ -99,3 +97,14 @@ def test_a_distributed_checkpoint_is_not_reordered_twice(tmp_path, flatten):
     dcp.load(loaded, checkpoint_id=tmp_path)
     dcp_state.set_optimizer_state_dict(*new, loaded, options=options)
     assert_identical(moments(*new), moments(*old))
+
+
+def test_a_group_that_is_split_warns_and_shares_no_tensor():
+    old, new = build("abc"), build("b", "ca")
+    old[1].param_groups[0]["lr"] = torch.tensor(0.5)
+    train(old[1], range(3))
+    with pytest.warns(GradkeelWarning, match="now in groups that differ in lr"):
+        new[1].load_state_dict(old[1].state_dict())
+    assert_identical(moments(*new), moments(*old))
+    new[1].param_groups[0]["lr"].zero_()
+    assert new[1].param_groups[1]["lr"] == 0.5

@@ -143,3 +143,26 @@ def test_a_device_without_float64_gets_no_such_state_but_the_step(monkeypatch):
     monkeypatch.undo()
     train(reference, [3])
     torch.testing.assert_close(params, params_of(reference))
+
+
+@pytest.mark.parametrize("kind", KINDS[:3], ids=str)
+def test_an_optimizer_built_from_adamws_groups_keeps_its_own_state(kind):
+    source = BGEAdam(AdamW(make_params(50, dtype=kind)).param_groups)
+    train(source, range(3))
+    resumed = BGEAdam(copy.deepcopy(params_of(source)))
+    resumed.load_state_dict(source.state_dict())
+    for other in resumed, copy.deepcopy(source):
+        assert_identical(snapshot(other), snapshot(source))
+    if kind != torch.float64:  # The first release saved torch's keys with the groups.
+        saved = source.state_dict()
+        saved["param_groups"][0]["differentiable"] = False
+        resumed.load_state_dict(saved)
+        assert_identical(snapshot(resumed), snapshot(source))
+
+
+def test_a_checkpoint_that_was_cast_to_float32_keeps_its_history():
+    train(source := BGEAdam(make_params(50)), range(3))
+    saved = source.state_dict()
+    saved["state"][0] = {key: value.float() for key, value in saved["state"][0].items()}
+    (resumed := BGEAdam(make_params(50))).load_state_dict(saved)
+    assert resumed.entropy_stats().mean == pytest.approx(source.entropy_stats().mean)

@@ -366,3 +366,15 @@ def test_the_diagnosis_inside_an_audit_is_undone_too():
     )
     assert audit.findings[0].kind == "nonfinite"
     assert_as_new(helpers)
+
+
+def test_a_step_after_a_backward_pass_through_several_layers_gives_no_warning():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(3, 4)
+    optimizer, before = torch.optim.SGD(model.parameters()), copy.deepcopy(model.state_dict())
+
+    def train():
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    capture_graph(train)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

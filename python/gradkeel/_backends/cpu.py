@@ -32,11 +32,12 @@ class CpuBatch(KernelBatch[_cpu.Batch]):
         return self._batch.is_updated()
 
     def measure(self, with_stats: bool) -> GradSummary:
-        return GradSummary._make(self._batch.measure(with_stats))
+        return tuple.__new__(GradSummary, self._batch.measure(with_stats))
 
-    def update(self, table: Table, factors: float | Tensor) -> Table:
+    def update(self, table: Table, factors: float | Tensor) -> Table | None:
         betas = self._batch.update(
-            table, factors.cpu().numpy() if isinstance(factors, Tensor) else factors
+            table,
+            factors if isinstance(factors, float) else factors.cpu().expand(len(self)).numpy(),
         )
         self._write_back()
         return betas
@@ -44,7 +45,7 @@ class CpuBatch(KernelBatch[_cpu.Batch]):
     def measure_and_update(self) -> GradSummary:
         fields = self._batch.measure_and_update()
         self._write_back()
-        return GradSummary._make(fields)
+        return tuple.__new__(GradSummary, fields)
 
 
 @contextlib.contextmanager

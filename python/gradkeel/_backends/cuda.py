@@ -53,7 +53,7 @@ class CudaBatch(KernelBatch["_cuda.Batch"]):
                 self._layout.measure(queue, table.data_ptr())
             return self._conclude(queue, table)
 
-    def update(self, table: Table, factors: float | Tensor) -> Table:
+    def update(self, table: Table, factors: float | Tensor) -> Table | None:
         assert isinstance(table, Tensor)
         with torch.cuda.device(self._device):
             table, betas = table.contiguous(), _doubles(self._device, len(self), 2)
@@ -64,7 +64,7 @@ class CudaBatch(KernelBatch["_cuda.Batch"]):
                 _queue(self._scratch), _rows(table), _rows(factors), betas.data_ptr()
             )
             self._finish_writing()
-        return betas
+        return betas if table.size(1) > len(SUM_COLUMNS) else None
 
     def measure_and_update(self) -> GradSummary:
         with torch.cuda.device(self._device):

@@ -1,6 +1,7 @@
 """Tables with statistics for any tensors: from the kernels where they apply, or else from torch."""
 
 from collections import defaultdict
+from typing import cast
 
 import numpy as np
 import torch
@@ -57,7 +58,7 @@ def _measure_on(gpu: torch.device, tensors: list[Tensor]) -> Tensor:
     if why_no_kernels_on(gpu):
         announce_fallback(gpu)
         if all(tensor.layout == torch.strided and not tensor.is_complex() for tensor in tensors):
-            return torch.as_tensor(torch_ops.measure_with_torch(tensors, True, stays_on_gpu=True))
+            return cast(Tensor, torch_ops.measure_with_torch(tensors, True, stays_on_gpu=True))
         return torch.stack(list(map(_measure_any, tensors)))
     table, unread = cuda.measure(gpu, tuple(tensors))
     for index in unread:

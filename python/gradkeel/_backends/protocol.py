@@ -60,14 +60,17 @@ class Batch(Protocol):
     def measure(self, with_stats: bool) -> GradSummary:
         """Read each gradient once, and write nothing."""
 
-    def update(self, table: Table, factors: float | Tensor) -> Table:
-        """Step each parameter on its gradient times its factor, and return the betas it used.
+    def update(self, table: Table, factors: float | Tensor) -> Table | None:
+        """Step each parameter on its gradient times its factor.
 
-        A parameter is skipped, and its betas are NaN, if its factor is NaN or its row not finite.
+        A parameter is skipped if its factor is NaN, or its row is not finite.
 
         Args:
             table: What ``measure`` gave, or for shards the rows of their whole tensors.
             factors: One for all parameters, or a float64 vector with one for each.
+
+        Returns:
+            If the table has statistics, the betas that each used, or NaN where it was skipped.
         """
 
     def measure_and_update(self) -> GradSummary:

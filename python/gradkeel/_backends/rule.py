@@ -59,7 +59,7 @@ class Rule(NamedTuple):
         """Return the rule with its tensors on this GPU."""
         if not self.has_tensors:
             return self
-        return self._make(x.to(gpu) if isinstance(x, Tensor) else x for x in self)
+        return Rule._make(x.to(gpu) if isinstance(x, Tensor) else x for x in self)
 
 
 class Plan(NamedTuple):
@@ -86,7 +86,7 @@ def entropy_of(l1: Array, mean_log: Array, log_numel: Array) -> Array:
     return xp.where(l1 == 0, 0, xp.minimum(xp.maximum(xp.log(l1) - mean_log, 0), log_numel))
 
 
-def is_in_range(rule: Rule, step: Tensor, scalars: Tensor) -> Tensor:
+def is_in_range(rule: Rule, step: Tensor, scalars: Tensor) -> Array:
     """Return for each tensor whether the settings and the state that a GPU holds are valid."""
     lr, beta1, beta2 = _scheduled(rule, step)
     products = scalars[:, 1:HISTORY_START]

@@ -1,6 +1,7 @@
 """Kinds of tensors, the insides of DTensor, and foreach operations."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -55,3 +56,15 @@ def distributed_like(model: Any, shard: Tensor) -> Tensor:
 
     meta = model._spec.tensor_meta._replace(dtype=shard.dtype)
     return DTensor(shard, model._spec.shallow_copy_with_tensor_meta(meta), requires_grad=False)
+
+
+def collects_gradient(tensor: Tensor) -> bool:
+    """Whether it is a leaf that requires a gradient. A weight's view under no_grad only says so."""
+    base = tensor._base
+    return tensor.requires_grad and not (base is not None and base.requires_grad) and tensor.is_leaf
+
+
+def without_autocast() -> AbstractContextManager[object]:
+    """As ``torch.autocast(enabled=False)`` for every type of device."""
+    guard: AbstractContextManager[object] = torch._C._DisableAutocast()
+    return guard

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -71,8 +72,19 @@ def _call_directly(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: An
     return wrapper.module(*args, **kwargs)
 
 
+def _fsdp2_modules(model: nn.Module) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # Importing it would take a second.
+    return [x for x in model.modules() if isinstance(x, fsdp.FSDPModule)] if fsdp else []
+
+
+def reshard(model: nn.Module) -> None:
+    """Have FSDP2 drop what it has gathered, so that its state agrees with the parameters'."""
+    for module in _fsdp2_modules(model):
+        module.reshard()
+
+
 def refuse_shards(model: nn.Module, tool: str = "LossDebugger") -> None:
-    if any(map(is_sharded, model.parameters())):
+    if any(map(is_sharded, model.parameters())) or _fsdp2_modules(model):
         raise NotImplementedError(
             f"{tool} cannot diagnose sharded parameters: run it on an unsharded copy of the "
             "model, with the same batch"

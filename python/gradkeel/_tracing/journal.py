@@ -13,10 +13,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradkeel._compat.dispatch import Call, tensors_in, unobserved
 from gradkeel._compat.storages import StorageNotes, identity_of, storage_of
+from gradkeel._compat.tensors import collects_gradient
 from gradkeel._dry_run import dry_run
 from gradkeel._errors import warn
 from gradkeel._interrupts import deferring_interrupts
 from gradkeel._text import some_of
+from gradkeel._tracing.data_parallel import reshard
 from gradkeel._tracing.saved_objects import SavedObjects
 from gradkeel._tracing.saved_tensors import SavedTensors
 from gradkeel._tracing.snapshots import RandomState
@@ -80,7 +82,7 @@ class Journal:
     def prepare(self, call: Call) -> None:
         self._may_stop()
         for tensor in call.inputs:
-            if tensor.requires_grad and tensor.is_leaf and not self.is_made_here(tensor):
+            if collects_gradient(tensor) and not self.is_made_here(tensor):
                 self.set_grad_aside(tensor)
         if call.operator.name == "copy" and identity_of(call.inputs[0]) in self._just_set:
             self._made_here[call.inputs[0]] = True  # This is how deepcopy fills new memory.
@@ -171,6 +173,7 @@ def leaving_unchanged(
     Yields:
         The journal. Only writes that run through it are undone in large tensors.
     """
+    reshard(model)
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     if any(map(nn.parameter.is_lazy, tensors.values())):
         raise ValueError("the model has lazy modules that are not yet initialized: run it once")
@@ -188,6 +191,7 @@ def leaving_unchanged(
             with register_optimizer_step_pre_hook(journal.save_optimizer):
                 yield journal
         finally:
+            reshard(model)
             messages = journal.undo()
     for message in messages:
         warn(message)

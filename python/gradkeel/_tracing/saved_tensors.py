@@ -76,6 +76,8 @@ class SavedTensors:
         self._layouts.run(is_thorough=is_thorough)
         # Copies may overlap, and the earliest must be written last.
         for key, (alias, values) in reversed(self._copies.items()):
+            if is_freed(alias):  # FSDP frees what it has gathered. Writing there would crash.
+                continue
             if key in self._written or (is_thorough and not _has_same_bits(alias, values)):
                 self._written.add(key)
                 overwrite(alias, values)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gradkeel.optim import BGEAdam
@@ -26,6 +26,14 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"{__package__}.{_CALLBACKS[name]}"), name)
 
 
+def _after_refresh(method: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(keywords: _LiveKeywords, *arguments: Any) -> Any:
+        keywords.refresh()
+        return method(keywords, *arguments)
+
+    return wrapper
+
+
 class _LiveKeywords(dict[str, Any]):
     """BGEAdam's keywords, which follow the Trainer's arguments unless the user has set them.
 
@@ -33,20 +41,19 @@ class _LiveKeywords(dict[str, Any]):
     """
 
     def __init__(self, args: TrainingArguments, settings: dict[str, Any]) -> None:
-        self._args, self._following = args, _keywords_of(args)
+        self._args = args
+        self._following = {k: v for k, v in _keywords_of(args).items() if k not in settings}
         super().__init__(self._following | settings)
-        for name in settings:
-            self._following.pop(name, None)
 
-    def __getitem__(self, name: str) -> Any:
-        value = super().__getitem__(name)
-        if name in self._following and value == self._following[name]:
-            return _keywords_of(self._args)[name]
-        return value
+    def refresh(self) -> None:
+        for name, value in _keywords_of(self._args).items():
+            if name in self._following and super().get(name) == self._following[name]:
+                self[name] = self._following[name] = value
 
-    def __iter__(self) -> Iterator[str]:
-        # Python unpacks a dict without calling __getitem__, unless its class has this method.
-        return super().__iter__()
+    # Python unpacks a dict without calling __getitem__, unless its class has __iter__ too.
+    __getitem__, __iter__ = _after_refresh(dict.__getitem__), _after_refresh(dict.__iter__)
+    get, __repr__ = _after_refresh(dict.get), _after_refresh(dict.__repr__)
+    items, values = _after_refresh(dict.items), _after_refresh(dict.values)
 
 
 def _keywords_of(args: TrainingArguments) -> dict[str, Any]:

@@ -203,13 +203,13 @@ class BGEAdam(Optimizer):
         groups, peers, log = self.param_groups, self._partition_peers, self._log
         observers = self._observers and [x for x in self._observers if x.wants_step()]
         batches = route(groups, self.state, policy.backend)
-        if batches.is_atomic and not (observers or peers):
+        if batches.only_kernels is not None and not (observers or peers):
             # Deferring signals would take as long as a small step, and this one can be finished.
             calls = log.calls
             try:
                 log.record(run_step(batches, policy, None), groups, policy)
             except BaseException:
-                if log.calls == calls and batches.whole[0].is_updated():  # type: ignore[attr-defined]
+                if log.calls == calls and batches.only_kernels.is_updated():
                     log.record(run_step(batches, policy, None), groups, policy)
                 raise
             return
@@ -338,9 +338,10 @@ class BGEAdam(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({key: value for key, value in state.items() if key != "counters"})
-        for group in self.param_groups:
-            _checkpoint.adopt(group, self.defaults, self.state)
-        if "counters" in state:  # load_state_dict() comes here too, without them.
+        if "counters" not in state:  # A loader has called this, and not a copy or a pickle.
+            for group in self.param_groups:
+                _checkpoint.adopt(group, self.defaults, self.state)
+        else:
             self._log = StepLog()
             self._log.steps, self._log.grad_norm, *skips = state["counters"]
             self._log.skips = SkipLog(*skips)

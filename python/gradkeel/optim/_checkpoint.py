@@ -35,7 +35,7 @@ _VERSION_1_SETTINGS = frozenset((
 
 # These choose among torch's implementations, and change how its loader treats state.
 _TORCH_ONLY_KEYS = frozenset(
-    ("amsgrad", "foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
+    ("amsgrad", "foreach", "fused", "differentiable", "decoupled_weight_decay")
 )
 
 
@@ -51,9 +51,10 @@ def without_new_defaults(settings: Group, keep: Container[str] = ()) -> Group:
 
 def make_portable(saved: dict[str, Any], defaults: Group) -> dict[str, Any]:
     """Return a state dict in types that safe loading and collectives accept."""
+    groups = (without_new_defaults(group, defaults) for group in saved["param_groups"])
     saved["param_groups"] = [
-        {name: _without_numpy(x) for name, x in without_new_defaults(group, defaults).items()}
-        for group in saved["param_groups"]
+        {name: _without_numpy(x) for name, x in group.items() if name not in _TORCH_ONLY_KEYS}
+        for group in groups
     ]
     for index, state in saved["state"].items():
         portable = saved["state"][index] = dict(state)
@@ -109,9 +110,7 @@ def convert(
     ]
     read_policy(merged)
 
-    dropped = {"max_exp_avg_sq"}
-    if any(map(was_saved_by_torch, saved["param_groups"])):
-        dropped |= set(EXTRA_KEYS)
+    is_from_torch = any(map(_was_saved_by_torch, saved["param_groups"]))
     state = {}
     for index, (keys, group) in enumerate(zip(match.keys, groups, strict=True)):
         rule = read_rule(merged[index], index)
@@ -119,7 +118,7 @@ def convert(
             if saved["state"].get(key, {}) == {}:
                 continue
             try:
-                state[param] = _copy_state(param, saved["state"][key], rule, dropped)
+                state[param] = _copy_state(param, saved["state"][key], rule, is_from_torch)
             except ParameterFault as fault:
                 raise ValueError(f"cannot load {describe(groups, param)}: {fault}") from None
     _warn_of_lost_settings(saved["param_groups"])
@@ -128,37 +127,48 @@ def convert(
     return merged, state
 
 
-def was_saved_by_torch(group: Group) -> bool:
+def _was_saved_by_torch(group: Group) -> bool:
     """Whether one of torch's optimizers had this group last.
 
-    Those keep the state that they do not know, without updating it. A group with our settings
-    and no version is AdamW's that reached BGEAdam through torch's loader.
+    Those keep the state that they do not know, without updating it.
     """
-    is_torchs = "differentiable" in group
-    return is_torchs and (VERSION_KEY in group or "entropy_mode" not in group)
+    return "differentiable" in group
 
 
 def adopt(group: Group, defaults: Group, state: Mapping[Tensor, State]) -> None:
     """Finish the work of torch's own loader, which may have brought AdamW's group."""
-    is_stale = was_saved_by_torch(group)
-    for param in group["params"]:
-        own = state.get(param, {})
-        if is_stale:
+    for own in filter(None, map(state.get, group["params"])):
+        if _was_saved_by_torch(group):
             for key in EXTRA_KEYS:
                 own.pop(key, None)
-        elif "entropy_state" in own:  # It was cast like a moment.
-            own["entropy_state"] = _converted(own["entropy_state"], torch.float64)
-    for name in _TORCH_ONLY_KEYS - {"capturable"}:
+        _widen_scalars(own)
+    for name in _TORCH_ONLY_KEYS:
         group.pop(name, None)
     group.update({name: defaults[name] for name in _VERSION_1_SETTINGS if name not in group})
     group[VERSION_KEY] = FORMAT_VERSION
 
 
-def _copy_state(param: Tensor, saved: Mapping[str, Any], rule: Rule, dropped: set[str]) -> State:
+def _widen_scalars(state: State) -> None:
+    """Undo a cast of the whole state, which would otherwise be taken for AdamW's work."""
+    if "entropy_state" in state and state["entropy_state"].dtype != torch.float64:
+        for key in "step", "entropy_state":
+            if isinstance(state.get(key), Tensor):
+                state[key] = _converted(state[key], torch.float64)
+
+
+def _copy_state(param: Tensor, saved: Mapping[str, Any], rule: Rule, is_from_torch: bool) -> State:
+    dropped = {"max_exp_avg_sq"}
+    if is_from_torch and isinstance(saved, Mapping):
+        # Torch's loader casts entropy_state like a moment. If it has not, the group only has
+        # torch's keys because BGEAdam was built from AdamW's groups.
+        kinds = [getattr(saved.get(key), "dtype", None) for key in ("entropy_state", "exp_avg")]
+        if kinds[0] != torch.float64 or kinds[1] == torch.float64:
+            dropped |= set(EXTRA_KEYS)
     if isinstance(saved, Mapping):
         saved = {key: value for key, value in saved.items() if key not in dropped}
     check_state(param, saved)
     state = dict(saved)
+    _widen_scalars(state)
     fit_state(param, state, rule, copy=True)
     check_moment_values(state)
     return state
@@ -183,7 +193,11 @@ def _merge_group(saved: Group, current: Group, keys: list[Any]) -> Group:
     )
     # The back end, `capturable` and the names suit this program, not the one that saved.
     merged |= {"backend": current["backend"], VERSION_KEY: FORMAT_VERSION}
-    merged = {name: value for name, value in merged.items() if name not in _TORCH_ONLY_KEYS}
+    merged = {
+        name: value
+        for name, value in merged.items()
+        if name not in {*_TORCH_ONLY_KEYS, "capturable"}
+    }
     return merged | {name: current[name] for name in current.keys() & {"capturable", "param_names"}}
 
 

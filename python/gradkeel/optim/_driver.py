@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,8 @@ _CLIP_EPS = 1e-6
 _CPU = torch.device("cpu")
 
 
-class StepResult(NamedTuple):
+@dataclass(slots=True)
+class StepResult:
     """What a step found. The totals are scalars on a GPU if one took part, as in GradSummary.
 
     Attributes:
@@ -29,20 +31,13 @@ class StepResult(NamedTuple):
         norm: That of all gradients on all ranks.
     """
 
+    backend: str | None
     batches: Sequence[Batch]
     summaries: Sequence[GradSummary]
-    betas: Sequence[Table]
+    betas: Sequence[Table | None]
     norm: Any
     nonfinite: Any
     invalid: Any
-
-    def backend(self) -> str | None:
-        """Return what the step ran on, or None if it had no parameter."""
-        name = None
-        for batch, summary in zip(self.batches, self.summaries, strict=False):
-            if len(summary.table):
-                name = batch.backend if name in (None, batch.backend) else "mixed"
-        return name
 
     def report(self) -> tuple[Tensor, list[Tensor]]:
         """Return the totals and each GPU gradient's l1 in one GPU tensor, and those parameters."""
@@ -64,11 +59,13 @@ def run_step(
         partition_peers: The ranks that step the rest of the model, under ZeroRedundancyOptimizer.
         with_stats: Whether the read of the gradients should fill in all columns.
     """
-    whole, sharded, _ = routed
+    whole, sharded = routed.whole, routed.sharded
     if not (policy.skips_whole_step or sharded or with_stats):
         # No tensor's update depends on another's sums.
         summaries = [batch.measure_and_update() for batch in whole]
-        return StepResult(whole, summaries, (), *_totals(summaries, partition_peers))
+        return StepResult(
+            routed.backend, whole, summaries, (), *_totals(summaries, partition_peers)
+        )
 
     batches = [*whole, *sharded]
     summaries = [batch.measure(with_stats) for batch in batches]
@@ -76,10 +73,8 @@ def run_step(
         summaries[len(whole) :] = _reduce_shards(sharded, summaries)
     norm, nonfinite, invalid = _totals(summaries, partition_peers, bool(sharded))
     factor = _decide(norm, nonfinite, policy)
-    betas = [
-        batch.update(each.table, factor) for batch, each in zip(batches, summaries, strict=True)
-    ]
-    return StepResult(batches, summaries, betas, norm, nonfinite, invalid)
+    betas = [batch.update(summaries[i].table, factor) for i, batch in enumerate(batches)]
+    return StepResult(routed.backend, batches, summaries, betas, norm, nonfinite, invalid)
 
 
 def _decide(norm: Any, nonfinite: Any, policy: Policy) -> float | Tensor:
@@ -87,9 +82,9 @@ def _decide(norm: Any, nonfinite: Any, policy: Policy) -> float | Tensor:
     if not policy.skips_whole_step:
         return 1.0
     factor = (policy.max_grad_norm or math.inf) / (norm + _CLIP_EPS)
-    if isinstance(factor, Tensor):
-        return torch.where(nonfinite > 0, torch.nan, torch.where(factor < 1, factor, 1))
-    return math.nan if nonfinite else min(1.0, factor)
+    if isinstance(factor, float):
+        return math.nan if nonfinite else min(1.0, factor)
+    return torch.where(nonfinite > 0, torch.nan, torch.where(factor < 1, factor, 1))
 
 
 def _reduce_shards(sharded: Sequence[Batch], summaries: Sequence[GradSummary]) -> list[GradSummary]:

@@ -29,6 +29,7 @@ def attach(optimizer: Optimizer) -> None:
         "bit-identically. Use FSDP2 (torch.distributed.fsdp.fully_shard)"
     )
     hooks = _Hooks()
+    optimizer.register_step_pre_hook(hooks.notice_reset)
     optimizer.register_step_post_hook(hooks.count_step)
     optimizer.register_state_dict_post_hook(hooks.set_rank_state_aside)
     optimizer.register_load_state_dict_pre_hook(hooks.put_rank_state_back)
@@ -42,9 +43,11 @@ class _Hooks:
         self._steps: Counter[Tensor] = Counter()
         self._loaded_steps: list[Any] = []
 
-    def count_step(self, optimizer: Optimizer, *_: object) -> None:
-        if not optimizer.state:  # It has been reset.
+    def notice_reset(self, optimizer: Optimizer, *_: object) -> None:
+        if not optimizer.state:
             self._steps.clear()
+
+    def count_step(self, optimizer: Optimizer, *_: object) -> None:
         self._steps.update(param for param in _params_of(optimizer) if param.grad is not None)
 
     def set_rank_state_aside(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:

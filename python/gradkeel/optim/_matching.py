@@ -1,7 +1,8 @@
 """Which saved parameter and group belongs to which of the optimizer's own."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 from gradkeel.optim._settings import SETTINGS, Group
@@ -46,7 +47,8 @@ def _names_in(groups: Sequence[Group]) -> list[str]:
     """Return all names, or none unless every parameter has one."""
     if any(len(group.get("param_names", ())) != len(group["params"]) for group in groups):
         return []
-    return [name for group in groups for name in group.get("param_names", ())]
+    names = [name for group in groups for name in group.get("param_names", ())]
+    return names if all(isinstance(name, str) for name in names) else []
 
 
 def _match_by_name(saved_groups: Sequence[Group], groups: Sequence[Group]) -> Match:
@@ -65,16 +67,19 @@ def _match_by_name(saved_groups: Sequence[Group], groups: Sequence[Group]) -> Ma
             sources.append(spare.pop(0) if spare else min(index, len(saved_groups) - 1))
             continue
         sources.append(votes[0][0])
-        chosen = saved_groups[sources[-1]]
-        if differing := [
-            name
-            for name in SETTINGS
-            if any(saved_groups[other].get(name) != chosen.get(name) for other, _ in votes)
-        ]:
+        if differing := _differences(saved_groups[other] for other, _ in votes):
             warning = (
                 f"the parameters of group {index} were saved in groups that differ in "
-                f"{', '.join(differing)}. Each has its own moments back, but all now have the "
+                f"{differing}. Each has its own moments back, but all now have the "
                 f"settings of saved group {sources[-1]}"
+            )
+        elif differing := _differences(
+            groups[i] for i, x in enumerate(sources) if x == sources[-1]
+        ):
+            warning = (
+                f"the parameters of saved group {sources[-1]} are now in groups that differ in "
+                f"{differing}. Each has its own moments back, but all those groups now have the "
+                "saved settings: set them again"
             )
     has_scheduler = any("initial_lr" in group for group in saved_groups)
     if has_scheduler and sources != list(range(len(saved_groups))):
@@ -83,7 +88,16 @@ def _match_by_name(saved_groups: Sequence[Group], groups: Sequence[Group]) -> Ma
             "parameters' names. A scheduler's state_dict goes by position, so loading it would "
             "give the groups each other's learning rates: list the groups in the saved order"
         )
-    return Match([saved_groups[source] for source in sources], keys, warning)
+    # Groups that come from one must not share a learning rate that is a tensor.
+    matched = [
+        deepcopy(saved_groups[x]) if sources.count(x) > 1 else saved_groups[x] for x in sources
+    ]
+    return Match(matched, keys, warning)
+
+
+def _differences(groups: Iterable[Group]) -> str:
+    first, *others = groups
+    return ", ".join(x for x in SETTINGS if any(other.get(x) != first.get(x) for other in others))
 
 
 def _describe_reordering(saved_names: list[str], names: list[str]) -> str | None:

@@ -36,5 +36,5 @@ def observed_batches(result: StepResult) -> list[ObservedBatch]:
         for batch, summary, betas in zip(
             result.batches, result.summaries, result.betas, strict=True
         )
-        if len(batch)
+        if betas is not None and len(betas)
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -45,16 +46,19 @@ if TYPE_CHECKING:
 States = MutableMapping[Tensor, State]
 
 
-class Batches(NamedTuple):
+@dataclass(slots=True)
+class Batches:
     """One step's batches. The shards of distributed parameters have batches of their own.
 
     Attributes:
-        is_atomic: Whether one call of the CPU kernels does all the writing.
+        backend: ``"native"``, ``"torch"`` or ``"mixed"``, or None if no parameter has a gradient.
+        only_kernels: The one batch, if a single call of the CPU kernels does all the writing.
     """
 
     whole: Sequence[Batch]
     sharded: Sequence[Batch]
-    is_atomic: bool
+    backend: str | None
+    only_kernels: CpuBatch | None = None
 
 
 def route(
@@ -81,7 +85,7 @@ def route(
         if params:
             pending.append((index, rule, params))
     if not pending:
-        return Batches([cpu], (), True)
+        return Batches([cpu], (), "native" if len(cpu) else None, cpu)
     return _Router(cpu, groups, state, backend).route(pending)
 
 
@@ -114,10 +118,11 @@ class _Router:
         if checked:
             self._prepare(checked)
         used = [(route, batch) for route, batch in self._batches.items() if len(batch)]
+        names = {batch.backend for _, batch in used}
         return Batches(
             [batch for route, batch in used if not route.is_sharded] or [CpuBatch()],
             [batch for route, batch in used if route.is_sharded],
-            False,
+            "mixed" if len(names) > 1 else next(iter(names), None),
         )
 
     def _batch(self, route: _Route) -> Batch:

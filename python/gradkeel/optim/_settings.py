@@ -83,7 +83,7 @@ def _reader(kind: type, make: Callable[[Any], _T]) -> Callable[[Mapping[str, Any
 _read_steady, _read_policy = _reader(Rule, tuple), _reader(Policy, Policy._make)
 
 
-def read_rule(group: Mapping[str, Any], index: int | None = None, *, wait: bool = True) -> Rule:
+def read_rule(group: Mapping[str, Any], index: int | None = None, wait: bool = True) -> Rule:
     """Return a group's settings as they are now: schedulers change them between steps.
 
     Args:
@@ -92,7 +92,9 @@ def read_rule(group: Mapping[str, Any], index: int | None = None, *, wait: bool 
         wait: Whether to read ``lr`` and betas that are tensors on a GPU, which synchronizes.
     """
     try:
-        return Rule._make(_read_scheduled(group["lr"], group["betas"], wait) + _read_steady(group))
+        return tuple.__new__(
+            Rule, _read_scheduled(group["lr"], group["betas"], wait) + _read_steady(group)
+        )
     except ValueError as error:
         raise (
             error if index is None else ValueError(f"parameter group {index}: {error}")

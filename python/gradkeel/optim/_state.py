@@ -49,10 +49,9 @@ def check_moment_values(state: State) -> None:
 def _find_fault(param: Tensor, state: Mapping[str, Any], wait: bool) -> str | None:
     if not isinstance(state, Mapping):
         return f"its state is a {type(state).__name__}, not a dict"
-    if state.keys().isdisjoint(_REQUIRED):  # New, apart from what a subclass may keep here.
-        return None
+    is_new = state.keys().isdisjoint(_REQUIRED)  # A subclass may keep other keys here.
     for key in _REQUIRED:
-        if key not in state:
+        if key not in state and not is_new:
             return f"its state has no {key!r}"
     param_has_values = has_values(local(param))
     for key in filter(state.__contains__, ELEMENT_KEYS):
@@ -64,7 +63,7 @@ def _find_fault(param: Tensor, state: Mapping[str, Any], wait: bool) -> str | No
             return f"it has shape {tuple(param.shape)}, but its {key} has {tuple(tensor.shape)}"
         if param_has_values and not has_values(local(tensor)):
             return f"its {key} is a meta or fake tensor"
-    if not param_has_values or (not wait and _has_scalars_on_gpu(param, state)):
+    if is_new or not param_has_values or (not wait and _has_scalars_on_gpu(param, state)):
         return None
     if not 0 <= to_float(state["step"]) < 2**53:
         return f"its step is {state['step']!r}, not a count"

@@ -54,7 +54,7 @@ class StepLog:
 
     def record(self, result: StepResult, groups: Sequence[Group], policy: Policy) -> None:
         """Note a step, which Ctrl-C cannot leave half noted. Raises for it or an earlier one."""
-        self.backend = result.backend() or self.backend
+        self.backend = result.backend or self.backend
         if type(result.norm) is float and not (result.nonfinite or self._pending or self._error):
             self.grad_norm, self.skips.consecutive = result.norm, 0
             self.steps, self.calls = self.steps + 1, self.calls + 1
@@ -79,7 +79,8 @@ class StepLog:
             if any(group.get("capturable") for group in groups):
                 self.tallies.make_room(values.device, groups)
         else:
-            read = partial(_read_report, [], culprits, np.array(result[3:], dtype=np.float64))
+            totals = np.array([result.norm, result.nonfinite, result.invalid], dtype=np.float64)
+            read = partial(_read_report, [], culprits, totals)
             self._pending.append(_Pending(policy, None, read, self.calls))
 
         self._take_in(groups, wait=policy.nonfinite == "raise")

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from gradkeel._backends.arrays import Array, join, namespace_of, take, vector_like
-from gradkeel._backends.protocol import GradSummary, LocalParam, Table
-from gradkeel._backends.rule import advance, is_in_range
+from gradkeel._backends.protocol import SUM_COLUMNS, GradSummary, LocalParam, Table
+from gradkeel._backends.rule import Plan, advance, is_in_range
 from gradkeel._backends.torch_ops.blocks import group_into_blocks
 from gradkeel._backends.torch_ops.measure import measure_with_torch
 from gradkeel._backends.torch_ops.update import update_block
@@ -37,6 +37,7 @@ class TorchBatch:
     def __init__(self, gpu: torch.device | None = None) -> None:
         self._gpu = gpu
         self._locals: list[LocalParam] = []
+        self._turns: dict[int, int] = {}
         # The rows of the parameters that share a rule and an arithmetic type.
         self._runs: dict[Hashable, list[int]] = defaultdict(list)
 
@@ -44,7 +45,9 @@ class TorchBatch:
         return len(self._locals)
 
     def add(self, local: LocalParam) -> None:
-        self._runs[id(local.rule), local.values.dtype].append(len(self._locals))
+        # A parameter that is listed twice takes two steps, one after the other.
+        turn = self._turns[id(local.param)] = self._turns.get(id(local.param), 0) + 1
+        self._runs[id(local.rule), local.values.dtype, turn].append(len(self._locals))
         self._locals.append(local)
 
     def params(self) -> list[Tensor]:
@@ -65,7 +68,7 @@ class TorchBatch:
         )
 
     @np.errstate(all="ignore")
-    def update(self, table: Table, factors: float | Tensor) -> Table:
+    def update(self, table: Table, factors: float | Tensor) -> Table | None:
         if not isinstance(factors, Tensor):
             each = vector_like(table, [factors] * len(self))
         elif self._gpu:
@@ -75,12 +78,12 @@ class TorchBatch:
         # Only inference mode may write to parameters that were made in it.
         is_inference = any(local.values.is_inference() for local in self._locals)
         with torch.inference_mode() if is_inference else torch.no_grad():
-            return join(
-                [
-                    (rows, self._update_run(run, take(table, rows), take(each, rows)))
-                    for rows, run in self._each_run()
-                ]
-            )
+            plans = [
+                (rows, self._update_run(run, take(table, rows), take(each, rows)))
+                for rows, run in self._each_run()
+            ]
+        has_stats = table.shape[1] > len(SUM_COLUMNS)
+        return join([(rows, _betas_of(plan)) for rows, plan in plans]) if has_stats else None
 
     def measure_and_update(self) -> GradSummary:
         summary = self.measure(with_stats=False)
@@ -90,8 +93,8 @@ class TorchBatch:
     def _each_run(self) -> Iterator[tuple[list[int], list[LocalParam]]]:
         return ((rows, [self._locals[row] for row in rows]) for rows in self._runs.values())
 
-    def _update_run(self, run: list[LocalParam], table: Array, factors: Array) -> Array:
-        """Step parameters that share a rule and a type, and return their betas."""
+    def _update_run(self, run: list[LocalParam], table: Array, factors: Array) -> Plan:
+        """Step parameters that share a rule and a type, and return their plan."""
         rule = run[0].rule
         with self._scalars_of(run) as (steps, scalars):
             if self._gpu:
@@ -100,8 +103,7 @@ class TorchBatch:
             dtype = arithmetic_dtype(run[0].values.dtype)
             plan = advance(rule, steps, scalars, table, sizes, factors, dtype)
 
-        xp = namespace_of(plan.is_stepped)
-        plans = xp.table(plan)
+        plans = namespace_of(plan.is_stepped).table(plan)
         # The host knows which parameters are skipped. A GPU runs their plans, which do nothing.
         rows = list(range(len(run))) if self._gpu else plans[:, 0].nonzero()[0].tolist()
         stepped = [run[row] for row in rows]
@@ -109,8 +111,7 @@ class TorchBatch:
             update_block([stepped[i] for i in block], take(plans, [rows[i] for i in block]))
         # The parameter of a shard is a wrapper, and has a version counter of its own.
         torch.autograd.graph.increment_version([local.param for local in stepped])
-        rests = plan.one_minus_beta1, plan.one_minus_beta2
-        return xp.table([xp.where(plan.is_stepped > 0, 1 - rest, math.nan) for rest in rests])
+        return plan
 
     @contextlib.contextmanager
     def _scalars_of(self, run: Sequence[LocalParam]) -> Iterator[list[Array]]:
@@ -124,6 +125,11 @@ class TorchBatch:
         yield stacks if self._gpu else [stack.numpy() for stack in stacks]
         for key, stack in zip(_SCALAR_KEYS, stacks, strict=True):
             copy_all([local.state[key] for local in run], stack.unbind())
+
+
+def _betas_of(plan: Plan) -> Array:
+    xp, rests = namespace_of(plan.is_stepped), (plan.one_minus_beta1, plan.one_minus_beta2)
+    return xp.table([xp.where(plan.is_stepped > 0, 1 - rest, math.nan) for rest in rests])
 
 
 def _stack_scalars(run: Sequence[LocalParam]) -> list[Tensor]:

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradkeel._compat.tensors import is_plain
+from gradkeel._compat.tensors import is_plain, without_autocast
 
 # The largest tensor that is worth copying into a stack, and the largest stack, in elements. On a
 # CPU a stack should stay in cache. Elsewhere, launches cost more than copies.
@@ -41,7 +41,10 @@ def group_into_blocks(
 
 def stack(tensors: Sequence[Tensor]) -> Tensor:
     """Return a copy with a row for each tensor, or a single tensor as it is."""
-    return torch.stack(list(tensors)).reshape(len(tensors), -1) if len(tensors) > 1 else tensors[0]
+    if len(tensors) == 1:
+        return tensors[0]
+    with without_autocast():  # It refuses to stack the other 16-bit type.
+        return torch.stack(list(tensors)).reshape(len(tensors), -1)
 
 
 def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -41,8 +41,8 @@ def update_block(block: Sequence[LocalParam], plans: Array) -> None:
     largest = torch.finfo(own_dtype).max
     descent = weights.clamp(-largest, largest).mul_(plan.decay)
     denominator = exp_avg_sq.sqrt().add_(plan.eps)
-    if isinstance(plan.step_size, Tensor):
-        descent.addcmul_(exp_avg / denominator, plan.step_size)
+    if isinstance(plan.step_size, Tensor) or plan.step_size > largest:
+        descent.add_((exp_avg / denominator).mul_(plan.step_size))
     else:
         descent.addcdiv_(exp_avg, denominator, value=plan.step_size)
     weights.sub_(descent)
@@ -60,7 +60,8 @@ def update_block(block: Sequence[LocalParam], plans: Array) -> None:
 def _as_operands(plans: Array, dtype: torch.dtype, device: torch.device) -> Plan:
     """Return each field as a column for a stack, and as a scalar for a single tensor."""
     if len(plans) > 1:
-        return Plan._make(torch.as_tensor(plans).to(dtype).to(device).T[..., None])
+        rows = plans if isinstance(plans, Tensor) else torch.from_numpy(plans)
+        return Plan._make(rows.to(dtype).to(device).T[..., None])
     return Plan._make(plans[0].to(dtype) if isinstance(plans, Tensor) else plans[0].tolist())
 
 

@@ -40,7 +40,7 @@ def _multiply(left: Tensor, right: Tensor, result: Tensor) -> int:
 def _product(args: Arguments, result: Tensor) -> tuple[int, int]:
     left, *rest = _tensors(args)
     has_bias = args.get("bias") is not None
-    return _multiply(left, rest[0] if rest else left, result), result.numel() * has_bias
+    return _multiply(left, rest[0] if rest else left, result), result.numel() if has_bias else 0
 
 
 def _added_product(args: Arguments, result: Tensor) -> tuple[int, int]:
@@ -174,10 +174,12 @@ def packed_product(
     has_bias = bool(packed[0].biases)
     if "conv" in op:
         side = first if "transpose" in op else result
-        return 2 * side.numel() * math.prod(packed[0].shapes[0][1:]), result.numel() * has_bias
+        return 2 * side.numel() * math.prod(
+            packed[0].shapes[0][1:]
+        ), result.numel() if has_bias else 0
     products = 2 * _tokens(first) * sum(x.weights for x in packed)
     if "linear" in op:
-        return products, result.numel() * has_bias
+        return products, result.numel() if has_bias else 0
     # A recurrent layer has two weights, each with a row for every gate and unit.
     gates = sum(shape[0] for x in packed for shape in x.shapes) // 2
     return products, _GATE_FLOPS * _tokens(first) * gates

@@ -136,7 +136,7 @@ def on_any_rank(condition: bool, peers: Peers | None) -> bool:
 
 
 def shared_report(report: LossReport, peers: Peers | None) -> LossReport:
-    """Return every rank's faults, with the figures of the first rank that has one."""
+    """Return every rank's faults, with the statistics of the first rank that has one."""
     if peers is None or not on_any_rank(not report.ok, peers):
         return report
     reports = [report] * dist.get_world_size(peers.group)

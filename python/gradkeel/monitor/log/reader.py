@@ -13,7 +13,7 @@ from gradkeel._errors import reading_saved_data
 from gradkeel._files import PathLike, replacing
 from gradkeel._results import Convertible, spell_nonfinite
 from gradkeel.monitor._causes import KINDS
-from gradkeel.monitor._results import FIELDS, Alert, read_alert
+from gradkeel.monitor._results import FIELDS, FIRST_FIELDS, Alert, read_alert
 from gradkeel.monitor.log import format as log_format
 from gradkeel.monitor.log.format import ALERTS_FILE, COUNTS_FILE, HEADER_FILE, STEPS_FILE, Span
 from gradkeel.monitor.summary.overview import Overview
@@ -84,7 +84,7 @@ class RunLog(Convertible):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_spans" not in state:  # The first release's logs had one kind of row.
-            self._spans = [Span(0, len(self._is_kept), 0, log_format.FIRST_FIELDS, state["_type"])]
+            self._spans = [Span(0, len(self._is_kept), 0, FIRST_FIELDS, state["_type"])]
             self._is_complete = not self.notes
 
     def __getitem__(self, field: str) -> NDArray[np.float32]:

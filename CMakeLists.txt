@@ -48,6 +48,8 @@ else()
   find_package(pybind11 CONFIG REQUIRED)
   add_library(gradkeel_bind STATIC csrc/bind/slot_list.cpp csrc/bind/tensor_reader.cpp)
   target_link_libraries(gradkeel_bind PUBLIC pybind11::module)
+  # As one file, because each would spend its time on pybind11's headers.
+  set_target_properties(gradkeel_bind PROPERTIES UNITY_BUILD ON)
   pybind11_add_module(_cpu NO_EXTRAS csrc/bind/cpu_module.cpp)
   target_link_libraries(_cpu PRIVATE gradkeel_bind gradkeel_cpu)
   install(TARGETS _cpu DESTINATION gradkeel/_backends)

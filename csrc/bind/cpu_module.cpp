@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -72,7 +73,11 @@ class Batch : public SlotList {
 
   py::tuple measure_and_update() {
     step();
-    return summary(magnitudes());
+    // On cold caches, making an array would take a tenth of a small step. This is never destroyed.
+    static const auto* no_rows = new py::array(make_table(0, [](size_t) { return Magnitudes{}; }));
+    const auto is_finite = [](const Progress& slot) { return slot.magnitudes.finite(); };
+    return summary(std::all_of(progress_.begin(), progress_.end(), is_finite) ? *no_rows
+                                                                              : magnitudes());
   }
 
   // `factors` is a float for all slots, or an array with one for each.

@@ -14,6 +14,7 @@ from gradkeel.optim._driver import run_step
 from gradkeel.optim._router import route
 from gradkeel.optim._settings import DEFAULTS, read_policy
 from tests.helpers import (
+    LAYOUTS,
     Wrapper,
     assert_identical,
     assert_matches,
@@ -143,3 +144,13 @@ def test_a_step_ignores_the_default_device_and_autocast(backend, context):
     with context():
         inside.step()
     assert_identical(snapshot(inside), snapshot(plain))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_large_parameter_is_updated_in_slices(layout):
+    param = LAYOUTS[layout](make_params((701, 800))[0].detach())
+    optimizer, oracle = BGEAdam([param], lr=0.1, backend="torch"), Oracle(param, lr=0.1)
+    for seed in range(2):
+        train(optimizer, [seed])
+        oracle.step(param.grad)
+    assert_matches(optimizer, param, oracle)

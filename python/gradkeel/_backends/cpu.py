@@ -44,7 +44,8 @@ class CpuBatch(KernelBatch[_cpu.Batch]):
 
     def measure_and_update(self) -> GradSummary:
         fields = self._batch.measure_and_update()
-        self._write_back()
+        if self._write_backs:
+            self._write_back()
         return tuple.__new__(GradSummary, fields)
 
 

@@ -74,4 +74,7 @@ class Batch(Protocol):
         """
 
     def measure_and_update(self) -> GradSummary:
-        """Do both with factors of 1, which lets a kernel update a gradient that is in cache."""
+        """Do both with factors of 1, which lets a kernel update a gradient that is in cache.
+
+        The table may have no rows if all gradients are finite.
+        """

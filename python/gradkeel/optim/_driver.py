@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from gradkeel.optim._settings import Policy
 NORM, NONFINITE, INVALID, FIRST_L1 = range(4)
 # What torch.nn.utils.clip_grad_norm_ adds to the norm.
 _CLIP_EPS = 1e-6
+_measure_and_update = methodcaller("measure_and_update")
 _CPU = torch.device("cpu")
 
 
@@ -62,7 +64,7 @@ def run_step(
     whole, sharded = routed.whole, routed.sharded
     if not (policy.skips_whole_step or sharded or with_stats):
         # No tensor's update depends on another's sums.
-        summaries = [batch.measure_and_update() for batch in whole]
+        summaries = [*map(_measure_and_update, whole)]
         return StepResult(
             routed.backend, whole, summaries, (), *_totals(summaries, partition_peers)
         )

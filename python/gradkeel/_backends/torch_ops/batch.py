@@ -13,7 +13,7 @@ from torch import Tensor
 from gradkeel._backends.arrays import Array, join, namespace_of, take, vector_like
 from gradkeel._backends.protocol import SUM_COLUMNS, GradSummary, LocalParam, Table
 from gradkeel._backends.rule import Plan, advance, is_in_range
-from gradkeel._backends.torch_ops.blocks import group_into_blocks
+from gradkeel._backends.torch_ops.blocks import group_into_blocks, in_pieces
 from gradkeel._backends.torch_ops.measure import measure_with_torch
 from gradkeel._backends.torch_ops.update import update_block
 from gradkeel._compat.tensors import copy_all, is_plain
@@ -108,7 +108,9 @@ class TorchBatch:
         rows = list(range(len(run))) if self._gpu else plans[:, 0].nonzero()[0].tolist()
         stepped = [run[row] for row in rows]
         for block in group_into_blocks([local.values for local in stepped], _kinds_of(stepped)):
-            update_block([stepped[i] for i in block], take(plans, [rows[i] for i in block]))
+            own_plans = take(plans, [rows[i] for i in block])
+            for piece in in_pieces([stepped[i] for i in block]):
+                update_block(piece, own_plans)
         # The parameter of a shard is a wrapper, and has a version counter of its own.
         torch.autograd.graph.increment_version([local.param for local in stepped])
         return plan

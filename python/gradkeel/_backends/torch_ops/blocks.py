@@ -9,6 +9,8 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from gradkeel._backends.protocol import LocalParam
+from gradkeel._backends.state import ELEMENT_KEYS
 from gradkeel._compat.tensors import is_plain, without_autocast
 
 # The largest tensor that is worth copying into a stack, and the largest stack, in elements. On a
@@ -37,6 +39,22 @@ def group_into_blocks(
         can_stack = can_stack and all(is_plain(tensors[index]) for index in indices)
         size = capacity // shape.numel() if can_stack else 1
         yield from (indices[start : start + size] for start in range(0, len(indices), size))
+
+
+def in_pieces(block: list[LocalParam]) -> list[list[LocalParam]]:
+    """Return a large parameter on the CPU in slices whose temporaries stay in cache."""
+    rule, param, values, grad, state = block[0]
+    capacity = _CPU_LIMITS[1]
+    if values.numel() <= capacity or not (values.is_cpu and is_plain(values) and is_plain(grad)):
+        return [block]
+    rows, keys = max(len(values) * capacity // values.numel(), 1), state.keys() & ELEMENT_KEYS
+    slices = zip(
+        *(x.split(rows) for x in (values, grad, *map(state.__getitem__, keys))), strict=True
+    )
+    return [
+        [LocalParam(rule, param, own_values, own_grad, dict(zip(keys, own_state, strict=True)))]
+        for own_values, own_grad, *own_state in slices
+    ]
 
 
 def stack(tensors: Sequence[Tensor]) -> Tensor:

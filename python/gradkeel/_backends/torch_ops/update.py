@@ -8,6 +8,7 @@ from torch import Tensor
 from gradkeel._backends.arrays import Array
 from gradkeel._backends.protocol import LocalParam
 from gradkeel._backends.rule import Plan, gradient_limit
+from gradkeel._backends.state import ELEMENT_KEYS
 from gradkeel._backends.torch_ops.blocks import as_dtype, stack
 from gradkeel._backends.torch_ops.residuals import exact_weights, store_weights
 from gradkeel._compat.tensors import copy_all
@@ -21,7 +22,7 @@ def update_block(block: Sequence[LocalParam], plans: Array) -> None:
     dtype = torch.promote_types(first.grad.dtype, own_dtype)
     plan = _as_operands(plans, dtype, first.values.device)
     homes = {"values": [local.values for local in block]}
-    for key in first.state.keys() & {"exp_avg", "exp_avg_sq", "residual"}:
+    for key in first.state.keys() & ELEMENT_KEYS:
         homes[key] = [local.state[key] for local in block]
     stored = {key: stack(tensors) for key, tensors in homes.items()}
 
@@ -31,9 +32,8 @@ def update_block(block: Sequence[LocalParam], plans: Array) -> None:
         grad = grad.nan_to_num(0, 0, 0)
     weighted = _weigh(grad, plan, first.rule.entropy_weighting, gradient_limit(own_dtype))
     exp_avg = as_dtype(stored["exp_avg"], dtype).lerp_(weighted, plan.one_minus_beta1)
-    exp_avg_sq = as_dtype(stored["exp_avg_sq"], dtype).lerp_(
-        weighted * weighted, plan.one_minus_beta2
-    )
+    squares = weighted * weighted if weighted is grad else weighted.mul_(weighted)
+    exp_avg_sq = as_dtype(stored["exp_avg_sq"], dtype).lerp_(squares, plan.one_minus_beta2)
 
     values, residual = stored["values"], stored.get("residual")
     weights = values if residual is None else exact_weights(values, residual)

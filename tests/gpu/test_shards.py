@@ -154,3 +154,20 @@ def offloaded_shards_keep_their_state_on_the_cpu(kind):
 @pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16], ids=str)
 def test_offloaded_shards_keep_their_state_on_the_cpu(ranks, kind):  # noqa: F811
     ranks.run(2, offloaded_shards_keep_their_state_on_the_cpu, kind)
+
+
+def clipping_shards_alone_does_not_wait(backend):
+    emulator.install_if_asked()
+    torch.zeros(1, device=GPU)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cuda")
+    set_grads(wholes := make_params((7, 300)), 0)
+    param = distribute(wholes[0], Shard(0), mesh)
+    param.grad = distribute(wholes[0].grad, Shard(0), mesh)
+    single, sharded = (BGEAdam(x, max_grad_norm=1.0, backend=backend) for x in (wholes, [param]))
+    step_without_waiting(sharded)
+    single.step()
+    torch.testing.assert_close(local(param).cpu(), own_part(wholes[0].detach(), Shard(0)).cpu())
+
+
+def test_clipping_shards_alone_does_not_wait(ranks, backend):  # noqa: F811
+    ranks.run(2, clipping_shards_alone_does_not_wait, backend)

@@ -35,10 +35,11 @@ class CpuBatch(KernelBatch[_cpu.Batch]):
         return tuple.__new__(GradSummary, self._batch.measure(with_stats))
 
     def update(self, table: Table, factors: float | Tensor) -> Table | None:
-        betas = self._batch.update(
-            table,
-            factors if isinstance(factors, float) else factors.cpu().expand(len(self)).numpy(),
-        )
+        each: Table | float = factors
+        if not isinstance(factors, float):
+            # An empty batch must not wait for a GPU's factor.
+            each = factors.cpu().expand(len(self)).numpy() if len(self) else 1.0
+        betas = self._batch.update(table, each)
         self._write_back()
         return betas
 

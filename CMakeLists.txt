@@ -27,6 +27,9 @@ function(add_kernels name)
   add_library(kernels_${name} OBJECT csrc/cpu/kernels.cpp)
   target_compile_definitions(kernels_${name} PRIVATE GK_ISA=${name})
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  # GCC would leave each vector's long chain of operations in one piece, and the processor waiting.
+  target_compile_options(kernels_${name} PRIVATE
+    "$<$<AND:$<CXX_COMPILER_ID:GNU>,$<CONFIG:Release>>:-fschedule-insns;-fsched-pressure>")
   target_sources(gradkeel_cpu PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 

@@ -11,7 +11,7 @@ CXX_SOURCES := $(NATIVE) $(shell find tests bench -name '*.cpp' -o -name '*.h' -
 # Without a GPU, the build in .venv has no use for the kernels. The tests compile their own.
 GRADKEEL_CUDA ?= $(if $(shell command -v nvidia-smi),AUTO,OFF)
 
-.PHONY: demo environment test bench convergence alerts graphs memory soak lint format
+.PHONY: demo environment test bench convergence alerts graphs memory quality soak lint format
 
 demo: $(VENV)/.gradkeel
 	$(BIN)/gradkeel demo $(ARGS)
@@ -28,7 +28,7 @@ bench: $(VENV)/.bench
 convergence: $(VENV)/.bench
 	$(BIN)/python bench/convergence.py $(ARGS)
 
-alerts graphs memory soak: $(VENV)/.bench
+alerts graphs memory quality soak: $(VENV)/.bench
 	$(BIN)/python -m bench.$@ $(ARGS)
 
 lint: environment

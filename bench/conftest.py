@@ -58,13 +58,18 @@ def traffic(tmp_path_factory):
     sources = [ROOT / "bench/traffic.cpp", ROOT / "csrc/cpu/threads.cpp"]
     subprocess.run([os.environ.get("CXX", "c++"), *flags, *sources, "-o", library], check=True)
     loop = ctypes.CDLL(library).traffic
-    loop.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    loop.argtypes = pointer, pointer, ctypes.c_int64, number, number, ctypes.c_bool
 
-    def make(params, read_first):
-        tensors = [t for p in params for t in (p, p.grad, torch.zeros_like(p), torch.zeros_like(p))]
-        pointers = (ctypes.c_void_p * len(tensors))(*(t.data_ptr() for t in tensors))
+    def make(params, read_first=False, state_bits=32):
+        dtype = {32: torch.float32, 16: torch.bfloat16, 8: torch.uint8}[state_bits]
+        moments = [[torch.zeros_like(p, dtype=dtype) for _ in range(2)] for p in params]
+        tensors = [t for p, own in zip(params, moments, strict=True) for t in (p, p.grad, *own)]
+        pointers = (pointer * len(tensors))(*(t.data_ptr() for t in tensors))
         sizes = (ctypes.c_int64 * len(params))(*(p.numel() for p in params))
-        return lambda: loop(pointers, sizes, len(tensors) // 4, read_first)
+        return lambda: loop(
+            pointers, sizes, len(params), tensors[0].itemsize, dtype.itemsize, read_first
+        )
 
     return make
 

@@ -6,54 +6,77 @@
 
 namespace {
 
-typedef float Line __attribute__((vector_size(64), aligned(4)));
-constexpr int64_t kLanes = 16;
+// A cache line. Loops advance by 64 elements, so an array has as many lines as an element has
+// bytes.
+typedef uint32_t Line __attribute__((vector_size(64), aligned(1)));
+constexpr int64_t kBlock = 64;
 constexpr int64_t kAhead = 16;
 
-volatile float sink;
+volatile uint32_t sink, zero;
 
-void touch(Line* param, const Line* grad, Line* exp_avg, Line* exp_avg_sq, int64_t lines) {
-  for (int64_t i = 0; i < lines; ++i) {
-    __builtin_prefetch(param + i + kAhead);
-    __builtin_prefetch(exp_avg + i + 2 * kAhead);
-    __builtin_prefetch(exp_avg_sq + i + 3 * kAhead);
-    __builtin_prefetch(grad + i + 4 * kAhead);
-    const Line nothing = grad[i] * 0.0f;
-    param[i] += nothing;
-    exp_avg[i] += nothing;
-    exp_avg_sq[i] += nothing;
+template <int lines>
+void rewrite(Line* array, int64_t block, int stream, Line nothing) {
+#pragma GCC unroll 4
+  for (Line* line = array + block * lines; line < array + (block + 1) * lines; ++line) {
+    __builtin_prefetch(line + stream * kAhead);
+    *line += nothing;
   }
 }
 
-void read(const Line* grad, int64_t lines) {
+template <int lines>
+Line read(const Line* array, int64_t block) {
   Line sum{};
-  for (int64_t i = 0; i < lines; ++i) {
-    __builtin_prefetch(grad + i + 4 * kAhead);
-    sum += grad[i];
+#pragma GCC unroll 4
+  for (const Line* line = array + block * lines; line < array + (block + 1) * lines; ++line) {
+    __builtin_prefetch(line + 4 * kAhead);
+    sum += *line;
+  }
+  return sum;
+}
+
+template <int weight_bytes, int moment_bytes>
+void touch(Line* const* arrays, int64_t begin, int64_t end, bool read_first) {
+  Line *param = arrays[0], *grad = arrays[1], *exp_avg = arrays[2], *exp_avg_sq = arrays[3];
+  Line sum{};
+  for (int64_t block = begin; read_first && block < end; ++block) {
+    sum += read<weight_bytes>(grad, block);
   }
   sink = sum[0];
+  const uint32_t mask = zero;
+  for (int64_t block = begin; block < end; ++block) {
+    const Line nothing = read<weight_bytes>(grad, block) & mask;
+    rewrite<weight_bytes>(param, block, 1, nothing);
+    rewrite<moment_bytes>(exp_avg, block, 2, nothing);
+    rewrite<moment_bytes>(exp_avg_sq, block, 3, nothing);
+  }
+}
+
+template <int weight_bytes>
+auto touch_for(int moment_bytes) {
+  if (moment_bytes == 4) return touch<weight_bytes, 4>;
+  return moment_bytes == 2 ? touch<weight_bytes, 2> : touch<weight_bytes, 1>;
 }
 
 }  // namespace
 
-// `pointers` holds four for each tensor. With `read_first`, each gradient is read twice, as
-// BGE-Adam must read it.
-extern "C" void traffic(Line** pointers, const int64_t* sizes, int64_t count, bool read_first) {
+// `pointers` holds four for each tensor: weights, gradient and moments. With `read_first`, each
+// gradient is read twice, as it is without a single pass.
+extern "C" void traffic(Line** pointers, const int64_t* sizes, int64_t count, int weight_bytes,
+                        int moment_bytes, bool read_first) {
   const gradkeel::ThreadPool& pool = gradkeel::torch_thread_pool();
   const int64_t total = std::accumulate(sizes, sizes + count, int64_t{0});
   const int workers = pool.workers_for(total);
+  const auto touch = weight_bytes == 4 ? touch_for<4>(moment_bytes) : touch_for<2>(moment_bytes);
   pool.run(workers, [&](int worker) {
     for (int64_t tensor = 0; tensor < count; ++tensor) {
-      int64_t begin = 0, lines = sizes[tensor] / kLanes;
-      if (lines >= 1024) {
-        lines /= workers;
-        begin = lines * worker;
+      int64_t begin = 0, blocks = sizes[tensor] / kBlock;
+      if (blocks >= 256) {
+        blocks /= workers;
+        begin = blocks * worker;
       } else if (tensor * workers / count != worker) {
         continue;
       }
-      Line** p = pointers + 4 * tensor;
-      if (read_first) read(p[1] + begin, lines);
-      touch(p[0] + begin, p[1] + begin, p[2] + begin, p[3] + begin, lines);
+      touch(pointers + 4 * tensor, begin, begin + blocks, read_first);
     }
   });
 }

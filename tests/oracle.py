@@ -18,6 +18,7 @@ DEFAULTS = {
     "entropy_weighting": True,
     "adaptive_parameters": True,
     "maximize": False,
+    "single_pass": False,
 }
 
 
@@ -40,15 +41,21 @@ class Oracle:
         self.m, self.v = np.zeros_like(self.p), np.zeros_like(self.p)
         self.t, self.ubar = 0, 0.0
         self.betas, self.entropies = [], []
+        self.previous = None
 
     def step(self, grad, clip=1.0):
         s = self.settings
         g = to_numpy(grad) * (-clip if s["maximize"] else clip)
-        total = np.abs(g).sum()
-        if total < s["eps"] and (s["entropy_weighting"] or s["adaptive_parameters"]):
+        lowest = s["eps"] if s["entropy_weighting"] or s["adaptive_parameters"] else 0
+        steering = self.previous if s["single_pass"] and self.previous is not None else g
+        self.previous = g if 0 < np.abs(g).sum() < math.inf and np.abs(g).sum() >= lowest else None
+        total = np.abs(steering).sum()
+        if not lowest <= total < math.inf:
             return
+        is_finite = np.isfinite(g)
+        g = np.where(is_finite, g, 0)
         self.t += 1
-        h = max(entropy(g), s["min_entropy"])
+        h = max(entropy(steering), s["min_entropy"])
         self.entropies.append(h)
         (b1, b2), range1, range2 = s["betas"], [0.1, 0.99], [0.9, 0.9999]
         centered = s["entropy_mode"] == "centered"
@@ -62,9 +69,11 @@ class Oracle:
             b1 = np.clip(b1 * (1 + s["beta1_adaptation"] * h), min(range1), max(range1))
             b2 = np.clip(b2 * (1 - s["beta2_adaptation"] * h), min(range2), max(range2))
         self.betas.append((b1, b2))
-        w = g * np.exp(-s["entropy_scaling"] * np.abs(g) / total) if s["entropy_weighting"] else g
-        self.m = b1 * self.m + (1 - b1) * w
-        self.v = b2 * self.v + (1 - b2) * w * w
+        w = g
+        if s["entropy_weighting"]:
+            w = g * np.exp(-s["entropy_scaling"] * np.minimum(np.abs(g) / total, 1))
+        self.m = np.where(is_finite, b1 * self.m + (1 - b1) * w, self.m)
+        self.v = np.where(is_finite, b2 * self.v + (1 - b2) * w * w, self.v)
         if not s["bias_correction"]:
             c1 = c2 = 1
         elif centered and s["adaptive_parameters"]:
@@ -72,4 +81,4 @@ class Oracle:
         else:
             c1, c2 = 1 - b1**self.t, 1 - b2**self.t
         direction = self.m / c1 / (np.sqrt(self.v / c2) + s["eps"])
-        self.p = self.p - s["lr"] * (direction + s["weight_decay"] * self.p)
+        self.p = self.p - is_finite * s["lr"] * (direction + s["weight_decay"] * self.p)

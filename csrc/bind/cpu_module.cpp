@@ -34,20 +34,20 @@ py::array make_table(size_t rows, Row row) {
   return table;
 }
 
-py::array measure_stats(const std::vector<DenseTensor>& tensors) {
-  std::vector<Summary> summaries;
-  {
-    const py::gil_scoped_release unlocked;
-    summaries = summarize(tensors, torch_thread_pool());
-  }
-  return make_table(tensors.size(), [&](size_t index) { return summaries[index].stats(); });
+py::array stats_table(const std::vector<Summary>& summaries) {
+  return make_table(summaries.size(), [&](size_t index) { return summaries[index].stats(); });
 }
 
 // Also returns the indices of the tensors that no kernel can read as they are, whose rows are void.
 py::tuple measure_tensors(const py::tuple& tensors) {
   py::list declined;
-  const py::array table = measure_stats(TensorReader::instance().read_all(tensors, {}, declined));
-  return py::make_tuple(table, declined);
+  const std::vector<DenseTensor> dense = TensorReader::instance().read_all(tensors, {}, declined);
+  std::vector<Summary> summaries;
+  {
+    const py::gil_scoped_release unlocked;
+    summaries = summarize(dense, torch_thread_pool());
+  }
+  return py::make_tuple(stats_table(summaries), declined);
 }
 
 // The native part of CpuBatch in _backends/cpu.py. Measuring returns a GradSummary's fields.
@@ -58,17 +58,18 @@ class Batch : public SlotList {
 
   bool is_updated() const { return is_updated_; }
 
-  py::tuple measure(bool with_stats) {
-    if (with_stats) {
-      const py::array table = measure_stats(gradients_of(slots_));
-      read_magnitudes(table);
-      return summary(table);
-    }
+  py::tuple measure(bool with_stats, bool allows_single_pass) {
+    const SinglePass single_pass{allows_single_pass};
+    std::vector<Summary> summaries;
     {
       const py::gil_scoped_release unlocked;
-      gradkeel::measure(slots_, progress_, torch_thread_pool());
+      if (with_stats) {
+        summaries = summarize(slots_, rules_, progress_, torch_thread_pool(), single_pass);
+      } else {
+        gradkeel::measure(slots_, rules_, progress_, torch_thread_pool(), single_pass);
+      }
     }
-    return summary(magnitudes());
+    return summary(with_stats ? stats_table(summaries) : magnitudes());
   }
 
   py::tuple measure_and_update() {

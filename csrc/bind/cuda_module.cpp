@@ -116,6 +116,14 @@ PYBIND11_MODULE(_cuda, module) {
             measure(self, queue, at<Magnitudes>(table));
           },
           unlocked)
+      .def_property_readonly("wants_single_pass", &StepLayout::wants_single_pass)
+      .def(
+          "single_pass",
+          [](const StepLayout& self, const Queue& queue, uintptr_t table, bool with_stats) {
+            if (with_stats) return single_pass(self, queue, at<Stats>(table));
+            single_pass(self, queue, at<Magnitudes>(table));
+          },
+          unlocked)
       .def(
           "conclude",
           [](const StepLayout& self, const Queue& queue, Strided table, uintptr_t summary) {

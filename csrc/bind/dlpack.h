@@ -9,6 +9,7 @@ inline constexpr uint32_t kMajorVersion = 1;
 inline constexpr int32_t kDeviceCpu = 1;
 inline constexpr int32_t kDeviceCuda = 2;
 inline constexpr uint8_t kCodeInt = 0;
+inline constexpr uint8_t kCodeUint = 1;
 inline constexpr uint8_t kCodeFloat = 2;
 inline constexpr uint8_t kCodeBfloat = 4;
 

@@ -19,6 +19,10 @@ struct Names {
   py::handle exp_avg = intern("exp_avg");
   py::handle exp_avg_sq = intern("exp_avg_sq");
   py::handle entropy_state = intern("entropy_state");
+  py::handle exp_avg_scales = intern("exp_avg_scales");
+  py::handle exp_avg_sq_scales = intern("exp_avg_sq_scales");
+  py::handle previous_sums = intern("previous_sums");
+  py::handle seed = intern("seed");
 };
 
 py::object own(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
@@ -92,7 +96,11 @@ SlotList::Objects SlotList::collect(py::handle param, py::handle values, py::han
           lookup(state, names.exp_avg_sq),
           lookup(state, names.step),
           lookup(state, names.entropy_state),
-          lookup(state, names.residual)};
+          lookup(state, names.residual),
+          lookup(state, names.exp_avg_scales),
+          lookup(state, names.exp_avg_sq_scales),
+          lookup(state, names.previous_sums),
+          lookup(state, names.seed)};
 }
 
 bool SlotList::read_tensors(const Objects& objects, Slot& slot) const {
@@ -100,38 +108,63 @@ bool SlotList::read_tensors(const Objects& objects, Slot& slot) const {
   const std::optional<TensorView> values = reader.read(objects.values, device_);
   if (!values || !values->dtype) return false;
   slot.param = {values->data, *values->dtype};
-  slot.numel = slot.whole_numel = values->numel;
+  slot.numel = values->numel;
+  slot.whole_numel = larger(slot.whole_numel, slot.numel);
+  slot.width = width_for(rules_.back(), slot.whole_numel);
 
   const auto read_alike = [&](py::handle tensor) {
     const std::optional<TensorView> view = reader.read(tensor, device_);
     return view && view->is_ordered_like(*values) ? view : std::nullopt;
   };
-  const auto read_floats = [&](py::handle tensor, DType dtype, DType other, Elements& elements) {
+  const DType arithmetic = arithmetic_dtype(slot.param.dtype);
+  const auto read_moment = [&](py::handle tensor, Moment& moment) {
     const std::optional<TensorView> view = read_alike(tensor);
-    if (!view || (view->dtype != dtype && view->dtype != other)) return false;
-    elements = {view->data, *view->dtype};
-    return true;
+    if (!view) return false;
+    moment.data = view->data;
+    if (slot.width == Width::k8) return view->has(Integer::kUint8);
+    return view->has(slot.width == Width::k16 ? DType::kBFloat16 : arithmetic);
   };
-  if (is_16_bit(slot.param.dtype)) {
+  if (is_16_bit(slot.param.dtype) && slot.width == Width::kFull) {
     const std::optional<TensorView> residual = read_alike(objects.residual);
-    if (!residual || !residual->is_int16) return false;
+    if (!residual || !residual->has(Integer::kInt16)) return false;
     slot.residual = static_cast<int16_t*>(residual->data);
   } else if (!objects.residual.is_none()) {
     return false;  // left from before a change of type, for Python to remove
   }
-  const DType param = slot.param.dtype, moment = moment_dtype(param);
-  return read_floats(objects.grad, param, arithmetic_dtype(param), slot.grad) &&
-         read_floats(objects.exp_avg, moment, moment, slot.exp_avg) &&
-         read_floats(objects.exp_avg_sq, moment, moment, slot.exp_avg_sq);
+  const std::optional<TensorView> grad = read_alike(objects.grad);
+  if (!grad || !(grad->has(slot.param.dtype) || grad->has(arithmetic))) return false;
+  slot.grad = {grad->data, *grad->dtype};
+  return read_moment(objects.exp_avg, slot.exp_avg) &&
+         read_moment(objects.exp_avg_sq, slot.exp_avg_sq);
 }
 
-bool SlotList::add_slot(Objects& objects) {
-  const TensorReader& reader = TensorReader::instance();
+// Each key must be there if the settings call for it, and only then. Python makes and removes them.
+bool SlotList::read_optional_state(const Objects& objects, Slot& slot) const {
+  const auto read = [&](bool is_needed, py::handle tensor, auto type, int64_t numel,
+                        auto& pointer) {
+    if (!is_needed) return tensor.is_none();
+    void* data = TensorReader::instance().read_own(tensor, device_, type, numel);
+    pointer = static_cast<std::remove_reference_t<decltype(pointer)>>(data);
+    return data != nullptr || numel == 0;
+  };
+  const bool has_scales = slot.width == Width::k8;
+  const int64_t blocks = (slot.numel + kBlockSize - 1) / kBlockSize;
+  return read(has_scales, objects.exp_avg_scales, DType::kBFloat16, blocks, slot.exp_avg.scales) &&
+         read(has_scales, objects.exp_avg_sq_scales, DType::kBFloat16, blocks,
+              slot.exp_avg_sq.scales) &&
+         read(slot.width != Width::kFull, objects.seed, Integer::kInt32, 1, slot.scalars.seed) &&
+         read(rules_.back().single_pass, objects.previous_sums, DType::kFloat64,
+              sizeof(Magnitudes) / sizeof(double), slot.scalars.previous_sums);
+}
+
+bool SlotList::add_slot(Objects& objects, Slot slot) {
+  const auto read_doubles = [&](py::handle tensor, int64_t numel) {
+    return static_cast<double*>(
+        TensorReader::instance().read_own(tensor, device_, DType::kFloat64, numel));
+  };
   const int64_t scalar_count = Scalars::kHeaderSize + rules_.back().max_entropy_history;
-  Slot slot;
   slot.rule = rules_.size() - 1;
-  slot.scalars = {reader.read_doubles(objects.step, device_, 1),
-                  reader.read_doubles(objects.entropy_state, device_, scalar_count)};
+  slot.scalars = {read_doubles(objects.step, 1), read_doubles(objects.entropy_state, scalar_count)};
   if (!slot.scalars.step || !slot.scalars.entropy_state) return false;
   // A GPU checks the scalars that it holds for itself.
   const bool is_host = device_.type == dlpack::kDeviceCpu;
@@ -140,7 +173,8 @@ bool SlotList::add_slot(Objects& objects) {
     __builtin_prefetch(slot.scalars.entropy_state);
   }
 
-  if (!read_tensors(objects, slot) || (is_host && !slot.scalars.is_valid())) return false;
+  if (!read_tensors(objects, slot) || !read_optional_state(objects, slot)) return false;
+  if (is_host && !slot.scalars.is_valid()) return false;
   slots_.push_back(slot);
   objects_.push_back(std::move(objects));
   return true;
@@ -179,12 +213,13 @@ py::list SlotList::add_group(py::handle rule, const py::tuple& params, py::handl
 }
 
 bool SlotList::add(py::handle rule, py::handle param, int64_t whole_numel, py::handle values,
-                   py::handle grad, py::handle state) {
+                   py::handle grad, py::handle state, int64_t first_element) {
   Objects objects = collect(param, values, grad, state);
   keep_rule(rule);
-  if (!add_slot(objects)) return false;
-  slots_.back().whole_numel = whole_numel;
-  return true;
+  Slot slot;
+  slot.whole_numel = whole_numel;
+  slot.first_element = first_element;
+  return add_slot(objects, slot);
 }
 
 }  // namespace gradkeel

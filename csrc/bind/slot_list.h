@@ -31,14 +31,15 @@ class SlotList {
   py::list add_group(py::handle rule, const py::tuple& params, py::handle state);
 
   // Takes one parameter of `whole_numel` elements by way of stand-ins for its values and its
-  // gradient, which may be shards. Returns whether it could.
+  // gradient, which may be shards from `first_element` on. Returns whether it could.
   bool add(py::handle rule, py::handle param, int64_t whole_numel, py::handle values,
-           py::handle grad, py::handle state);
+           py::handle grad, py::handle state, int64_t first_element);
 
  protected:
   // The Python objects behind a slot, kept alive while the GIL is released.
   struct Objects {
     py::object param, values, grad, exp_avg, exp_avg_sq, step, entropy_state, residual;
+    py::object exp_avg_scales, exp_avg_sq_scales, previous_sums, seed;
   };
 
   // Without this, a backward pass that saved the old weights would silently use the new ones.
@@ -63,8 +64,9 @@ class SlotList {
  private:
   static Objects collect(py::handle param, py::handle values, py::handle grad, py::handle state);
   bool read_tensors(const Objects& objects, Slot& slot) const;
+  bool read_optional_state(const Objects& objects, Slot& slot) const;
   void keep_rule(py::handle rule);
-  bool add_slot(Objects& objects);
+  bool add_slot(Objects& objects, Slot slot = {});
 
   Py_ssize_t state_position_ = 0;
 };

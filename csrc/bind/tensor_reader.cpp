@@ -15,6 +15,13 @@ std::optional<DType> to_dtype(const dlpack::Tensor& tensor) {
   return std::nullopt;
 }
 
+Integer to_integer(const dlpack::Tensor& tensor) {
+  if (tensor.type_code == dlpack::kCodeUint && tensor.type_bits == 8) return Integer::kUint8;
+  if (tensor.type_code != dlpack::kCodeInt) return Integer::kNone;
+  if (tensor.type_bits == 16) return Integer::kInt16;
+  return tensor.type_bits == 32 ? Integer::kInt32 : Integer::kNone;
+}
+
 // Dense means that the dimensions can be ordered so that each stride spans all those before it.
 bool is_dense(const dlpack::Tensor& tensor, int64_t numel) {
   for (int64_t spanned = 1; spanned < numel;) {
@@ -103,8 +110,7 @@ std::optional<TensorView> TensorReader::read_memory(py::handle tensor, Device de
   for (int32_t dim = 0; dim < exported.ndim; ++dim) numel *= exported.shape[dim];
   if (numel > 0 && (!is_dense(exported, numel) || is_freed(tensor, exported))) return std::nullopt;
   void* data = static_cast<char*>(exported.data) + exported.byte_offset;
-  const bool is_int16 = exported.type_code == dlpack::kCodeInt && exported.type_bits == 16;
-  return TensorView{data,          to_dtype(exported), is_int16,        numel,
+  return TensorView{data,          to_dtype(exported), to_integer(exported), numel,
                     exported.ndim, exported.shape,     exported.strides};
 }
 
@@ -113,12 +119,6 @@ std::optional<TensorView> TensorReader::read(py::handle tensor, Device device) c
   // A lazily negated view exports the memory of its opposite.
   if (!view || call(is_neg_, tensor).ptr() == Py_True) return std::nullopt;
   return view;
-}
-
-double* TensorReader::read_doubles(py::handle tensor, Device device, int64_t numel) const {
-  const std::optional<TensorView> view = read_memory(tensor, device);
-  if (!view || view->dtype != DType::kFloat64 || view->numel != numel) return nullptr;
-  return static_cast<double*>(view->data);
 }
 
 std::vector<DenseTensor> TensorReader::read_all(const py::tuple& tensors, Device device,

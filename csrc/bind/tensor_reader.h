@@ -18,16 +18,22 @@ struct Device {
   int32_t index = 0;  // of a GPU
 };
 
+// The integer types that the optimizer's state has.
+enum class Integer : uint8_t { kNone, kUint8, kInt16, kInt32 };
+
 // A tensor whose elements fill one stretch of memory, in any order of dimensions. Shape and
 // strides are borrowed: use them before any Python code runs.
 struct TensorView {
   void* data;
   std::optional<DType> dtype;  // if it is one that the kernels compute with
-  bool is_int16;
+  Integer integer;
   int64_t numel;
   int32_t ndim;
   const int64_t* shape;
   const int64_t* strides;
+
+  bool has(DType type) const { return dtype == type; }
+  bool has(Integer type) const { return integer == type; }
 
   // Whether both hold the same index at the same offset.
   bool is_ordered_like(const TensorView& other) const;
@@ -41,8 +47,12 @@ class TensorReader {
   // A view of `tensor`, if a kernel on `device` can safely use its memory as it is.
   std::optional<TensorView> read(py::handle tensor, Device device) const;
 
-  // As read(), for the optimizer's own scalars: `numel` float64 values, or null.
-  double* read_doubles(py::handle tensor, Device device, int64_t numel) const;
+  // As read(), for the optimizer's own scalars and vectors: `numel` values of this type, or null.
+  template <class Type>
+  void* read_own(py::handle tensor, Device device, Type type, int64_t numel) const {
+    const std::optional<TensorView> view = read_memory(tensor, device);
+    return view && view->has(type) && view->numel == numel ? view->data : nullptr;
+  }
 
   // The elements of each tensor. One that read() declines, or that has no floating-point type,
   // gives none, and its index goes into `declined`.

@@ -39,26 +39,27 @@ struct Float16 {
 template <class Stored>
 using Arithmetic = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
 
-// The type that a parameter's moments are stored in.
-template <class Param>
-using Moment = std::conditional_t<std::is_same_v<Param, double>, double, float>;
+// How moments are stored: in the parameter's arithmetic type, in bfloat16, or in the codes of
+// core/codecs.h.
+enum class Width : uint8_t { kFull, k16, k8 };
 
-// A 16-bit weight has a residual: how many float32 values lie between it and the exact weight,
-// counted away from zero. The two make up a float32 weight, so small updates add up. For float16
-// the limit is just under half its spacing, so that a residual alone never changes a weight.
+// Beside moments of full width, a 16-bit weight has a residual: how many float32 values lie between
+// it and the exact weight, counted away from zero. The two make up a float32 weight, so small
+// updates add up. For float16 the limit is just under half its spacing, so that a residual alone
+// never changes a weight.
 inline constexpr int32_t kFloat16ResidualLimit = 4095;
 
 // Storage types, in the order of KernelTable.
 enum class DType : uint8_t { kFloat32, kFloat64, kBFloat16, kFloat16 };
 inline constexpr int kDTypeCount = 4;
 
-inline bool is_16_bit(DType dtype) { return dtype == DType::kBFloat16 || dtype == DType::kFloat16; }
+GK_HOST GK_INLINE bool is_16_bit(DType dtype) {
+  return dtype == DType::kBFloat16 || dtype == DType::kFloat16;
+}
 
 inline DType arithmetic_dtype(DType dtype) { return is_16_bit(dtype) ? DType::kFloat32 : dtype; }
 
-inline DType moment_dtype(DType param) { return is_16_bit(param) ? DType::kFloat32 : param; }
-
-inline int64_t size_of(DType dtype) {
+GK_HOST GK_INLINE int64_t size_of(DType dtype) {
   return is_16_bit(dtype) ? 2 : dtype == DType::kFloat32 ? 4 : 8;
 }
 
@@ -83,6 +84,28 @@ struct Elements {
   DType dtype = DType::kFloat32;
 
   void* at(int64_t index) const { return static_cast<std::byte*>(data) + index * size_of(dtype); }
+};
+
+// One moment of a parameter.
+struct Moment {
+  void* data = nullptr;
+  BFloat16* scales = nullptr;  // with 8 bits, one for each block
+};
+
+struct Formats {
+  DType param, grad;
+  Width width;
+};
+
+// All that an update reads and writes for each element. The arrays are dense and in the same order.
+struct Arrays {
+  Elements param;
+  Elements grad;  // of the parameter's type or its arithmetic type
+  Moment exp_avg, exp_avg_sq;
+  int16_t* residual = nullptr;
+  Width width = Width::kFull;
+
+  GK_INLINE Formats formats() const { return {param.dtype, grad.dtype, width}; }
 };
 
 struct DenseTensor {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/codecs.h"
 #include "core/inline.h"
 #include "core/math.h"
 #include "core/scalar.h"
@@ -12,8 +13,11 @@ namespace gradkeel {
 template <class T>
 inline constexpr double kGradientLimit = sizeof(T) == 4 ? 0x1p63 : 0x1p511;
 
-// Nearly every gradient is kOrdinary: of moderate norm, with all entropy weights close to 1.
-enum class Regime { kOrdinary, kAny };
+// Nearly every gradient is kOrdinary: of moderate norm, with all entropy weights close to 1. One
+// that has not been measured is kUnknown, and may even hold NaN: the kernels look at its elements.
+enum class Regime { kOrdinary, kAny, kUnknown };
+
+inline constexpr double kModerate = 0x1p20, kSteepestFalloff = -0x1p40;
 
 // The per-tensor numbers that the element update needs. rule.h derives them.
 struct Plan {
@@ -22,9 +26,13 @@ struct Plan {
   double gain;      // clipping, sign, and 1 / prescale
   double falloff;   // -entropy_scaling / sum|g * prescale|
   double beta1, beta2;
-  double step_size;  // lr * sqrt(c2) / c1
-  double eps;        // eps * sqrt(c2)
-  double decay;      // lr * weight_decay
+  double step_size;        // lr * sqrt(c2) / c1
+  double eps;              // eps * sqrt(c2)
+  double decay;            // lr * weight_decay
+  double limit;            // kGradientLimit for the moments' type
+  double lowest_exponent;  // caps q at 1, where sum|g| is that of an earlier gradient
+  double ordinary_limit;   // elements of an unknown gradient are ordinary below this
+  Dither dither;
 };
 
 // Those that a tensor was stepped with, or NaN if it was left alone.
@@ -32,64 +40,66 @@ struct Betas {
   double beta1 = kNaN, beta2 = kNaN;
 };
 
-// w = g * exp(-entropy_scaling * q), after clipping.
-template <Regime regime, class V>
-class Weighting;
-
+// The update of an element, for each kind of gradient.
 template <class V>
-class Weighting<Regime::kOrdinary, V> {
- public:
-  GK_INLINE explicit Weighting(const Plan& plan) : weight_(plan.gain, plan.falloff) {}
-  GK_INLINE V operator()(V grad) const { return grad * weight_(abs(grad)); }
-
- private:
-  ExpNearZero<V> weight_;
-};
-
-template <class V>
-class Weighting<Regime::kAny, V> {
- public:
-  GK_INLINE explicit Weighting(const Plan& plan)
-      : prescale_(plan.prescale), gain_(plan.gain), falloff_(plan.falloff) {}
-
-  GK_INLINE V operator()(V grad) const {
-    constexpr double limit = kGradientLimit<typename V::Scalar>;
-    grad = grad * prescale_;
-    const V weighted = grad * gain_ * exp_nonpositive(abs(grad) * falloff_);
-    return min(max(weighted, V(-limit)), V(limit));
-  }
-
- private:
-  V prescale_, gain_, falloff_;
-};
-
-template <Regime regime, class V>
 class Descent {
  public:
   GK_INLINE explicit Descent(const Plan& plan)
-      : weighting_(plan),
+      : weight_near_one_(plan.gain, plan.falloff),
+        prescale_(plan.prescale),
+        gain_(plan.gain),
+        falloff_(plan.falloff),
+        limit_(plan.limit),
+        lowest_exponent_(plan.lowest_exponent),
         beta1_(plan.beta1),
         one_minus_beta1_(1 - plan.beta1),
         beta2_(plan.beta2),
         one_minus_beta2_(1 - plan.beta2),
         step_size_(plan.step_size),
         eps_(plan.eps),
-        decay_(plan.decay) {}
+        decay_(plan.decay),
+        one_minus_decay_(1 - plan.decay) {}
 
-  // Advances both moments and returns what to subtract from the parameter.
-  GK_INLINE V operator()(V param, V grad, V& exp_avg, V& exp_avg_sq) const {
-    const V w = weighting_(grad);
-    exp_avg = fma(one_minus_beta1_, w, beta1_ * exp_avg);
-    exp_avg_sq = fma(one_minus_beta2_ * w, w, beta2_ * exp_avg_sq);
-    // An infinite weight, such as a masked logit, must stay as it is, and inf - inf is NaN.
-    constexpr double largest = kLargest<typename V::Scalar>;
-    const V finite_param = min(max(param, V(-largest)), V(largest));
-    return fma(step_size_, exp_avg / sqrt_add(exp_avg_sq, eps_), decay_ * finite_param);
+  GK_INLINE void on_ordinary(V grad, V& param, V& exp_avg, V& exp_avg_sq) const {
+    descend(grad * weight_near_one_(abs(grad)), param, exp_avg, exp_avg_sq);
+  }
+
+  // With narrow moments, arithmetic limits a CPU before memory does. This takes two thirds of the
+  // multiplications for a step that is within 1e-4, far less than those moments lose in rounding.
+  // The weight decays by a factor in its own arithmetic, as in AdamW.
+  GK_INLINE void roughly_on_ordinary(V grad, V& param, V& exp_avg, V& exp_avg_sq) const {
+    const V weighted = grad * weight_near_one_.tangent(abs(grad));
+    exp_avg = fma(one_minus_beta1_, weighted - exp_avg, exp_avg);
+    exp_avg_sq = fma(one_minus_beta2_, fma(weighted, weighted, -exp_avg_sq), exp_avg_sq);
+    param = fma(-step_size_, exp_avg / rough_sqrt_add(exp_avg_sq, eps_), one_minus_decay_ * param);
+  }
+
+  // A NaN or inf leaves all three alone.
+  GK_INLINE void on_any(V grad, V& param, V& exp_avg, V& exp_avg_sq) const {
+    const V scaled = grad * prescale_;
+    const V weighted =
+        scaled * gain_ * exp_nonpositive(max(abs(scaled) * falloff_, lowest_exponent_));
+    V new_param = param, new_exp_avg = exp_avg, new_exp_avg_sq = exp_avg_sq;
+    descend(min(max(weighted, -limit_), limit_), new_param, new_exp_avg, new_exp_avg_sq);
+    const auto is_finite = abs(grad).raw <= V(kLargest<typename V::Scalar>).raw;
+    param.raw = is_finite ? new_param.raw : param.raw;
+    exp_avg.raw = is_finite ? new_exp_avg.raw : exp_avg.raw;
+    exp_avg_sq.raw = is_finite ? new_exp_avg_sq.raw : exp_avg_sq.raw;
   }
 
  private:
-  Weighting<regime, V> weighting_;
-  V beta1_, one_minus_beta1_, beta2_, one_minus_beta2_, step_size_, eps_, decay_;
+  // `weighted` is g * exp(-entropy_scaling * q), after clipping.
+  GK_INLINE void descend(V weighted, V& param, V& exp_avg, V& exp_avg_sq) const {
+    exp_avg = fma(one_minus_beta1_, weighted, beta1_ * exp_avg);
+    exp_avg_sq = fma(one_minus_beta2_ * weighted, weighted, beta2_ * exp_avg_sq);
+    // An infinite weight, such as a masked logit, must stay as it is, and inf - inf is NaN.
+    const V finite_param = clamp_to_finite(param);
+    param = param - fma(step_size_, exp_avg / sqrt_add(exp_avg_sq, eps_), decay_ * finite_param);
+  }
+
+  ExpNearZero<V> weight_near_one_;
+  V prescale_, gain_, falloff_, limit_, lowest_exponent_;
+  V beta1_, one_minus_beta1_, beta2_, one_minus_beta2_, step_size_, eps_, decay_, one_minus_decay_;
 };
 
 }  // namespace gradkeel

@@ -43,6 +43,9 @@ class ExpNearZero {
     return sum;
   }
 
+  // Within 2e-5.
+  GK_INLINE V tangent(V x) const { return fma(terms_[1], x, terms_[0]); }
+
  private:
   static constexpr int kDegree = kIsSingle<V> ? 2 : 5;
   V terms_[kDegree + 1];

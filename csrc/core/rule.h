@@ -21,6 +21,8 @@ struct Rule {
   EntropyMode entropy_mode;
   bool bias_correction, entropy_weighting, adaptive_parameters, maximize;
   int64_t max_entropy_history;
+  bool single_pass = false;
+  int64_t state_bits = 32;
 
   GK_DEVICE bool centered() const { return entropy_mode == EntropyMode::kCentered; }
 
@@ -42,15 +44,27 @@ struct Rule {
     visit("adaptive_parameters", adaptive_parameters);
     visit("maximize", maximize);
     visit("max_entropy_history", max_entropy_history);
+    visit("single_pass", single_pass);
+    visit("state_bits", state_bits);
   }
 };
 
-// One tensor's float64 state: state["step"] and state["entropy_state"].
+// Smaller tensors, such as norms and biases, would save little with 8 bits, and suffer most.
+inline constexpr int64_t kMin8BitElements = 4096;
+
+inline Width width_for(const Rule& rule, int64_t numel) {
+  if (rule.state_bits == 8 && numel >= kMin8BitElements) return Width::k8;
+  return rule.state_bits == 16 ? Width::k16 : Width::kFull;
+}
+
+// The state that a tensor has besides that of its elements, by its keys.
 struct Scalars {
   static constexpr int64_t kHeaderSize = 3;
 
   double* step;
   double* entropy_state;
+  Magnitudes* previous_sums = nullptr;  // with single_pass; zeros if they cannot steer a step
+  const uint32_t* seed = nullptr;       // with narrow moments
 
   GK_DEVICE double& mean_entropy() const {
     return entropy_state[0];
@@ -72,6 +86,11 @@ GK_DEVICE inline bool is_skipped(const Rule& rule, const Magnitudes& grad, doubl
   if (std::isnan(factor) || !grad.finite()) return true;
   const bool uses_entropy = rule.entropy_weighting || rule.adaptive_parameters;
   return uses_entropy && (grad.l1 * factor < rule.eps || grad.l1 * factor == 0);
+}
+
+// Whether these sums can steer the tensor's next step, which then needs no read of its own first.
+GK_DEVICE inline bool can_steer(const Rule& rule, const Magnitudes& sums) {
+  return sums.l1 > 0 && std::isfinite(sums.mean_log) && !is_skipped(rule, sums, 1);
 }
 
 // The upper clamps of the betas.
@@ -123,10 +142,10 @@ GK_DEVICE inline double bias_correction(const Rule& rule, double beta, double pr
   return 1 - (rule.centered() && rule.adaptive_parameters ? product : std::pow(beta, step));
 }
 
-// Advances the tensor's scalars by one step and plans its update for a parameter of `dtype`.
-// `grad` is finite and not yet scaled by `factor`.
+// Advances the tensor's scalars by one step and plans its update. `grad` is finite and not yet
+// scaled by `factor`.
 GK_DEVICE inline Plan advance(const Rule& rule, Scalars state, const Magnitudes& grad,
-                              int64_t numel, double factor, DType dtype) {
+                              int64_t numel, double factor, DType dtype, Width width) {
   const double entropy = larger(grad.entropy(numel), rule.min_entropy);
   const double signal = record_entropy(rule, state, entropy, numel);
   const double beta1 =
@@ -140,7 +159,8 @@ GK_DEVICE inline Plan advance(const Rule& rule, Scalars state, const Magnitudes&
       std::sqrt(bias_correction(rule, beta2, state.beta2_product(), *state.step));
 
   const bool is_single = dtype != DType::kFloat64;
-  const double limit = is_single ? kGradientLimit<float> : kGradientLimit<double>;
+  const double limit =
+      is_single || width != Width::kFull ? kGradientLimit<float> : kGradientLimit<double>;
   const double largest = is_single ? kLargest<float> : kLargest<double>;
   const bool huge = grad.norm >= limit;
   const double scaling = rule.entropy_weighting ? rule.entropy_scaling : 0;
@@ -155,10 +175,24 @@ GK_DEVICE inline Plan advance(const Rule& rule, Scalars state, const Magnitudes&
   // The floor is the largest gradient whose share of the second moment is flushed to zero.
   plan.eps = larger(rule.eps * root_c2, 1 / (limit * std::sqrt(1 - beta2)));
   plan.decay = rule.lr * rule.weight_decay;
-  // The norm bounds every element. Within these limits the powers of `falloff` stay in range.
-  const bool moderate = grad.norm <= 0x1p20 && plan.falloff >= -0x1p40;
-  const bool near_one = -plan.falloff * grad.norm <= kNearZero;
-  plan.regime = moderate && near_one ? Regime::kOrdinary : Regime::kAny;
+  plan.limit = limit;
+  plan.lowest_exponent = -kInfinity;
+  plan.dither = {state.seed ? *state.seed : 0, state.seed ? Dither::phase_at(*state.step) : 0};
+  // Within these limits the powers of `falloff` stay in range. The shorter arithmetic for narrow
+  // moments would cancel if a step replaced most of the second moment or all of the weight.
+  const bool is_gentle = width == Width::kFull || (beta2 >= 0.5 && plan.decay <= 0.5);
+  const bool has_ordinary = !huge && is_gentle && plan.falloff >= kSteepestFalloff;
+  plan.ordinary_limit = has_ordinary ? smaller(kModerate, kNearZero / std::fabs(plan.falloff)) : 0;
+  // The norm bounds every element.
+  const bool near_one = grad.norm <= kModerate && -plan.falloff * grad.norm <= kNearZero;
+  plan.regime = has_ordinary && near_one ? Regime::kOrdinary : Regime::kAny;
+  return plan;
+}
+
+// Makes a plan from the previous step's sums hold for any gradient.
+GK_DEVICE inline Plan for_unknown_gradient(const Rule& rule, Plan plan) {
+  plan.regime = Regime::kUnknown;
+  plan.lowest_exponent = -rule.entropy_scaling;
   return plan;
 }
 

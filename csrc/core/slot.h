@@ -10,16 +10,39 @@
 
 namespace gradkeel {
 
-// One parameter's part in a step. Its tensors are dense, in the same order, and on one device.
-// The gradient has the parameter's type or its arithmetic type.
-struct Slot {
-  Elements param, grad, exp_avg, exp_avg_sq;
-  int16_t* residual = nullptr;  // for 16-bit parameters
-  int64_t numel = 0;
-  int64_t whole_numel = 0;  // more than numel if this is one shard of the parameter
-  Scalars scalars{};
+// One parameter's part in a step, on one device.
+struct Slot : Arrays {
   uint32_t rule = 0;  // its place among the step's rules
+  int64_t numel = 0;
+  int64_t whole_numel = 0;    // more than numel if this is one shard of the parameter
+  int64_t first_element = 0;  // of a shard, within the parameter
+  Scalars scalars{};
 };
+
+// Advances the slot's scalars by a step that `sums` steer, and plans that step.
+GK_DEVICE inline Plan plan_step(const Rule& rule, const Slot& slot, const Magnitudes& sums,
+                                double factor) {
+  Plan plan =
+      advance(rule, slot.scalars, sums, slot.whole_numel, factor, slot.param.dtype, slot.width);
+  plan.dither = plan.dither.from(slot.first_element);
+  return plan;
+}
+
+// Whether the slot can be updated in the same pass that measures it.
+GK_DEVICE inline bool has_single_pass(const Rule& rule, const Slot& slot) {
+  return slot.scalars.previous_sums && can_steer(rule, *slot.scalars.previous_sums);
+}
+
+GK_DEVICE inline Plan plan_single_pass(const Rule& rule, const Slot& slot) {
+  return for_unknown_gradient(rule, plan_step(rule, slot, *slot.scalars.previous_sums, 1));
+}
+
+// Keeps the sums of the whole gradient for the next step, unless all of this step was skipped.
+GK_DEVICE inline void keep_sums(const Rule& rule, const Slot& slot, const Magnitudes& grad,
+                                double factor) {
+  if (!slot.scalars.previous_sums || std::isnan(factor)) return;
+  *slot.scalars.previous_sums = can_steer(rule, grad) ? grad : Magnitudes{};
+}
 
 inline std::vector<DenseTensor> gradients_of(const std::vector<Slot>& slots) {
   std::vector<DenseTensor> gradients;

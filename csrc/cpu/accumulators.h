@@ -5,43 +5,50 @@
 #include "core/inline.h"
 #include "core/math.h"
 #include "cpu/kernels.h"
+#include "cpu/table_log.h"
 #include "cpu/vec.h"
 
 // Running sums of vectors. Each takes whole vectors through add(). A last, partial one comes
 // through add_tail(), padded with zeros.
 namespace gradkeel::GK_ISA {
 
+enum class Log { kPolynomial, kTable };
+
 template <class T>
 class Sum {
  public:
-  GK_INLINE void add(Vec<T> x) { block_ = block_ + x; }
-  GK_INLINE void add_product(Vec<T> a, Vec<T> b) { block_ = fma(a, b, block_); }
-  GK_INLINE void end_block() {
-    wide_.add(block_);
-    block_ = Vec<T>();
+  GK_INLINE void add(Vec<T> x) { recent_ = recent_ + x; }
+  GK_INLINE void add_product(Vec<T> a, Vec<T> b) { recent_ = fma(a, b, recent_); }
+  GK_INLINE void end_stretch() {
+    wide_.add(recent_);
+    recent_ = Vec<T>();
   }
+  GK_INLINE Vec<T> recent() const { return recent_; }
   GK_INLINE double total() const { return wide_.total(); }
 
  private:
-  Vec<T> block_;
+  Vec<T> recent_;
   WideSum<T> wide_;
 };
 
 template <class T>
 class MagnitudeAccumulator {
  public:
-  GK_INLINE void add(Vec<T> x) {
+  GK_INLINE void add(Vec<T> x, Log log = Log::kPolynomial) {
     const Vec<T> magnitude = abs(x);
     l1_.add(magnitude);
     squares_.add_product(magnitude, magnitude);
-    l1_log2_.add_product(magnitude, log2_magnitude(magnitude));
+    l1_log2_.add_product(magnitude, log == Log::kTable ? table_log2_magnitude(magnitude)
+                                                       : log2_magnitude(magnitude));
   }
   GK_INLINE void add_tail(Vec<T> zero_padded, int64_t) { add(zero_padded); }
-  GK_INLINE void end_block() {
-    l1_.end_block();
-    squares_.end_block();
-    l1_log2_.end_block();
+  GK_INLINE void end_stretch() {
+    l1_.end_stretch();
+    squares_.end_stretch();
+    l1_log2_.end_stretch();
   }
+  // No square in this stretch exceeds its lane of this, which is NaN after a NaN.
+  GK_INLINE Vec<T> square_bound() const { return squares_.recent(); }
   GK_INLINE MagnitudeSums result() const {
     return {l1_.total(), squares_.total(), l1_log2_.total()};
   }
@@ -57,15 +64,16 @@ class SummaryAccumulator {
  public:
   GK_INLINE SummaryAccumulator() : min_(__builtin_inf()), max_(-__builtin_inf()) {}
 
-  GK_INLINE void add(V x) { add(x, x); }
+  GK_INLINE void add(V x, Log log = Log::kPolynomial) { add(x, x, log); }
   GK_INLINE void add_tail(V zero_padded, int64_t count) {
-    add(zero_padded, first_lanes(zero_padded, count, V(zero_padded.raw[0])));
+    add(zero_padded, first_lanes(zero_padded, count, V(zero_padded.raw[0])), Log::kPolynomial);
     padding_ = V::kLanes - count;
   }
-  GK_INLINE void end_block() {
-    magnitudes_.end_block();
-    sum_.end_block();
+  GK_INLINE void end_stretch() {
+    magnitudes_.end_stretch();
+    sum_.end_stretch();
   }
+  GK_INLINE V square_bound() const { return magnitudes_.square_bound(); }
   GK_INLINE SummarySums result() const {
     SummarySums sums{magnitudes_.result(), sum_.total(), min_.raw[0], max_.raw[0], -padding_};
     for (int lane = 0; lane < V::kLanes; ++lane) {
@@ -78,8 +86,8 @@ class SummaryAccumulator {
 
  private:
   // A tail is padded with zeros for the sums, and with one of its own values for the extremes.
-  GK_INLINE void add(V for_sums, V for_extremes) {
-    magnitudes_.add(for_sums);
+  GK_INLINE void add(V for_sums, V for_extremes, Log log) {
+    magnitudes_.add(for_sums, log);
     sum_.add(for_sums);
     zeros_ = for_sums.raw == 0 ? zeros_ + 1 : zeros_;
     min_ = min(min_, for_extremes);
@@ -106,9 +114,9 @@ class DeviationAccumulator {
   GK_INLINE void add_tail(Vec<T> zero_padded, int64_t count) {
     add(first_lanes(zero_padded, count, Vec<T>(pivot_)));
   }
-  GK_INLINE void end_block() {
-    sum_.end_block();
-    squares_.end_block();
+  GK_INLINE void end_stretch() {
+    sum_.end_stretch();
+    squares_.end_stretch();
   }
   GK_INLINE DeviationSums result() const { return {pivot_, sum_.total(), squares_.total()}; }
 

@@ -28,6 +28,8 @@ class ChunkList {
     numel_ += numel;
   }
 
+  int64_t numel() const { return numel_; }
+
   const Chunk& operator[](size_t index) const { return chunks_[index]; }
 
   WorkQueue queue(int workers) const { return WorkQueue(sizes_, workers); }

@@ -1,193 +1,199 @@
 // Compiled once for each instruction set. Keep standard-library templates out: see core/inline.h.
 #include "cpu/kernels.h"
 
-#include "core/element.h"
 #include "core/scalar.h"
 #include "cpu/accumulators.h"
 #include "cpu/storage.h"
+#include "cpu/updater.h"
 #include "cpu/vec.h"
 
 namespace gradkeel::GK_ISA {
 namespace {
 
-template <class Stored>
-constexpr int64_t kLanes = Vec<Arithmetic<Stored>>::kLanes;
+// Sums move to float64 after this many elements. A longer float32 sum loses digits.
+template <class T>
+constexpr int64_t kStretch = 64 * Vec<T>::kLanes;
 
-// Loops advance by a cache line of moments, whatever the width of a vector.
-template <class Stored>
-constexpr int64_t kLine = 64 / sizeof(Arithmetic<Stored>);
-
-// Sums move to float64 after this many vectors. A longer float32 sum loses digits.
-constexpr int64_t kBlockVectors = 64;
-
-// The hardware prefetcher stops at every page. Large tensors all start at the same offset in a
-// page, so each of a loop's streams looks ahead by its own distance, and they take turns
-// to wait for the next page.
-template <int stream, Caching caching = Caching::kKeep>
-GK_INLINE void prefetch_ahead(const void* address) {
-  constexpr uintptr_t distance = 768 + 832 * stream;
-  const void* ahead = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + distance);
-  __builtin_prefetch(ahead, 0, caching == Caching::kKeep ? 3 : 0);
-}
-
-template <class Param, class Grad, Regime regime>
-class Updater {
-  using T = Arithmetic<Param>;
-  using M = Moment<Param>;
-  static constexpr bool kHasResidual = sizeof(Param) == 2;
-
- public:
-  GK_INLINE explicit Updater(const UpdateSpan& span)
-      : param_(static_cast<Param*>(span.param)),
-        residual_(span.residual),
-        grad_(static_cast<const Grad*>(span.grad)),
-        exp_avg_(static_cast<M*>(span.exp_avg)),
-        exp_avg_sq_(static_cast<M*>(span.exp_avg_sq)),
-        descent_(*span.plan),
-        caching_(span.caching) {}
-
-  GK_INLINE void line(int64_t at) const {
-    caching_ == Caching::kKeep ? prefetch<Caching::kKeep>(at) : prefetch<Caching::kBypass>(at);
-#pragma GCC unroll 4
-    for (int64_t lane = 0; lane < kLine<T>; lane += kLanes<T>) {
-      const int64_t i = at + lane;
-      vector(param_ + i, kHasResidual ? residual_ + i : nullptr, grad_ + i, exp_avg_ + i,
-             exp_avg_sq_ + i);
-    }
-  }
-
-  GK_INLINE void range(int64_t at, int64_t end) const {
-    for (; at + kLine<T> <= end; at += kLine<T>) line(at);
-    for (; at < end; at += kLanes<T>) tail(at, smaller(kLanes<T>, end - at));
-  }
-
- private:
-  template <Caching caching>
-  GK_INLINE void prefetch(int64_t at) const {
-    prefetch_ahead<0, caching>(param_ + at);
-    prefetch_ahead<1, caching>(exp_avg_ + at);
-    prefetch_ahead<2, caching>(exp_avg_sq_ + at);
-    prefetch_ahead<3, caching>(grad_ + at);
-    if constexpr (kHasResidual) prefetch_ahead<1, caching>(residual_ + at);
-  }
-
-  GK_INLINE void vector(Param* param, int16_t* residual, const Grad* grad, M* exp_avg,
-                        M* exp_avg_sq) const {
-    const Vec<T> weights = load_weights(param, residual);
-    Vec<T> m = load(exp_avg), v = load(exp_avg_sq);
-    const Vec<T> updated = weights - descent_(weights, load(grad), m, v);
-    store(m, exp_avg);
-    store(v, exp_avg_sq);
-    store_weights(updated, param, residual);
-  }
-
-  GK_INLINE void tail(int64_t at, int64_t count) const {
-    Tail<Param, kLanes<T>> param(param_ + at, count);
-    const Tail<Grad, kLanes<T>> grad(grad_ + at, count);
-    Tail<M, kLanes<T>> exp_avg(exp_avg_ + at, count), exp_avg_sq(exp_avg_sq_ + at, count);
-    if constexpr (kHasResidual) {
-      Tail<int16_t, kLanes<T>> residual(residual_ + at, count);
-      vector(param.values, residual.values, grad.values, exp_avg.values, exp_avg_sq.values);
-      residual.copy_to(residual_ + at, count);
-    } else {
-      vector(param.values, nullptr, grad.values, exp_avg.values, exp_avg_sq.values);
-    }
-    param.copy_to(param_ + at, count);
-    exp_avg.copy_to(exp_avg_ + at, count);
-    exp_avg_sq.copy_to(exp_avg_sq_ + at, count);
-  }
-
-  Param* param_;
-  int16_t* residual_;
-  const Grad* grad_;
-  M* exp_avg_;
-  M* exp_avg_sq_;
-  Descent<regime, Vec<T>> descent_;
-  Caching caching_;
-};
-
-struct NoUpdate {
-  GK_INLINE void line(int64_t) const {}
-};
-
+// Feeds the elements from `at` on to an accumulator that has had those before.
 template <class Stored, class Accumulator>
-GK_INLINE void accumulate_line(Accumulator& accumulator, const Stored* line) {
-  prefetch_ahead<4>(line);
-#pragma GCC unroll 4
-  for (int64_t lane = 0; lane < kLine<Stored>; lane += kLanes<Stored>) {
-    accumulator.add(load(line + lane));
-  }
-}
-
-// Feeds `size` elements to the accumulator, and updates the first `shared` elements, a whole
-// number of lines, alongside.
-template <class Stored, class Accumulator, class Update = NoUpdate>
-GK_INLINE auto accumulate(Accumulator accumulator, const Stored* data, int64_t size,
-                          int64_t shared = 0, const Update& update = {}) {
-  constexpr int64_t lanes = kLanes<Stored>, line = kLine<Stored>;
+__attribute__((noinline)) auto accumulate(const Accumulator& so_far, const Stored* data, int64_t at,
+                                          int64_t size) {
+  using T = Arithmetic<Stored>;
+  constexpr int64_t lanes = Vec<T>::kLanes, line = 64 / sizeof(T);
+  Accumulator accumulator = so_far;
   const int64_t whole = size - size % line;
-  int64_t at = 0;
+  // Stretches end at the same places with and without an update, so the sums have the same bits.
+  if (at % kStretch<T> == 0 || at == whole) accumulator.end_stretch();
   while (at < whole) {
-    const int64_t block_end = smaller(at + kBlockVectors * lanes, whole);
-    for (const int64_t shared_end = smaller(block_end, shared); at < shared_end; at += line) {
-      accumulate_line(accumulator, data + at);
-      update.line(at);
+    const int64_t end = smaller(at - at % kStretch<T> + kStretch<T>, whole);
+    for (; at < end; at += line) {
+      prefetch_ahead<4, 64>(data + at);
+#pragma GCC unroll 4
+      for (int64_t lane = 0; lane < line; lane += lanes) accumulator.add(load(data + at + lane));
     }
-    for (; at < block_end; at += line) accumulate_line(accumulator, data + at);
-    accumulator.end_block();
+    accumulator.end_stretch();
   }
   for (; at < size; at += lanes) {
     const int64_t count = smaller(lanes, size - at);
     accumulator.add_tail(load(Tail<Stored, lanes>(data + at, count).values), count);
-    accumulator.end_block();
+    accumulator.end_stretch();
   }
   return accumulator.result();
 }
 
-template <class Param, class Grad, Regime regime>
-MagnitudeSums sum_and_update_in(const Grad* grad, int64_t size, const UpdateSpan& span) {
-  const Updater<Param, Grad, regime> update(span);
-  const int64_t shared = smaller(size, span.size) / kLine<Grad> * kLine<Grad>;
-  const MagnitudeSums sums =
-      accumulate(MagnitudeAccumulator<Arithmetic<Grad>>(), grad, size, shared, update);
-  update.range(shared, span.size);
-  return sums;
-}
+// The elements that an update's loop also sums.
+struct Shared {
+  const void* data;
+  int64_t size;  // whole blocks, and no more than the update has
+};
 
-template <class Param, class Grad>
-MagnitudeSums sum_and_update_as(const Grad* grad, int64_t size, const UpdateSpan& update) {
-  return update.plan->regime == Regime::kOrdinary
-             ? sum_and_update_in<Param, Grad, Regime::kOrdinary>(grad, size, update)
-             : sum_and_update_in<Param, Grad, Regime::kAny>(grad, size, update);
-}
-
-template <class Grad>
-MagnitudeSums sum_and_update(const void* data, int64_t size, const UpdateSpan& update) {
-  const Grad* grad = static_cast<const Grad*>(data);
-  if (update.size == 0) return accumulate(MagnitudeAccumulator<Arithmetic<Grad>>(), grad, size);
-  if constexpr (std::is_same_v<Grad, float>) {
-    if (update.param_dtype == DType::kBFloat16)
-      return sum_and_update_as<BFloat16>(grad, size, update);
-    if (update.param_dtype == DType::kFloat16)
-      return sum_and_update_as<Float16>(grad, size, update);
+template <class T, class Accumulator>
+GK_INLINE void add_block(Accumulator& accumulator, DType dtype, const void* data, int64_t at,
+                         Log log) {
+#pragma GCC unroll 4
+  for (int offset = 0; offset < kBlockSize; offset += kGroupSize<T>) {
+    const auto group = Group<T>::load_as(dtype, data, at + offset);
+    group.each([&](int, Vec<T> x) GK_LAMBDA { accumulator.add(x, log); });
   }
-  return sum_and_update_as<Grad>(grad, size, update);
 }
 
-template <class Stored>
-SummarySums summarize(const void* data, int64_t size) {
-  return accumulate(SummaryAccumulator<Arithmetic<Stored>>(), static_cast<const Stored*>(data),
-                    size);
+template <class T>
+__attribute__((noinline)) void update_any_block(const UpdateSpan& span, int64_t at) {
+  Updater<T>(span, span.arrays->formats()).block(at, false);
+}
+
+// Updates whole blocks from `at` on, and sums the shared elements alongside. It returns at a block
+// that is not ordinary, having only summed it: a call in this loop would cost it its registers.
+template <class T, class Accumulator>
+GK_INLINE int64_t update_ordinary_blocks(Formats formats, const UpdateSpan& span, int64_t at,
+                                         Shared shared, Accumulator& so_far) {
+  const Updater<T> updater(span, formats);
+  const Range range = span.range;
+  const Regime regime = span.plan->regime;
+  const Vec<float> limit(span.plan->ordinary_limit * span.plan->ordinary_limit);
+  Accumulator accumulator = so_far;
+  for (; at + kBlockSize <= range.size; at += kBlockSize) {
+    bool is_ordinary = regime == Regime::kOrdinary;
+    if (at < shared.size) {
+      if (at % kStretch<T> == 0) accumulator.end_stretch();
+      if (regime == Regime::kUnknown) {
+        // In a single pass, the shared elements are the block's own gradient.
+        add_block<T>(accumulator, formats.grad, shared.data, at, Log::kTable);
+        if constexpr (std::is_same_v<T, float>) {
+          is_ordinary = native::all_below(accumulator.square_bound().raw, limit.raw);
+        }
+      } else {
+        prefetch_block_of<4, T>(formats.grad, shared.data, at);
+        add_block<T>(accumulator, formats.grad, shared.data, at, Log::kPolynomial);
+      }
+    }
+    if (!is_ordinary) break;
+    updater.block(range.begin + at, true);
+  }
+  so_far = accumulator;
+  return at;
+}
+
+template <class T, class Accumulator>
+__attribute__((noinline)) int64_t loop_for_any_formats(const UpdateSpan& span, int64_t at,
+                                                       Shared shared, Accumulator& accumulator) {
+  return update_ordinary_blocks<T>(span.arrays->formats(), span, at, shared, accumulator);
+}
+
+template <DType dtype, Width width>
+int64_t loop_for(const UpdateSpan& span, int64_t at, Shared shared,
+                 MagnitudeAccumulator<float>& accumulator) {
+  return update_ordinary_blocks<float>({dtype, dtype, width}, span, at, shared, accumulator);
+}
+
+template <DType dtype>
+auto loop_for_width(Width width) {
+  if (width == Width::kFull) return loop_for<dtype, Width::kFull>;
+  return width == Width::k16 ? loop_for<dtype, Width::k16> : loop_for<dtype, Width::k8>;
+}
+
+// The usual formats have loops of their own, without branches on them, which are up to a quarter
+// faster. The baseline does without, as do the builds with sanitizers, where they take minutes.
+template <class T, class Accumulator>
+auto choose_loop([[maybe_unused]] Formats formats) {
+#if (defined(__AVX2__) || defined(__aarch64__)) && !defined(GK_ONE_LOOP)
+  if constexpr (std::is_same_v<Accumulator, MagnitudeAccumulator<float>>) {
+    if (formats.param == DType::kFloat32) return loop_for_width<DType::kFloat32>(formats.width);
+    if (formats.grad == DType::kBFloat16) return loop_for_width<DType::kBFloat16>(formats.width);
+    if (formats.grad == DType::kFloat16) return loop_for_width<DType::kFloat16>(formats.width);
+  }
+#endif
+  return loop_for_any_formats<T, Accumulator>;
+}
+
+template <class T, class Accumulator>
+void update_blocks(const UpdateSpan& span, Shared shared, Accumulator& accumulator) {
+  const auto loop = choose_loop<T, Accumulator>(span.arrays->formats());
+  for (int64_t at = 0; at + kBlockSize <= span.range.size; at += kBlockSize) {
+    at = loop(span, at, shared, accumulator);
+    if (at + kBlockSize <= span.range.size) update_any_block<T>(span, span.range.begin + at);
+  }
+}
+
+// Updates what is left after the whole blocks, in copies that zeros fill up to a block.
+template <class T>
+__attribute__((noinline)) void update_tail(const UpdateSpan& span) {
+  const int64_t count = span.range.size % kBlockSize;
+  const int64_t at = span.range.begin + span.range.size - count;
+  const Arrays& home = *span.arrays;
+  const int64_t narrow_bytes = home.width == Width::k16 ? 2 : 1;
+  const int64_t moment_bytes = home.width == Width::kFull ? sizeof(T) : narrow_bytes;
+  Arrays padded = home;
+  void* residual = home.residual;
+  struct Copy {
+    void** pointer;
+    int64_t bytes;
+    char* home;
+    T values[kBlockSize];
+  } copies[] = {{&padded.grad.data, size_of(home.grad.dtype), nullptr, {}},
+                {&padded.param.data, size_of(home.param.dtype), nullptr, {}},
+                {&padded.exp_avg.data, moment_bytes, nullptr, {}},
+                {&padded.exp_avg_sq.data, moment_bytes, nullptr, {}},
+                {&residual, sizeof(int16_t), nullptr, {}}};
+  const int arrays = home.residual ? 5 : 4;
+  for (int i = 0; i < arrays; ++i) {
+    Copy& copy = copies[i];
+    copy.home = static_cast<char*>(*copy.pointer) + at * copy.bytes;
+    *copy.pointer = std::memcpy(copy.values, copy.home, count * copy.bytes);
+  }
+  padded.residual = static_cast<int16_t*>(residual);
+  if (home.width == Width::k8) {
+    padded.exp_avg.scales += at / kBlockSize;
+    padded.exp_avg_sq.scales += at / kBlockSize;
+  }
+  Plan plan = *span.plan;
+  plan.dither = plan.dither.from(at);
+  MagnitudeAccumulator<T> unused;
+  update_blocks<T>({&padded, {0, kBlockSize}, &plan, span.caching}, {}, unused);
+  for (int i = 1; i < arrays; ++i) {  // The gradient is not written.
+    std::memcpy(copies[i].home, copies[i].values, count * copies[i].bytes);
+  }
+}
+
+template <class Stored, template <class> class Accumulator>
+auto sum_and_update(const void* data, int64_t size, const UpdateSpan& update) {
+  using T = Arithmetic<Stored>;
+  Accumulator<T> accumulator;
+  const int64_t shared = smaller(size, update.range.size) / kBlockSize * kBlockSize;
+  if (update.range.size >= kBlockSize) update_blocks<T>(update, {data, shared}, accumulator);
+  if (update.range.size % kBlockSize != 0) update_tail<T>(update);
+  return accumulate(accumulator, static_cast<const Stored*>(data), shared, size);
 }
 
 template <class Stored>
 DeviationSums deviations(const void* data, int64_t size, double pivot) {
   return accumulate(DeviationAccumulator<Arithmetic<Stored>>(pivot),
-                    static_cast<const Stored*>(data), size);
+                    static_cast<const Stored*>(data), 0, size);
 }
 
 template <class Stored>
-constexpr Kernels kKernels{sum_and_update<Stored>, summarize<Stored>, deviations<Stored>};
+constexpr Kernels kKernels{sum_and_update<Stored, MagnitudeAccumulator>,
+                           sum_and_update<Stored, SummaryAccumulator>, deviations<Stored>};
 
 }  // namespace
 

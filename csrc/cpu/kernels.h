@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "core/chunking.h"
 #include "core/dtype.h"
 #include "core/element.h"
 #include "core/sums.h"
@@ -13,24 +14,20 @@ namespace gradkeel {
 // Whether what an update reads should stay out of the outer caches.
 enum class Caching { kKeep, kBypass };
 
-// Elements to update, or none. The gradient has the parameter's type or its arithmetic type.
+// Elements to update, or none. With 8-bit moments, the range starts where a block does.
 struct UpdateSpan {
-  DType param_dtype = DType::kFloat32;
-  void* param = nullptr;
-  int16_t* residual = nullptr;  // for 16-bit parameters
-  const void* grad = nullptr;
-  void* exp_avg = nullptr;
-  void* exp_avg_sq = nullptr;
-  int64_t size = 0;
+  const Arrays* arrays = nullptr;
+  Range range;
   const Plan* plan = nullptr;
   Caching caching = Caching::kKeep;
 };
 
+// Those that take an update carry it out in the same loop as their sums, so that its memory traffic
+// hides their arithmetic. It may have any length, and its gradient has the type of the data, or is
+// the data. Neither result depends on the other.
 struct Kernels {
-  // Sums `size` elements at `grad`, and carries out an unrelated update of any length in the
-  // same loop, whose memory traffic hides the arithmetic. Neither result depends on the other.
-  MagnitudeSums (*sum_and_update)(const void* grad, int64_t size, const UpdateSpan& update);
-  SummarySums (*summarize)(const void* data, int64_t size);
+  MagnitudeSums (*sum)(const void* data, int64_t size, const UpdateSpan& update);
+  SummarySums (*summarize)(const void* data, int64_t size, const UpdateSpan& update);
   DeviationSums (*deviations)(const void* data, int64_t size, double pivot);
 };
 

@@ -33,7 +33,7 @@ Summary summarize_rescaled(double* values, int64_t size) {
   const double scale = std::ldexp(1.0, -twos);
   for (int64_t i = 0; i < size; ++i) values[i] *= scale;
   const Kernels& kernels = kernels_for(DType::kFloat64);
-  const Summary scaled = to_summary(kernels.summarize(values, size), kernels, values, size);
+  const Summary scaled = to_summary(kernels.summarize(values, size, {}), kernels, values, size);
   return scaled_back(scaled, twos, unscaled);
 }
 
@@ -53,21 +53,21 @@ Summary summarize_carefully(Elements values, Range chunk) {
   return summary;
 }
 
-Summary summarize_chunk(Elements values, Range chunk) {
+}  // namespace
+
+Summary summarize_chunk(Elements values, Range chunk, const UpdateSpan& alongside) {
   const Kernels& kernels = kernels_for(values.dtype);
   const void* data = values.at(chunk.begin);
-  const SummarySums sums = kernels.summarize(data, chunk.size);
+  const SummarySums sums = kernels.summarize(data, chunk.size, alongside);
   if (!is_reliable(sums.magnitudes, values.dtype, chunk.size)) {
     return summarize_carefully(values, chunk);
   }
   return to_summary(sums, kernels, data, chunk.size);
 }
 
-}  // namespace
-
 Magnitudes measure_chunk(Elements values, Range chunk, const UpdateSpan& alongside) {
   const MagnitudeSums sums =
-      kernels_for(values.dtype).sum_and_update(values.at(chunk.begin), chunk.size, alongside);
+      kernels_for(values.dtype).sum(values.at(chunk.begin), chunk.size, alongside);
   if (is_reliable(sums, values.dtype, chunk.size)) return to_magnitudes(sums);
   // A NaN settles it. An inf may be an overflow of finite values.
   if (std::isnan(sums.l1)) return {sums.l1, sums.l1, sums.l1};

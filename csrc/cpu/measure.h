@@ -13,9 +13,9 @@
 // Statistics that hold for any values, from kernels that hold for ordinary ones.
 namespace gradkeel {
 
-// The magnitudes of one chunk. `alongside`, whose gradient has the same type, is carried out on the
-// way.
+// Of one chunk. `alongside`, whose gradient has the same type, is carried out on the way.
 Magnitudes measure_chunk(Elements values, Range chunk, const UpdateSpan& alongside = {});
+Summary summarize_chunk(Elements values, Range chunk, const UpdateSpan& alongside = {});
 
 std::vector<Summary> summarize(const std::vector<DenseTensor>& tensors, const ThreadPool& pool);
 

@@ -17,9 +17,11 @@ constexpr int64_t kWholeTensorsPerWorker = 8;
 
 // Which slots the workers share by chunks, at the price of a separate read for the sums: the
 // largest, until their chunks can keep all other workers busy while one takes the next whole.
-std::vector<bool> choose_split(const std::vector<Slot>& slots, int64_t total, int workers) {
+std::vector<bool> choose_split(const std::vector<Slot>& slots,
+                               const std::vector<Progress>& progress, int64_t total, int workers) {
   std::vector<size_t> large;
   for (size_t index = 0; workers > 1 && index < slots.size(); ++index) {
+    if (progress[index].updated) continue;
     if (slots[index].numel > total / (workers * kWholeTensorsPerWorker)) large.push_back(index);
   }
   std::sort(large.begin(), large.end(), [&](size_t a, size_t b) {
@@ -35,31 +37,20 @@ std::vector<bool> choose_split(const std::vector<Slot>& slots, int64_t total, in
   return is_split;
 }
 
-// Advances a measured slot's scalars. Returns no plan if it is skipped.
-std::optional<Plan> plan_update(const Slot& slot, const Rule& rule, Progress& progress) {
-  const Magnitudes& grad = progress.magnitudes;
-  if (is_skipped(rule, grad, progress.factor)) return std::nullopt;
-  const Plan plan =
-      advance(rule, slot.scalars, grad, slot.whole_numel, progress.factor, slot.param.dtype);
+Plan noted(const Plan& plan, Progress& progress) {
   progress.updated = true;
   progress.betas = {plan.beta1, plan.beta2};
   return plan;
 }
 
-UpdateSpan span_of(const Slot& slot, const Plan& plan, Range range, Caching caching) {
-  return {slot.param.dtype,
-          slot.param.at(range.begin),
-          slot.residual ? slot.residual + range.begin : nullptr,
-          slot.grad.at(range.begin),
-          slot.exp_avg.at(range.begin),
-          slot.exp_avg_sq.at(range.begin),
-          range.size,
-          &plan,
-          caching};
+// Advances a measured slot's scalars. Returns no plan if it is skipped.
+std::optional<Plan> plan_update(const Slot& slot, const Rule& rule, Progress& progress) {
+  if (is_skipped(rule, progress.magnitudes, progress.factor)) return std::nullopt;
+  return noted(plan_step(rule, slot, progress.magnitudes, progress.factor), progress);
 }
 
 void update_range(const Slot& slot, const Plan& plan, Range range, Caching caching) {
-  kernels_for(slot.grad.dtype).sum_and_update(nullptr, 0, span_of(slot, plan, range, caching));
+  kernels_for(slot.grad.dtype).sum(nullptr, 0, {&slot, range, &plan, caching});
 }
 
 // Steps whole tensors on one thread. Each is measured inside the update loop of the one before,
@@ -92,7 +83,7 @@ class Pipeline {
       const Range chunk = chunks[index];
       UpdateSpan alongside;
       if (left_.size > 0 && current_->grad.dtype == slot.grad.dtype) {
-        alongside = span_of(*current_, plan_, take(chunk.size), caching_);
+        alongside = {current_, take(chunk.size / kBlockSize * kBlockSize), &plan_, caching_};
       }
       progress.magnitudes.merge(measure_chunk(slot.grad, chunk, alongside));
     }
@@ -111,37 +102,77 @@ class Pipeline {
   Range left_;
 };
 
-template <class Predicate>
-void measure_where(const std::vector<Slot>& slots, std::vector<Progress>& progress,
-                   const ThreadPool& pool, Predicate wanted) {
-  progress.resize(slots.size());
-  ChunkList chunks;
-  for (size_t index = 0; index < slots.size(); ++index) {
-    if (progress[index].measured || !wanted(index)) continue;
-    chunks.add(index, slots[index].numel);
-    progress[index].measured = true;
+// One read of the gradients of some slots, which all workers share by chunks.
+class Read {
+ public:
+  Read(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
+       std::vector<Progress>& progress)
+      : slots_(slots), rules_(rules), progress_(progress) {
+    progress.resize(slots.size());
   }
-  chunks.reduce(
-      pool, Denormals::kFlush,
-      [&](const auto& chunk) { return measure_chunk(slots[chunk.tensor].grad, chunk.range); },
-      [&](size_t tensor, const Magnitudes& part) { progress[tensor].magnitudes.merge(part); });
-}
 
-}  // namespace
+  void add(size_t index, SinglePass single_pass) {
+    const Slot& slot = slots_[index];
+    Progress& progress = progress_[index];
+    chunks_.add(index, slot.numel);
+    progress.measured = true;
+    progress.magnitudes = {};
+    const Rule& rule = rules_[slot.rule];
+    if (single_pass == SinglePass::kAllowed && !progress.updated && has_single_pass(rule, slot)) {
+      const ScopedDenormals mode(Denormals::kFlush);
+      plans_.resize(slots_.size());
+      plans_[index] = noted(plan_single_pass(rule, slot), progress);
+    }
+  }
 
-void measure(const std::vector<Slot>& slots, std::vector<Progress>& progress,
-             const ThreadPool& pool) {
-  measure_where(slots, progress, pool, [](size_t) { return true; });
-}
+  void add_all(SinglePass single_pass) {
+    for (size_t index = 0; index < slots_.size(); ++index) add(index, single_pass);
+  }
 
-void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
-            std::vector<Progress>& progress, const ThreadPool& pool) {
+  // `measure` is a function of cpu/measure.h. `merge` gets each of its results, with the slot's
+  // index.
+  template <class Measure, class Merge>
+  void run(const ThreadPool& pool, Denormals denormals, Measure measure, Merge merge) const {
+    const ThreadPool one_thread;
+    const bool takes_turns = !plans_.empty() && pool.size() > 1 && parameters_overlap(slots_);
+    const Caching caching = caching_for(chunks_.numel());
+    const auto read = [&](const ChunkList::Chunk& chunk) {
+      const Slot& slot = slots_[chunk.tensor];
+      if (plans_.empty() || !plans_[chunk.tensor]) return measure(slot.grad, chunk.range, {});
+      const ScopedDenormals mode(Denormals::kFlush);
+      return measure(slot.grad, chunk.range, {&slot, chunk.range, &*plans_[chunk.tensor], caching});
+    };
+    chunks_.reduce(takes_turns ? one_thread : pool, denormals, read, merge);
+  }
+
+  void measure(const ThreadPool& pool) const {
+    run(pool, Denormals::kFlush, measure_chunk,
+        [&](size_t index, const Magnitudes& part) { progress_[index].magnitudes.merge(part); });
+  }
+
+ private:
+  const std::vector<Slot>& slots_;
+  const std::vector<Rule>& rules_;
+  std::vector<Progress>& progress_;
+  ChunkList chunks_;
+  std::vector<std::optional<Plan>> plans_;  // by slot, if any has a single pass
+};
+
+// Updates the slots that are left, each of which needs its own sums first.
+void update_after_measuring(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
+                            std::vector<Progress>& progress, const ThreadPool& pool) {
   int64_t total = 0;
-  for (const Slot& slot : slots) total += slot.numel;
+  for (size_t index = 0; index < slots.size(); ++index) {
+    if (!progress[index].updated) total += slots[index].numel;
+  }
   int workers = pool.workers_for(total);
   if (workers > 1 && parameters_overlap(slots)) workers = 1;
-  const std::vector<bool> is_split = choose_split(slots, total, workers);
-  measure_where(slots, progress, pool, [&](size_t index) { return is_split[index]; });
+  const std::vector<bool> is_split = choose_split(slots, progress, total, workers);
+  Read read(slots, rules, progress);
+  for (size_t index = 0; index < slots.size(); ++index) {
+    if (is_split[index] && !progress[index].measured) read.add(index, SinglePass::kForbidden);
+  }
+  read.measure(pool);
 
   std::vector<size_t> whole;
   std::vector<int64_t> whole_sizes;
@@ -149,6 +180,7 @@ void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
   ChunkList split_chunks;
   for (size_t index = 0; index < slots.size(); ++index) {
     const Slot& slot = slots[index];
+    if (progress[index].updated) continue;
     if (!is_split[index]) {
       whole.push_back(index);
       whole_sizes.push_back(slot.numel);
@@ -179,6 +211,45 @@ void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
       update_range(*slot, plan, split_chunks[*index].range, caching);
     }
   });
+}
+
+}  // namespace
+
+void measure(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
+             std::vector<Progress>& progress, const ThreadPool& pool, SinglePass single_pass) {
+  Read read(slots, rules, progress);
+  read.add_all(single_pass);
+  read.measure(pool);
+}
+
+std::vector<Summary> summarize(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
+                               std::vector<Progress>& progress, const ThreadPool& pool,
+                               SinglePass single_pass) {
+  Read read(slots, rules, progress);
+  read.add_all(single_pass);
+  std::vector<Summary> summaries(slots.size());
+  read.run(pool, Denormals::kKeep, summarize_chunk,
+           [&](size_t index, const Summary& part) { summaries[index].merge(part); });
+  for (size_t index = 0; index < slots.size(); ++index) {
+    progress[index].magnitudes = summaries[index].magnitudes;
+  }
+  return summaries;
+}
+
+void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
+            std::vector<Progress>& progress, const ThreadPool& pool) {
+  Read read(slots, rules, progress);
+  for (size_t index = 0; index < slots.size(); ++index) {
+    if (!progress[index].measured && has_single_pass(rules[slots[index].rule], slots[index])) {
+      read.add(index, SinglePass::kAllowed);
+    }
+  }
+  read.measure(pool);
+  update_after_measuring(slots, rules, progress, pool);
+  for (size_t index = 0; index < slots.size(); ++index) {
+    const Slot& slot = slots[index];
+    keep_sums(rules[slot.rule], slot, progress[index].magnitudes, progress[index].factor);
+  }
 }
 
 }  // namespace gradkeel

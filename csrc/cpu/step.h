@@ -5,6 +5,7 @@
 #include "core/magnitudes.h"
 #include "core/rule.h"
 #include "core/slot.h"
+#include "core/summary.h"
 #include "cpu/threads.h"
 
 namespace gradkeel {
@@ -20,11 +21,19 @@ struct Progress {
 
 // These keep an entry of `progress` for each slot.
 
-// Fills in every slot's magnitudes and writes to no tensor.
-void measure(const std::vector<Slot>& slots, std::vector<Progress>& progress,
-             const ThreadPool& pool);
+// Whether measuring may also update the slots that have a single pass. If not, it writes to no
+// tensor.
+enum class SinglePass : bool { kForbidden, kAllowed };
 
-// Steps every slot on its gradient times its factor, measuring those that are not yet measured.
+// Both fill in every slot's magnitudes.
+void measure(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
+             std::vector<Progress>& progress, const ThreadPool& pool, SinglePass single_pass);
+std::vector<Summary> summarize(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
+                               std::vector<Progress>& progress, const ThreadPool& pool,
+                               SinglePass single_pass);
+
+// Steps every slot that is not yet updated on its gradient times its factor. It measures those that
+// are not yet measured, in a single pass where they have one.
 void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
             std::vector<Progress>& progress, const ThreadPool& pool);
 

@@ -11,6 +11,7 @@
 #endif
 
 #include "core/inline.h"
+#include "core/scalar.h"
 
 // One SIMD register, on the compiler's vector extensions. The build compiles this once for each
 // instruction set, and names the namespace after it.
@@ -22,6 +23,12 @@ inline constexpr int kVectorBytes = 64;
 inline constexpr int kVectorBytes = 32;
 #else
 inline constexpr int kVectorBytes = 16;
+#endif
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+inline constexpr int kRegisters = 32;
+#else
+inline constexpr int kRegisters = 16;
 #endif
 
 template <class T>
@@ -80,6 +87,7 @@ struct Vec {
   using Raw = typename Register<T>::type;
   using Word = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
   using Bits = typename Register<Word>::type;
+  using Signed = typename Register<std::make_signed_t<Word>>::type;
 
   static constexpr int64_t kLanes = kVectorBytes / sizeof(T);
   static constexpr int kMantissaBits = sizeof(T) == 4 ? 23 : 52;
@@ -96,7 +104,10 @@ struct Vec {
 
   GK_INLINE Bits bits() const { return (Bits)raw; }
   GK_INLINE static Vec from_bits(Bits bits) { return (Raw)bits; }
+  GK_INLINE Signed to_integers() const { return __builtin_convertvector(raw, Signed); }
+  GK_INLINE static Vec from_integers(Signed x) { return __builtin_convertvector(x, Raw); }
 
+  GK_INLINE friend Vec operator-(Vec x) { return -x.raw; }
   GK_INLINE friend Vec operator+(Vec a, Vec b) { return a.raw + b.raw; }
   GK_INLINE friend Vec operator-(Vec a, Vec b) { return a.raw - b.raw; }
   GK_INLINE friend Vec operator*(Vec a, Vec b) { return a.raw * b.raw; }
@@ -106,6 +117,27 @@ struct Vec {
   GK_INLINE friend Vec min(Vec a, Vec b) { return a.raw < b.raw ? a.raw : b.raw; }
   GK_INLINE friend Vec max(Vec a, Vec b) { return a.raw > b.raw ? a.raw : b.raw; }
   GK_INLINE friend Vec abs(Vec x) { return from_bits(x.bits() & (~Word{0} >> 1)); }
+
+  // As sqrt_add, within 2^-14 unless x is nearly denormal.
+  GK_INLINE friend Vec rough_sqrt_add(Vec x, Vec y) {
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) {
+      const Floats positive = (Floats)x.raw + __FLT_MIN__;
+      return fma(x, (Raw)_mm512_maskz_rsqrt14_ps(0xffff, positive), y);
+    }
+#endif
+    return sqrt_add(x, y);
+  }
+
+  // Infinities become the largest finite values, and NaN some number.
+  GK_INLINE friend Vec clamp_to_finite(Vec x) {
+#if defined(__AVX512F__)
+    // The smaller magnitude with the sign of x, in one instruction.
+    if constexpr (sizeof(T) == 4)
+      return (Raw)_mm512_range_ps((Floats)x.raw, Floats{} + __FLT_MAX__, 2);
+#endif
+    return min(max(x, Vec(-kLargest<T>)), Vec(kLargest<T>));
+  }
 
   // The first `count` lanes of x, and the other lanes of `rest`.
   GK_INLINE friend Vec first_lanes(Vec x, int64_t count, Vec rest) {
@@ -125,8 +157,7 @@ struct Vec {
 
   // (exponent(x) + mantissa(x) - 1) * 2^23, in two instructions. Float32 only.
   GK_INLINE friend Vec bits_above_one(Vec x) {
-    using Signed = typename Register<std::make_signed_t<Word>>::type;
-    return __builtin_convertvector((Signed)(x.bits() - Vec(1).bits()), Raw);
+    return from_integers((Signed)(x.bits() - Vec(1).bits()));
   }
 
   // 2^n, for whole n within the normal range.

@@ -43,7 +43,7 @@ struct LiveRule {
   Elements lr, beta1, beta2;
 };
 
-enum Decision : uint32_t { kPending, kSkip, kUpdate };
+enum Decision : uint32_t { kPending, kSkip, kUpdate, kSinglePass };
 
 // One pass over all chunks of one slot.
 struct Task {
@@ -55,8 +55,9 @@ struct StepJob {
   const Slot* slots;
   const LiveRule* rules;
   Reduction<Magnitudes> reduction;
-  uint32_t* decisions;  // for each slot, from kPending
-  Plan* plans;          // for each slot
+  Reduction<Summary> summaries;  // in its place, for a single pass with statistics
+  uint32_t* decisions;           // for each slot, from kPending
+  Plan* plans;                   // for each slot
 
   // For measuring and updating in one launch.
   const Task* tasks;

@@ -15,6 +15,8 @@ namespace gradkeel::gpu {
 
 // Leaves the kernels that move the memory 96 registers a thread, and 40 KB in flight on an SM.
 inline constexpr int kBlocksPerSm = 5;
+// A single pass also holds its sums, in 128 registers.
+inline constexpr int kSinglePassBlocksPerSm = 4;
 
 struct Place {
   uint32_t item, offset;
@@ -45,13 +47,17 @@ __device__ inline bool is_in_range(const Rule& rule, const Slot& slot) {
          slot.scalars.is_valid();
 }
 
-// Advances a slot's scalars and plans its update, unless it is to be left alone.
+// Advances a slot's scalars and plans its update, unless it is to be left alone or has had its
+// single pass.
 __device__ inline Decision decide(const StepJob& job, uint32_t index, const Magnitudes& grad,
-                                  double factor) {
+                                  double factor, bool is_done = false) {
   const Slot& slot = job.slots[index];
   const Rule rule = current(job.rules[slot.rule]);
-  if (is_skipped(rule, grad, factor) || !is_in_range(rule, slot)) return kSkip;
-  const Plan plan = advance(rule, slot.scalars, grad, slot.whole_numel, factor, slot.param.dtype);
+  if (!is_in_range(rule, slot)) return kSkip;
+  keep_sums(rule, slot, grad, factor);
+  if (is_done) return kSinglePass;
+  if (is_skipped(rule, grad, factor)) return kSkip;
+  const Plan plan = plan_step(rule, slot, grad, factor);
   job.plans[index] = plan;  // ThreadSanitizer would not see a call's result being stored.
   return kUpdate;
 }
@@ -59,7 +65,8 @@ __device__ inline Decision decide(const StepJob& job, uint32_t index, const Magn
 // Measures a chunk. True in one thread of one block for each slot, once its magnitudes are stored.
 __device__ inline bool measure_slot(const StepJob& job, Place place, Magnitudes* magnitudes) {
   const Slot& slot = job.slots[place.item];
-  Magnitudes grad = measure_chunk(slot.grad, GpuChunking(slot.numel)[place.offset]);
+  Magnitudes grad =
+      measure_chunk<MagnitudeTotals>(slot.grad, GpuChunking(slot.numel)[place.offset]);
   if (!merge_chunks(job.reduction, place.item, place.offset, grad) || threadIdx.x > 0) return false;
   magnitudes[place.item] = grad;
   return true;
@@ -67,7 +74,8 @@ __device__ inline bool measure_slot(const StepJob& job, Place place, Magnitudes*
 
 __device__ inline void update_slot(const StepJob& job, Place place) {
   const Slot& slot = job.slots[place.item];
-  update_chunk(slot, job.plans[place.item], GpuChunking(slot.numel)[place.offset]);
+  update_chunk(slot, job.plans[place.item], GpuChunking(slot.numel)[place.offset],
+               [](const auto&, int) {});
 }
 
 // Measures and updates all slots in the order of the job's tasks, so that an update finds its
@@ -102,6 +110,50 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   measure_slot(job, locate(job.reduction.chunks, blockIdx.x), magnitudes);
 }
 
+// A thread for each slot from `begin` to `end`.
+__global__ void __launch_bounds__(kThreads)
+    plan_single_pass_kernel(StepJob job, uint32_t begin, uint32_t end) {
+  const uint32_t index = begin + blockIdx.x * kThreads + threadIdx.x;
+  if (index >= end) return;
+  const Slot& slot = job.slots[index];
+  const Rule rule = current(job.rules[slot.rule]);
+  if (!has_single_pass(rule, slot) || !is_in_range(rule, slot)) return;
+  const Plan plan = plan_single_pass(rule, slot);
+  job.plans[index] = plan;
+  job.decisions[index] = kSinglePass;
+}
+
+// Measures a chunk, and updates it on the way if its slot has a single pass. True in one thread of
+// one block for each slot, which has the whole slot's `result`.
+template <template <class> class Totals, class Result>
+__device__ bool pass_over(const StepJob& job, const Reduction<Result>& reduction, Place place,
+                          Result& result) {
+  const Slot& slot = job.slots[place.item];
+  const Range chunk = GpuChunking(slot.numel)[place.offset];
+  const Totals<double> totals = job.decisions[place.item] == kSinglePass
+                                    ? update_and_sum<Totals>(slot, job.plans[place.item], chunk)
+                                    : fast_totals<Totals>(slot.grad, chunk);
+  result = conclude_chunk(slot.grad, chunk, totals.sums());
+  return merge_chunks(reduction, place.item, place.offset, result) && threadIdx.x == 0;
+}
+
+// Both have a block for each chunk from `first_chunk` on.
+__global__ void __launch_bounds__(kThreads, kSinglePassBlocksPerSm)
+    single_pass_kernel(StepJob job, uint32_t first_chunk, Magnitudes* magnitudes) {
+  const Place place = locate(job.reduction.chunks, first_chunk + blockIdx.x);
+  Magnitudes result;
+  if (pass_over<MagnitudeTotals>(job, job.reduction, place, result))
+    magnitudes[place.item] = result;
+}
+
+__global__ void __launch_bounds__(kThreads, kSinglePassBlocksPerSm)
+    single_pass_with_stats_kernel(StepJob job, uint32_t first_chunk, Stats* stats) {
+  const Place place = locate(job.reduction.chunks, first_chunk + blockIdx.x);
+  Summary result;
+  if (pass_over<SummaryTotals>(job, job.summaries, place, result))
+    stats[place.item] = result.stats();
+}
+
 struct SummaryOfSlots {
   double norm = 0;
   uint32_t nonfinite = 0, invalid = 0;
@@ -133,12 +185,12 @@ __global__ void __launch_bounds__(kThreads)
                   Rows<double> factors, Betas* betas) {
   const uint32_t index = begin + blockIdx.x * kThreads + threadIdx.x;
   if (index >= end) return;
-  const Decision decision =
-      decide(job, index, magnitudes[index], factors.data ? factors[index] : 1);
+  const Decision decision = decide(job, index, magnitudes[index], factors.data ? factors[index] : 1,
+                                   job.decisions[index] == kSinglePass);
   job.decisions[index] = decision;
   if (!betas) return;
   const Plan& plan = job.plans[index];
-  betas[index] = decision == kUpdate ? Betas{plan.beta1, plan.beta2} : Betas{};
+  betas[index] = decision == kSkip ? Betas{} : Betas{plan.beta1, plan.beta2};
 }
 
 // A block for each chunk, backwards from `last_chunk`: what was measured last is still in L2.
@@ -153,7 +205,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     summarize_kernel(SummaryJob job, Stats* stats) {
   const Place place = locate(job.reduction.chunks, blockIdx.x);
   const DenseTensor tensor = job.tensors[place.item];
-  Summary summary = summarize_chunk(tensor.elements, GpuChunking(tensor.numel)[place.offset]);
+  Summary summary =
+      measure_chunk<SummaryTotals>(tensor.elements, GpuChunking(tensor.numel)[place.offset]);
   if (merge_chunks(job.reduction, place.item, place.offset, summary) && threadIdx.x == 0) {
     stats[place.item] = summary.stats();
   }

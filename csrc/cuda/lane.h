@@ -14,6 +14,8 @@ template <class T>
 struct Lane {
   using Scalar = T;
   using Word = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  using Bits = Word;
+  using Signed = std::make_signed_t<Word>;
 
   static constexpr int kMantissaBits = sizeof(T) == 4 ? 23 : 52;
   static constexpr Word kMantissaMask = (Word{1} << kMantissaBits) - 1;
@@ -28,7 +30,10 @@ struct Lane {
 
   GK_INLINE Word bits() const { return bit_cast<Word>(raw); }
   GK_INLINE static Lane from_bits(Word bits) { return Lane(bit_cast<T>(bits)); }
+  GK_INLINE Signed to_integers() const { return static_cast<Signed>(raw); }
+  GK_INLINE static Lane from_integers(Signed x) { return Lane(x); }
 
+  GK_INLINE friend Lane operator-(Lane x) { return Lane(-x.raw); }
   GK_INLINE friend Lane operator+(Lane a, Lane b) { return Lane(a.raw + b.raw); }
   GK_INLINE friend Lane operator-(Lane a, Lane b) { return Lane(a.raw - b.raw); }
   GK_INLINE friend Lane operator*(Lane a, Lane b) { return Lane(a.raw * b.raw); }
@@ -38,6 +43,9 @@ struct Lane {
   GK_INLINE friend Lane min(Lane a, Lane b) { return Lane(std::fmin(a.raw, b.raw)); }
   GK_INLINE friend Lane max(Lane a, Lane b) { return Lane(std::fmax(a.raw, b.raw)); }
   GK_INLINE friend Lane abs(Lane x) { return Lane(std::fabs(x.raw)); }
+  GK_INLINE friend Lane clamp_to_finite(Lane x) {
+    return min(max(x, Lane(-kLargest<T>)), Lane(kLargest<T>));
+  }
 
   GK_INLINE friend Lane mantissa(Lane x) { return from_bits((x.bits() & kMantissaMask) | kOne); }
   GK_INLINE friend Lane exponent(Lane x) {

@@ -31,6 +31,26 @@ void launch(const char* name, Kernel kernel, uint32_t blocks, const Queue& queue
   check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }
 
+// Calls `step` with all slots at once, or with each in turn if they share memory.
+template <class Step>
+void in_turns(const StepLayout& layout, Step step) {
+  const uint32_t count = layout.tensor_count();
+  const uint32_t at_once = layout.parameters_overlap() ? 1 : count;
+  for (uint32_t begin = 0; begin < count; begin += at_once) step(begin, begin + at_once);
+}
+
+template <class Kernel, class Row>
+void launch_single_pass(const char* name, Kernel kernel, const StepLayout& layout,
+                        const Queue& queue, Row* table) {
+  const StepJob job = layout.job(queue.scratch);
+  in_turns(layout, [&](uint32_t begin, uint32_t end) {
+    const uint32_t first_chunk = layout.first_chunk(begin);
+    launch("plan_single_pass_kernel", plan_single_pass_kernel, blocks_for(end - begin), queue, job,
+           begin, end);
+    launch(name, kernel, layout.first_chunk(end) - first_chunk, queue, job, first_chunk, table);
+  });
+}
+
 }  // namespace
 
 int64_t cache_bytes(int device) {
@@ -66,6 +86,15 @@ void measure(const SummaryLayout& layout, const Queue& queue, Stats* table) {
   launch("summarize_kernel", summarize_kernel, layout.chunk_count(), queue, job, table);
 }
 
+void single_pass(const StepLayout& layout, const Queue& queue, Magnitudes* table) {
+  launch_single_pass("single_pass_kernel", single_pass_kernel, layout, queue, table);
+}
+
+void single_pass(const StepLayout& layout, const Queue& queue, Stats* table) {
+  launch_single_pass("single_pass_with_stats_kernel", single_pass_with_stats_kernel, layout, queue,
+                     table);
+}
+
 void conclude(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> table,
               GradSummary* summary) {
   launch("conclude_kernel", conclude_kernel, 1, queue, layout.job(queue.scratch), table, summary);
@@ -74,19 +103,17 @@ void conclude(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> tab
 void update(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> table,
             Rows<double> factors, Betas* betas) {
   const StepJob job = layout.job(queue.scratch);
-  const uint32_t count = layout.tensor_count();
-  const uint32_t at_once = layout.parameters_overlap() ? 1 : count;
-  for (uint32_t begin = 0, end = at_once; begin < count; begin = end, end += at_once) {
+  in_turns(layout, [&](uint32_t begin, uint32_t end) {
     const uint32_t first_chunk = layout.first_chunk(begin), end_chunk = layout.first_chunk(end);
-    launch("decide_kernel", decide_kernel, blocks_for(at_once), queue, job, begin, end, table,
+    launch("decide_kernel", decide_kernel, blocks_for(end - begin), queue, job, begin, end, table,
            factors, betas);
     launch("update_kernel", update_kernel, end_chunk - first_chunk, queue, job, end_chunk - 1);
-  }
+  });
 }
 
 void measure_and_update(const StepLayout& layout, const Queue& queue, Magnitudes* table) {
-  if (layout.parameters_overlap()) {
-    measure(layout, queue, table);
+  if (layout.wants_single_pass() || layout.parameters_overlap()) {
+    layout.wants_single_pass() ? single_pass(layout, queue, table) : measure(layout, queue, table);
     update(layout, queue, rows_of(table), {});
     return;
   }

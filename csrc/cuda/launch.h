@@ -34,16 +34,20 @@ inline Rows<Magnitudes> rows_of(const Magnitudes* table) {
 void measure(const StepLayout& layout, const Queue& queue, Magnitudes* table);
 void measure(const SummaryLayout& layout, const Queue& queue, Stats* table);
 
+// As measure(), and on the way updates the slots that have a single pass. update() must follow.
+void single_pass(const StepLayout& layout, const Queue& queue, Magnitudes* table);
+void single_pass(const StepLayout& layout, const Queue& queue, Stats* table);
+
 // Adds up a table, and checks the settings and scalars that only the device can read.
 void conclude(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> table,
               GradSummary* summary);
 
-// Steps each slot on its gradient times its factor, or skips it if that is NaN. Factors without
-// data are 1.
+// Steps each remaining slot on its gradient times its factor, or skips it if that is NaN. Factors
+// without data are 1.
 void update(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> table,
             Rows<double> factors, Betas* betas = nullptr);
 
-// As measure() and then update() without factors, in one launch.
+// As single_pass() and then update() without factors. If no slot wants one, this is one launch.
 void measure_and_update(const StepLayout& layout, const Queue& queue, Magnitudes* table);
 
 }  // namespace gradkeel::gpu

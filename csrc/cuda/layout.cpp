@@ -75,7 +75,10 @@ std::vector<Task> schedule(const std::vector<Slot>& slots, int64_t cache_bytes) 
 
 StepLayout::StepLayout(const std::vector<Slot>& slots, const std::vector<LiveRule>& rules,
                        int64_t cache_bytes)
-    : Layout(slots), parameters_overlap_(gradkeel::parameters_overlap(slots)) {
+    : Layout(slots),
+      parameters_overlap_(gradkeel::parameters_overlap(slots)),
+      wants_single_pass_(std::any_of(slots.begin(), slots.end(),
+                                     [](const Slot& slot) { return slot.scalars.previous_sums; })) {
   const std::vector<Task> tasks = schedule(slots, cache_bytes);
   std::vector<uint32_t> ticket_starts{0};
   for (const Task& task : tasks) {
@@ -89,6 +92,7 @@ StepLayout::StepLayout(const std::vector<Slot>& slots, const std::vector<LiveRul
   ticket_starts_ = put(ticket_starts);
   next_ticket_ = put(std::vector<uint32_t>{0});
   partials_ = reserve<Magnitudes>(chunk_count());
+  summaries_ = reserve<Summary>(wants_single_pass_ ? chunk_count() : 0);
   plans_ = reserve<Plan>(slots.size());
 }
 
@@ -96,6 +100,7 @@ StepJob StepLayout::job(void* scratch) const {
   return {slots_.in(scratch),
           rules_.in(scratch),
           reduction(scratch, partials_),
+          reduction(scratch, summaries_),
           decisions_.in(scratch),
           plans_.in(scratch),
           tasks_.in(scratch),

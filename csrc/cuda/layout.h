@@ -54,14 +54,18 @@ class StepLayout : public Layout {
 
   StepJob job(void* scratch) const;
   bool parameters_overlap() const { return parameters_overlap_; }
+  // Whether any slot is set to. Only the device knows whether it has the sums for it.
+  bool wants_single_pass() const { return wants_single_pass_; }
 
  private:
   bool parameters_overlap_;
+  bool wants_single_pass_;
   Offset<Slot> slots_;
   Offset<LiveRule> rules_;
   Offset<uint32_t> decisions_, ticket_starts_, next_ticket_;
   Offset<Task> tasks_;
   Offset<Magnitudes> partials_;
+  Offset<Summary> summaries_;
   Offset<Plan> plans_;
 };
 

@@ -138,9 +138,10 @@ __device__ Totals careful_totals(const Elements& values, Range chunk, int twos =
   return block_reduce(totals);
 }
 
-// The result is thread 0's.
-__device__ inline Magnitudes measure_chunk(const Elements& values, Range chunk) {
-  const MagnitudeSums sums = fast_totals<MagnitudeTotals>(values, chunk).sums();
+// These two make a chunk's result from its fast sums, or go over it again. The result is thread
+// 0's.
+__device__ inline Magnitudes conclude_chunk(const Elements& values, Range chunk,
+                                            const MagnitudeSums& sums) {
   if (is_reliable(sums, values.dtype, chunk.size)) {
     return threadIdx.x == 0 ? to_magnitudes(sums)
                             : Magnitudes{};  // Float64 is scarce on most GPUs.
@@ -152,9 +153,9 @@ __device__ inline Magnitudes measure_chunk(const Elements& values, Range chunk) 
   return to_magnitudes(scaled.sums()).scaled(twos);
 }
 
-__device__ inline Summary summarize_chunk(const Elements& values, Range chunk) {
+__device__ inline Summary conclude_chunk(const Elements& values, Range chunk,
+                                         const SummarySums& unscaled) {
   if (chunk.size == 0) return {};
-  const SummarySums unscaled = fast_totals<SummaryTotals>(values, chunk).sums();
   SummarySums sums = unscaled;
   int twos = 0;
   if (!is_reliable(sums.magnitudes, values.dtype, chunk.size)) {
@@ -170,6 +171,11 @@ __device__ inline Summary summarize_chunk(const Elements& values, Range chunk) {
     return DeviationSums{pivot, deviations.sum, deviations.squares};
   });
   return scaled_back(summary, twos, unscaled);
+}
+
+template <template <class> class Totals>
+__device__ auto measure_chunk(const Elements& values, Range chunk) {
+  return conclude_chunk(values, chunk, fast_totals<Totals>(values, chunk).sums());
 }
 
 }  // namespace gradkeel::gpu

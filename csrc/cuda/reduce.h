@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cuda/atomic>
+#include <new>
 
 #include "core/scalar.h"
 #include "cuda/job.h"
@@ -20,8 +21,13 @@ using Atomic = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
 // A T without its constructor, which shared memory cannot run.
 template <class T>
 struct Words {
-  unsigned long long words[sizeof(T) / 8];
+  unsigned long long words[(sizeof(T) + 7) / 8];
 };
+
+// The value that another thread of this warp gives, by its index in the block.
+__device__ inline uint32_t from_lane(uint32_t value, unsigned thread) {
+  return __shfl_sync(0xffffffff, value, thread % kWarpSize);
+}
 
 // Merges the values of a warp's first `lanes` lanes into lane 0.
 template <int lanes, class T>
@@ -52,13 +58,14 @@ __device__ T block_reduce(T value) {
   return bit_cast<T>(total);
 }
 
-// Gives every thread what `compute` returns in thread 0. Each use has its own shared word.
+// Gives every thread what `compute` returns in thread 0. Each use has its own shared memory.
 template <class Compute>
-__device__ uint32_t from_first_thread(Compute compute) {
-  __shared__ uint32_t result;
-  if (threadIdx.x == 0) result = compute();
+__device__ const auto& from_first_thread(Compute compute) {
+  using T = decltype(compute());
+  __shared__ Words<T> result;
+  if (threadIdx.x == 0) new (&result) T(compute());
   __syncthreads();
-  return result;
+  return *reinterpret_cast<const T*>(&result);
 }
 
 // The second stage. Takes thread 0's `value` for one chunk of a tensor. The block that is last to

@@ -5,9 +5,12 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
+#include "core/codecs.h"
 #include "core/dtype.h"
 #include "core/scalar.h"
+#include "cuda/lane.h"
 
 // Moving values between device memory and their arithmetic type.
 namespace gradkeel::gpu {
@@ -26,24 +29,13 @@ __device__ inline double element(const Elements& values, int64_t index) {
 
 // 16-bit weights and their residuals, as cpu/storage.h has them. A GPU's NaN has every bit of its
 // magnitude set, so adding to its bits would make it a zero.
-template <class Stored>
-__device__ Arithmetic<Stored> exact_weight(Stored stored, [[maybe_unused]] int16_t residual) {
-  if constexpr (sizeof(Stored) == 2) {
-    const float rounded = widen(stored);
-    if (rounded == 0 || !std::isfinite(rounded)) return rounded;
-    if (std::is_same_v<Stored, Float16> &&
-        (residual < -kFloat16ResidualLimit || residual > kFloat16ResidualLimit)) {
-      return rounded;
-    }
-    return bit_cast<float>(bit_cast<uint32_t>(rounded) + residual);
-  } else {
-    return stored;
+__device__ inline float exact_weight(float rounded, int16_t residual, DType dtype) {
+  if (rounded == 0 || !std::isfinite(rounded)) return rounded;
+  if (dtype == DType::kFloat16 &&
+      (residual < -kFloat16ResidualLimit || residual > kFloat16ResidualLimit)) {
+    return rounded;
   }
-}
-
-template <class T>
-__device__ void round_weight(T exact, T& stored, int16_t&) {
-  stored = exact;
+  return bit_cast<float>(bit_cast<uint32_t>(rounded) + residual);
 }
 
 __device__ inline void round_weight(float exact, BFloat16& stored, int16_t& residual) {
@@ -59,7 +51,17 @@ __device__ inline void round_weight(float exact, Float16& stored, int16_t& resid
   residual = static_cast<int16_t>(clamp(static_cast<int32_t>(rest), -limit, limit));
 }
 
-// What a thread takes at once: 16 bytes' worth of the narrowest type in its loop.
+__device__ inline void round_weight_at_random(float exact, BFloat16& stored, uint32_t random) {
+  const uint32_t bits = round_weight_to_bfloat16(Lane<float>(exact), random);
+  stored.bits = std::isnan(exact) ? 0x7fc0 : static_cast<uint16_t>(bits >> 16);
+}
+
+__device__ inline void round_weight_at_random(float exact, Float16& stored, uint32_t random) {
+  const float rounded = round_weight_to_float16(Lane<float>(exact), random).raw;
+  stored.bits = __half_as_ushort(__float2half_rn(std::isnan(exact) ? exact : rounded));
+}
+
+// What a thread takes at once when it only sums: 16 bytes.
 template <class Stored>
 inline constexpr int kPackSize = 16 / sizeof(Stored);
 
@@ -71,30 +73,36 @@ struct Pack {
 // A pack as it arrives from memory. Unpacking waits for it, so a loop starts all its loads first.
 template <class Stored, int size>
 struct Loaded {
-  static constexpr int kQuads = sizeof(Stored) * size / sizeof(uint4);
+  // The widest type that one instruction moves.
+  static constexpr int kBytes = sizeof(Stored) * size;
+  using Unit = std::conditional_t<
+      kBytes >= 16, uint4,
+      std::conditional_t<kBytes == 8, unsigned long long,
+                         std::conditional_t<kBytes == 4, unsigned, unsigned short>>>;
+  static constexpr int kUnits = kBytes / sizeof(Unit);
+
+  __device__ static bool is_aligned(const void* address) {
+    return reinterpret_cast<uintptr_t>(address) % sizeof(Unit) == 0;
+  }
 
   __device__ Pack<Stored, size> unpack() const { return bit_cast<Pack<Stored, size>>(*this); }
 
-  uint4 quads[kQuads];
+  Unit units[kUnits];
 };
 
 // Whether this step reads the memory again. Everything else is first to leave the L2 cache.
 enum class Reuse { kSoon, kNever };
-
-__device__ inline bool is_aligned(const void* address) {
-  return reinterpret_cast<uintptr_t>(address) % sizeof(uint4) == 0;
-}
 
 // Reads `count` elements, and pads them with zeros. Each tensor has its own alignment: under DDP
 // the gradient alone lacks it.
 template <Reuse reuse, int size, class Stored>
 __device__ Loaded<Stored, size> load(const Stored* from, int count = size) {
   Loaded<Stored, size> loaded;
-  if (count == size && is_aligned(from)) {
-    const auto* quads = reinterpret_cast<const uint4*>(from);
+  if (count == size && loaded.is_aligned(from)) {
+    const auto* units = reinterpret_cast<const typename Loaded<Stored, size>::Unit*>(from);
 #pragma unroll
-    for (int i = 0; i < loaded.kQuads; ++i) {
-      loaded.quads[i] = reuse == Reuse::kSoon ? __ldcg(quads + i) : __ldcs(quads + i);
+    for (int i = 0; i < loaded.kUnits; ++i) {
+      loaded.units[i] = reuse == Reuse::kSoon ? __ldcg(units + i) : __ldcs(units + i);
     }
     return loaded;
   }
@@ -106,11 +114,13 @@ __device__ Loaded<Stored, size> load(const Stored* from, int count = size) {
 
 template <class Stored, int size>
 __device__ void store(const Pack<Stored, size>& pack, Stored* to, int count) {
-  if (count == size && is_aligned(to)) {
-    const auto packed = bit_cast<Loaded<Stored, size>>(pack);
+  using Packed = Loaded<Stored, size>;
+  if (count == size && Packed::is_aligned(to)) {
+    const auto packed = bit_cast<Packed>(pack);
 #pragma unroll
-    for (int i = 0; i < packed.kQuads; ++i)
-      __stcs(reinterpret_cast<uint4*>(to) + i, packed.quads[i]);
+    for (int i = 0; i < packed.kUnits; ++i) {
+      __stcs(reinterpret_cast<typename Packed::Unit*>(to) + i, packed.units[i]);
+    }
     return;
   }
 #pragma unroll

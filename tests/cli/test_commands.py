@@ -75,7 +75,7 @@ def test_the_doctor_checks_every_kernel(capsys):
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert torch.__version__ in output
-    assert output.count(" ok ") == 12 * len(cpu.available_instruction_sets())
+    assert output.count(" ok ") == 20 * len(cpu.available_instruction_sets())
     assert cpu.instruction_set() == selected
 
 

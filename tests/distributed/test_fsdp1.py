@@ -17,6 +17,10 @@ def build(use_orig_params, kind, **settings):
     torch.manual_seed(0)
     # The table's later rows, on the second rank, never get a gradient.
     layers = nn.Sequential(nn.Embedding(40, 6), nn.Linear(6, 3)).to(kind)
+    return wrap(layers, use_orig_params, **settings)
+
+
+def wrap(layers, use_orig_params, **settings):
     model = FSDP(layers, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
     # Offloading from the CPU copies nothing, so torch would save exp_avg_sq as both moments.
     config = FullOptimStateDictConfig(offload_to_cpu=False)
@@ -62,3 +66,27 @@ def saves_and_resumes(use_orig_params, kind, is_adaptive):
 @pytest.mark.parametrize("use_orig_params", [False, True])
 def test_it_saves_and_resumes(ranks, use_orig_params, kind, is_adaptive):
     ranks.run(2, saves_and_resumes, use_orig_params, kind, is_adaptive)
+
+
+def narrow_state_saves_and_resumes(use_orig_params):
+    def build_wide():
+        torch.manual_seed(0)
+        # The second rank's slice of the table is too small for 8 bits.
+        layers = nn.Sequential(nn.Embedding(1000, 6), nn.Linear(6, 600))
+        return wrap(layers, use_orig_params, state_bits=8, single_pass=True)
+
+    run, by_fsdp, by_rank = (build_wide() for _ in range(3))
+    train(*run, range(3))
+    gathered = FSDP.optim_state_dict(*run)
+    by_fsdp[1].load_state_dict(FSDP.optim_state_dict_to_load(*by_fsdp, gathered))
+    assert_identical(FSDP.optim_state_dict(*by_fsdp)["state"], gathered["state"])
+    by_rank[1].load_state_dict(copy.deepcopy(run[1].state_dict()))
+    by_rank[0].load_state_dict(run[0].state_dict())
+    for each in (run, by_rank):
+        train(*each, range(3, 5))
+    assert_identical(snapshot(by_rank[1]), snapshot(run[1]))
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_narrow_state_saves_and_resumes(ranks, use_orig_params):
+    ranks.run(2, narrow_state_saves_and_resumes, use_orig_params)

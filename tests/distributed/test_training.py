@@ -51,8 +51,9 @@ def matches_one_process(kind, settings):
         {},
         {"max_grad_norm": 0.1, "entropy_mode": "absolute"},
         {"max_grad_norm": 0.1, "backend": "torch"},
+        {"single_pass": True},
     ],
-    ids=["default", "clipped", "torch"],
+    ids=["default", "clipped", "torch", "single pass"],
 )
 @pytest.mark.parametrize(("kind", "size"), [("ddp", 2), *SPLIT])
 def test_it_matches_one_process(ranks, kind, size, settings):

@@ -7,6 +7,7 @@
 #include "check.h"
 #include "cuda/launch.h"
 #include "cuda/storage.h"
+#include "formats.h"
 #include "oracle.h"
 
 namespace gradkeel::test {
@@ -36,8 +37,12 @@ struct Array {
   std::vector<double> assign(const std::vector<double>& values) {
     std::vector<double> stored;
     for (size_t i = 0; i < values.size(); ++i) {
-      int16_t residual;
-      round_weight(static_cast<Arithmetic<T>>(values[i]), data()[i], residual);
+      if constexpr (sizeof(T) == 2) {
+        int16_t residual;
+        round_weight(static_cast<float>(values[i]), data()[i], residual);
+      } else {
+        data()[i] = values[i];
+      }
       stored.push_back(static_cast<double>(data()[i]));
     }
     return stored;
@@ -96,20 +101,20 @@ struct Parameter {
         reference{values.assign(random_values<double>(size, 0))} {}
 
   Slot slot() {
-    return {values.elements(),
-            grad.elements(),
-            exp_avg.elements(),
-            exp_avg_sq.elements(),
-            sizeof(Param) == 2 ? residual.data() : nullptr,
-            size,
-            size,
-            {&count, scalars.data()}};
+    const Arrays arrays{values.elements(),
+                        grad.elements(),
+                        {exp_avg.data()},
+                        {exp_avg_sq.data()},
+                        sizeof(Param) == 2 ? residual.data() : nullptr};
+    return {arrays, 0, size, size, 0, {&count, scalars.data()}};
   }
 
   std::vector<double> weights() {
     std::vector<double> exact;
     for (int64_t i = 0; i < size; ++i) {
-      exact.push_back(exact_weight(values.data()[i], residual.data()[i]));
+      const auto rounded = widen(values.data()[i]);
+      exact.push_back(sizeof(Param) == 2 ? exact_weight(rounded, residual.data()[i], kDType<Param>)
+                                         : rounded);
     }
     return exact;
   }
@@ -223,7 +228,10 @@ void check_a_nan_weight_stays_nan() {
   Narrow stored;
   int16_t residual;
   round_weight(bit_cast<float>(0x7fffffff), stored, residual);
-  assert(std::isnan(exact_weight(stored, residual)) && std::isnan(exact_weight(stored, 4095)));
+  assert(std::isnan(exact_weight(widen(stored), residual, kDType<Narrow>)));
+  assert(std::isnan(exact_weight(widen(stored), 4095, kDType<Narrow>)));
+  round_weight_at_random(bit_cast<float>(0x7fffffff), stored, 0xffffffff);
+  assert(std::isnan(widen(stored)));
 }
 
 void check_damaged_scalars_are_refused() {
@@ -298,6 +306,7 @@ int main() {
   check_training<BFloat16, float>(1);
   check_training<Float16>(6e4);
   check_training<Float16, float>(1e30);
+  check_formats({1, 63, 1030, 8257}, [](const std::vector<Slot>& slots) { step(slots); });
   check_more_tensors_than_a_launch_carries();
   check_more_chunks_than_threads();
   check_skips<float>();

@@ -48,7 +48,7 @@ struct Thread {
   Fiber fiber;
   Stop stop = Stop::kEnd;
   unsigned long long sent = 0, received = 0;
-  unsigned distance = 0;
+  unsigned source = 0;  // a lane; beyond the warp, a thread gets its own value back
 };
 
 class Multiprocessor;
@@ -82,10 +82,10 @@ class Multiprocessor {
     acquire(point);
   }
 
-  unsigned long long shuffle_down(unsigned long long value, unsigned distance) {
+  unsigned long long shuffle(unsigned long long value, unsigned source) {
     Thread& self = threads_[thread];
     self.sent = value;
-    self.distance = distance;
+    self.source = source;
     stop_at(Stop::kShuffle);
     return self.received;
   }
@@ -115,7 +115,7 @@ class Multiprocessor {
       }
       if (threads_[first].stop != Stop::kShuffle) return threads_[first].stop;
       for (unsigned lane = first; lane < end; ++lane) {
-        const unsigned source = lane + threads_[lane].distance;
+        const unsigned source = first + threads_[lane].source;
         threads_[lane].received = threads_[source < end ? source : lane].sent;
       }
     }
@@ -188,8 +188,8 @@ dim3 thread_index() { return here->thread; }
 dim3 block_index() { return here->block; }
 int launch_count() { return launches; }
 
-void require_aligned(const void* address) {
-  require(reinterpret_cast<uintptr_t>(address) % 16 == 0, "misaligned address");
+void require_aligned(const void* address, size_t bytes) {
+  require(reinterpret_cast<uintptr_t>(address) % bytes == 0, "misaligned address");
 }
 
 int launch(unsigned blocks, unsigned threads, void* stream, std::function<void()> kernel) {
@@ -221,7 +221,12 @@ void __syncthreads() { emulator::here->barrier(); }
 
 unsigned long long __shfl_down_sync(unsigned mask, unsigned long long value, unsigned distance) {
   emulator::require(mask == 0xffffffff, "partial shuffles are not emulated");
-  return emulator::here->shuffle_down(value, distance);
+  return emulator::here->shuffle(value, emulator::here->thread % emulator::kWarpSize + distance);
+}
+
+unsigned __shfl_sync(unsigned mask, unsigned value, int lane) {
+  emulator::require(mask == 0xffffffff, "partial shuffles are not emulated");
+  return emulator::here->shuffle(value, lane);
 }
 
 void __nanosleep(unsigned nanoseconds) {

@@ -25,10 +25,12 @@ def warmed_up(*shapes, **settings):
     return optimizer, params
 
 
-@pytest.mark.parametrize("max_grad_norm", [None, 1.0])
-def test_replays_are_steps(backend, max_grad_norm):
+@pytest.mark.parametrize(
+    "options", [{}, {"max_grad_norm": 1.0}, {"single_pass": True, "state_bits": 8}], ids=str
+)
+def test_replays_are_steps(backend, options):
     lr = torch.full((), 0.1, device=GPU)
-    settings = {"lr": lr, "max_grad_norm": max_grad_norm, "backend": backend}
+    settings = {"lr": lr, "backend": backend, **options}
     (graphed, params), (eager, _) = warmed_up(*SHAPES, **settings), warmed_up(*SHAPES, **settings)
     graph = capture(graphed)
     for seed in range(1, 4):

@@ -119,9 +119,9 @@ def test_the_skip_budget_raises_at_one_step_on_all_ranks(ranks):  # noqa: F811
     ranks.run(2, the_skip_budget_raises_at_one_step_on_all_ranks)
 
 
-@pytest.mark.parametrize("max_grad_norm", [None, 1.0])
-def test_shards_follow_one_process(ranks, backend, max_grad_norm):  # noqa: F811
-    ranks.run(2, shards_follow_one_process, {"backend": backend, "max_grad_norm": max_grad_norm})
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0}, {"single_pass": True}], ids=str)
+def test_shards_follow_one_process(ranks, backend, options):  # noqa: F811
+    ranks.run(2, shards_follow_one_process, {"backend": backend, **options})
 
 
 def test_partitions_clip_and_skip_together(ranks, backend):  # noqa: F811

@@ -35,8 +35,11 @@ def trained(**settings):
 
 
 @policies
-def test_no_step_waits_not_even_the_first(backend, settings):
-    params = [param for kind in DTYPES for param in make_params((4, 10), dtype=kind)]
+@pytest.mark.parametrize("narrow", [{}, {"single_pass": True, "state_bits": 8}], ids=str)
+def test_no_step_waits_not_even_the_first(backend, settings, narrow):
+    shapes = [(4, 10), (64, 64)] if narrow else [(4, 10)]
+    params = [param for kind in DTYPES for param in make_params(*shapes, dtype=kind)]
+    settings = settings | narrow
     optimizer = BGEAdam(params, lr=torch.full((), 0.1, device=GPU), backend=backend, **settings)
     set_grads(params, 0)
     params[0].grad = params[0].grad.T.contiguous().T
@@ -179,8 +182,10 @@ def test_work_goes_to_the_current_stream(backend):
     oracles.check(optimizer)
 
 
-@pytest.mark.parametrize(("settings", "kernels"), [({}, 2), ({"max_grad_norm": 1.0}, 4)])
-@pytest.mark.parametrize(("tensors", "uploads"), [(1, 1), (200, 1), (1000, 0)])
+@pytest.mark.parametrize(
+    ("settings", "kernels"), [({}, 2), ({"max_grad_norm": 1.0}, 4), ({"single_pass": True}, 5)]
+)
+@pytest.mark.parametrize(("tensors", "uploads"), [(1, 1), (180, 1), (1000, 0)])
 def test_the_launches_of_a_step_are_few(emulated, settings, kernels, tensors, uploads):
     params = make_params(*[32] * tensors)
     optimizer, before = BGEAdam(params, **settings), emulated.launches

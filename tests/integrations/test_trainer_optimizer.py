@@ -9,10 +9,13 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 from gradkeel import BGEAdam, GradkeelWarning
 from gradkeel.integrations.transformers import bge_adam
+from tests.helpers import assert_identical
 
 
-def make_model():
-    return GPT2LMHeadModel(GPT2Config(vocab_size=9, n_positions=4, n_embd=4, n_layer=1, n_head=1))
+def make_model(vocabulary):
+    return GPT2LMHeadModel(
+        GPT2Config(vocab_size=vocabulary, n_positions=4, n_embd=4, n_layer=1, n_head=1)
+    )
 
 
 def make_trainer(folder, **settings):
@@ -20,7 +23,7 @@ def make_trainer(folder, **settings):
     args = TrainingArguments(str(folder), max_steps=1, max_grad_norm=0, **options)
     return Trainer(
         args=args,
-        model_init=make_model,
+        model_init=lambda: make_model(9),
         train_dataset=[{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8,
         optimizer_cls_and_kwargs=bge_adam(args, **settings),
     )
@@ -34,6 +37,25 @@ def test_each_trial_of_a_search_trains_with_its_own_settings(tmp_path):
         trainer.train()
         for group in trainer.optimizer.param_groups:
             assert (group["initial_lr"], group["betas"][0], group["eps"]) == (rate, beta, 1e-5)
+
+
+def test_narrow_state_resumes_exactly_under_the_trainer(tmp_path):
+    def train(folder, checkpoint=None):
+        options = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_steps": 2}
+        args = TrainingArguments(str(tmp_path / folder), max_steps=4, **options)
+        trainer = Trainer(
+            args=args,
+            model_init=lambda: make_model(vocabulary=1100),
+            train_dataset=[{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 32,
+            optimizer_cls_and_kwargs=bge_adam(args, single_pass=True, state_bits=8),
+        )
+        trainer.train(resume_from_checkpoint=checkpoint)
+        table = trainer.model.transformer.wte.weight
+        assert trainer.optimizer.state[table]["exp_avg"].dtype == torch.uint8
+        return trainer.model.state_dict()
+
+    whole = train("whole")
+    assert_identical(train("resumed", str(tmp_path / "whole/checkpoint-2")), whole)
 
 
 def test_the_keywords_are_a_dict_that_can_be_edited_and_pickled(tmp_path):
@@ -50,7 +72,7 @@ def test_the_keywords_are_a_dict_that_can_be_edited_and_pickled(tmp_path):
 
 def test_warnings_name_the_parameter_under_the_trainer(tmp_path):
     def poisoned():
-        model = make_model()
+        model = make_model(9)
         model.transformer.ln_f.bias.register_hook(lambda grad: grad * torch.nan)
         return model
 

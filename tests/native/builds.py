@@ -29,7 +29,7 @@ def build(name, targets, flags, *options):
 
 def build_sanitized(sanitizers, targets, folder):
     """Build with these sanitizers, or skip the test if they do not work in ``folder``."""
-    flags = f"-O1 -fsanitize={sanitizers} -fno-sanitize-recover=all"
+    flags = f"-O1 -fsanitize={sanitizers} -fno-sanitize-recover=all -DGK_ONE_LOOP"
     probe = f"${{CXX:-c++}} {flags} -xc++ - -o probe && ./probe"
     if subprocess.run(probe, shell=True, cwd=folder, input=b"int main() {}").returncode:
         pytest.skip(f"-fsanitize={sanitizers} does not work on this system")

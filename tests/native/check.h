@@ -16,6 +16,7 @@
 
 namespace gradkeel::test {
 
+void test_formats();
 void test_math();
 void test_narrow_types();
 void test_step();

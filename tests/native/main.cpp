@@ -9,6 +9,7 @@ int main(int count, char** arguments) {
   for (const std::string& name : available_instruction_sets()) {
     if (option.rfind("--only=", 0) == 0 && option != "--only=" + name) continue;
     select_instruction_set(name);
+    test::test_formats();
     test::test_narrow_types();
     test::test_step();
     test::test_summary();

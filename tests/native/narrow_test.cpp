@@ -17,8 +17,8 @@ struct State {
     Slot slot;
     slot.param = param;
     slot.grad = grad;
-    slot.exp_avg = elements_of(exp_avg);
-    slot.exp_avg_sq = elements_of(exp_avg_sq);
+    slot.exp_avg = {exp_avg.data()};
+    slot.exp_avg_sq = {exp_avg_sq.data()};
     slot.residual = is_16_bit(param.dtype) ? residual.data() : nullptr;
     slot.numel = slot.whole_numel = exp_avg.size();
     slot.scalars = {&step, entropy_state};

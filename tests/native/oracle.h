@@ -19,9 +19,16 @@ inline constexpr Rule kRule{0.1,  0.9,  0.999, 1e-8,  0.01,
 struct Reference {
   template <class T>
   void step(const std::vector<T>& grad, double clip) {
+    step(grad, clip, grad);
+  }
+
+  // In a single pass, the gradient that steers is the previous one.
+  template <class T>
+  void step(const std::vector<T>& grad, double clip, const std::vector<T>& steering) {
     double sum = 0, entropy = 0;
-    for (const T g : grad) sum += std::abs(double{g});
-    for (const T g : grad) entropy -= g == 0 ? 0 : std::abs(g) / sum * std::log(std::abs(g) / sum);
+    for (const T g : steering) sum += std::abs(double{g});
+    for (const T g : steering)
+      entropy -= g == 0 ? 0 : std::abs(g) / sum * std::log(std::abs(g) / sum);
     const double u = std::max(entropy, 1e-6) / std::log(std::max<double>(grad.size(), 2));
     const double h = ++t == 1 ? 0 : u - mean;
     mean += (u - mean) / t;
@@ -30,7 +37,8 @@ struct Reference {
     product1 *= b1;
     product2 *= b2;
     for (size_t i = 0; i < p.size(); ++i) {
-      const double w = clip * grad[i] * std::exp(-0.1 * std::abs(grad[i]) / sum);
+      if (!std::isfinite(grad[i])) continue;
+      const double w = clip * grad[i] * std::exp(-0.1 * std::min(std::abs(grad[i]) / sum, 1.0));
       m[i] = b1 * m[i] + (1 - b1) * w;
       v[i] = b2 * v[i] + (1 - b2) * w * w;
       p[i] -=

@@ -18,8 +18,8 @@ struct Parameter {
     Slot slot;
     slot.param = elements_of(values);
     slot.grad = elements_of(grad);
-    slot.exp_avg = elements_of(exp_avg);
-    slot.exp_avg_sq = elements_of(exp_avg_sq);
+    slot.exp_avg = {exp_avg.data()};
+    slot.exp_avg_sq = {exp_avg_sq.data()};
     slot.numel = slot.whole_numel = values.size();
     slot.scalars = {&step, entropy_state.data()};
     return slot;
@@ -49,7 +49,7 @@ std::vector<Parameter<T>> train(const ThreadPool& pool, bool measure_first, doub
     }
     std::vector<Progress> progress(slots.size());
     for (Progress& slot : progress) slot.factor = 1 / scale;
-    if (measure_first) measure(slots, progress, pool);
+    if (measure_first) measure(slots, {kRule}, progress, pool, SinglePass::kForbidden);
     update(slots, {kRule}, progress, pool);
   }
   return params;

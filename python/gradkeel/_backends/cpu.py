@@ -31,8 +31,8 @@ class CpuBatch(KernelBatch[_cpu.Batch]):
     def is_updated(self) -> bool:
         return self._batch.is_updated()
 
-    def measure(self, with_stats: bool) -> GradSummary:
-        return tuple.__new__(GradSummary, self._batch.measure(with_stats))
+    def measure(self, with_stats: bool, allows_single_pass: bool = False) -> GradSummary:
+        return tuple.__new__(GradSummary, self._batch.measure(with_stats, allows_single_pass))
 
     def update(self, table: Table, factors: float | Tensor) -> Table | None:
         each: Table | float = factors

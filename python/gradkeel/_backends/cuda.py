@@ -43,10 +43,15 @@ class CudaBatch(KernelBatch["_cuda.Batch"]):
         self._write_backs = []
         self._device = device
 
-    def measure(self, with_stats: bool) -> GradSummary:
+    def measure(self, with_stats: bool, allows_single_pass: bool = False) -> GradSummary:
         with torch.cuda.device(self._device):
             queue = self._start()
-            if with_stats:
+            if allows_single_pass and self._layout.wants_single_pass:
+                table = _doubles(
+                    self._device, len(self), len(COLUMNS if with_stats else SUM_COLUMNS)
+                )
+                self._layout.single_pass(queue, table.data_ptr(), with_stats)
+            elif with_stats:
                 table = _measure_stats(self._batch.lay_out_gradients(), len(self), self._device)
             else:
                 table = _doubles(self._device, len(self), len(SUM_COLUMNS))

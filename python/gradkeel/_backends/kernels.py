@@ -43,14 +43,14 @@ class KernelBatch(Generic[_Slots]):
 
     def add_as_it_is(self, local: LocalParam) -> bool:
         """Take a parameter, checked or not, if it needs no preparing. Return whether it did."""
-        rule, param, values, grad, state = local
-        return self._batch.add(rule, param, param.numel(), values, grad, state)
+        rule, param, values, grad, state, first_element = local
+        return self._batch.add(rule, param, param.numel(), values, grad, state, first_element)
 
     def add(self, local: LocalParam) -> None:
         """Take a checked parameter, through copies where its layout or its gradient's differs."""
         if self.add_as_it_is(local):
             return
-        _, _, home, grad, state = local
+        home, grad, state = local.values, local.grad, local.state
         grad_dtype = home.dtype if grad.dtype == home.dtype else arithmetic_dtype(home.dtype)
         values = _laid_out_like(state["exp_avg"], home, home.dtype)
         grad = _laid_out_like(state["exp_avg"], grad, grad_dtype)

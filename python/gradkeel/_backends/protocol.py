@@ -16,13 +16,18 @@ SUM_COLUMNS = COLUMNS[:3]
 
 
 class LocalParam(NamedTuple):
-    """What this rank steps of a parameter: all of it, or one shard with that shard's state."""
+    """What this rank steps of a parameter: all of it, or one shard with that shard's state.
+
+    Attributes:
+        first_element: Where the values start in the parameter, for their random bits.
+    """
 
     rule: Rule
     param: Tensor
     values: Tensor
     grad: Tensor
     state: State
+    first_element: int = 0
 
 
 class GradSummary(NamedTuple):
@@ -57,11 +62,18 @@ class Batch(Protocol):
     def params(self) -> list[Tensor]:
         """Return the parameters, in the order of a table's rows."""
 
-    def measure(self, with_stats: bool) -> GradSummary:
-        """Read each gradient once, and write nothing."""
+    def measure(self, with_stats: bool, allows_single_pass: bool = False) -> GradSummary:
+        """Read each gradient once.
+
+        Args:
+            with_stats: Whether to fill in all columns.
+            allows_single_pass: Whether ``single_pass`` parameters are steered by their previous
+                sums, where they have any. The kernels then update them in this same read, and
+                ``update`` must follow with factors of 1. Otherwise, nothing is written.
+        """
 
     def update(self, table: Table, factors: float | Tensor) -> Table | None:
-        """Step each parameter on its gradient times its factor.
+        """Step each remaining parameter on its gradient times its factor.
 
         A parameter is skipped if its factor is NaN, or its row is not finite.
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradkeel._arguments import check_choice, check_count, check_flag, check_nonnegative
+from gradkeel._arguments import check_choice, check_count, check_flag, check_nonnegative, to_float
 from gradkeel._backends.arrays import Array, columns_of, namespace_of
 
 # state["entropy_state"] holds the mean normalized entropy, the running products of both betas,
@@ -23,6 +23,12 @@ _BETA1_RANGE, _BETA2_RANGE = (0.1, 0.99), (0.9, 0.9999)
 
 _Number = Annotated[float, check_nonnegative]
 _Flag = Annotated[bool, check_flag]
+
+
+def _check_state_bits(name: str, value: object) -> int:
+    if to_float(value) not in (32, 16, 8):
+        raise ValueError(f"{name} must be 32, 16 or 8; got {value!r}")
+    return int(to_float(value))
 
 
 class Rule(NamedTuple):
@@ -50,6 +56,8 @@ class Rule(NamedTuple):
     adaptive_parameters: _Flag = True
     maximize: _Flag = False
     max_entropy_history: Annotated[int, partial(check_count, low=0, high=1_000_000)] = 100
+    single_pass: _Flag = False
+    state_bits: Annotated[int, _check_state_bits] = 32
 
     @property
     def centered(self) -> bool:
@@ -74,6 +82,8 @@ class Plan(NamedTuple):
     step_size: Array
     eps: Array
     decay: Array
+    moment_phase: Array
+    weight_phase: Array
 
 
 def gradient_limit(dtype: torch.dtype) -> float:
@@ -97,6 +107,21 @@ def is_in_range(rule: Rule, step: Tensor, scalars: Tensor) -> Array:
     )
 
 
+def exchange_sums(rule: Rule, previous: Array, table: Array, factors: Array) -> Array:
+    """Keep this step's sums in ``previous``, and return those that steer a single pass."""
+    xp, sums = namespace_of(table), table[:, :3]
+    steering = xp.where(_can_steer(rule, previous), previous, sums)
+    kept = xp.where(_can_steer(rule, sums), sums, 0)
+    previous[:] = xp.where(xp.isfinite(factors)[:, None], kept, previous)
+    return steering
+
+
+def _can_steer(rule: Rule, sums: Array) -> Array:
+    xp, l1 = namespace_of(sums), sums[:, :1]
+    lowest = rule.eps if rule.entropy_weighting or rule.adaptive_parameters else 0
+    return (l1 > 0) & (l1 >= lowest) & xp.isfinite(l1) & xp.isfinite(sums[:, 2:])
+
+
 def advance(
     rule: Rule,
     steps: Array,
@@ -108,7 +133,7 @@ def advance(
 ) -> Plan:
     """Advance the ``step`` and ``entropy_state`` of each tensor in place, and plan its update.
 
-    Every argument but the rule and the arithmetic type has a row for each tensor.
+    Every argument but the rule and the moments' arithmetic type has a row for each tensor.
     """
     step, numel, factor = map(columns_of, (steps, sizes, factors))
     l1, norm, mean_log = columns_of(table[:, :3])
@@ -159,6 +184,8 @@ def advance(
         step_size=lr * root_c2 / (1 - product1),
         eps=xp.maximum(rule.eps * root_c2, 1 / (limit * xp.sqrt(rest))),
         decay=lr * rule.weight_decay,
+        moment_phase=count * 0.41421356237309503 % 1 * 2**16 // 1,
+        weight_phase=count * 0.6180339887498949 % 1 * 2**16 // 1,
     )
     if xp.may_hold(~is_stepped):
         return Plan._make(xp.where(is_stepped, *pair) for pair in zip(plan, _SKIP, strict=True))
@@ -175,6 +202,8 @@ _SKIP = Plan(
     step_size=0,
     eps=1,
     decay=0,
+    moment_phase=0,
+    weight_phase=0,
 )
 
 

@@ -1,5 +1,6 @@
 """Comparing a GPU's kernels with plain torch on the CPU, on tensors made for the purpose."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -26,7 +27,32 @@ def find_fault(device: torch.device) -> str | None:
             error = (actual.cpu().double() - expected).abs().max() / expected.abs().max()
             if not error <= tolerance:
                 return f"{name} in {dtype} is off by {error:.2g}"
+    for dtype, bits in itertools.product((torch.float32, torch.bfloat16), (16, 8)):
+        actual, expected = (_single_passes(x, dtype, bits) for x in (device, torch.device("cpu")))
+        # Both draw the same random bits, but a last bit can tip the rounding of a few elements.
+        if not (error := (actual - expected).abs().mean()) <= 1e-4:
+            return f"a single pass with {bits}-bit state in {dtype} is off by {error:.2g}"
     return None
+
+
+def _single_passes(device: torch.device, dtype: torch.dtype, state_bits: int) -> Tensor:
+    """Return weights after a step that measures first, and two that do not."""
+    rule = _RULE._replace(single_pass=True, state_bits=state_bits)
+    generator = torch.Generator().manual_seed(0)
+    weights, *grads = (
+        torch.randn(8300, dtype=dtype, device="cpu", generator=generator).to(device)
+        for _ in range(4)
+    )
+    state = new_state(weights, rule)
+    for grad in grads:
+        batch = _batch_on(device)
+        batch.add(LocalParam(rule, weights, weights, grad, state))
+        batch.measure_and_update()
+    return weights.cpu().double()
+
+
+def _batch_on(device: torch.device) -> Batch:
+    return cuda.CudaBatch(device) if device.type == "cuda" else torch_ops.TorchBatch()
 
 
 def _results(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -47,7 +73,7 @@ def _results(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Te
     params = [LocalParam(_RULE, x, x, x, new_state(x, _RULE)) for x in weights]
     # The first step skips one tensor. The second is scaled, and has gradients that are misaligned.
     for is_first in True, False:
-        batch: Batch = cuda.CudaBatch(device) if is_gpu else torch_ops.TorchBatch()
+        batch = _batch_on(device)
         for index, local in enumerate(params):
             padded = random(len(local.values) + 1)
             if is_first and index == 1:
@@ -60,7 +86,7 @@ def _results(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Te
             batch.update(summary.table, 0.01)
 
     yield "the norm", _as_tensor(summary.norm)
-    for _, _, values, _, state in params:
+    for _, _, values, _, state, _ in params:
         residual = state.pop("residual", None)
         yield from state.items()
         yield "a weight", values if residual is None else torch_ops.exact_weights(values, residual)

@@ -1,63 +1,108 @@
 """The description of a parameter's state: its keys, and their types and shapes."""
 
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradkeel._backends.protocol import State
+from gradkeel._backends.protocol import SUM_COLUMNS, State
 from gradkeel._backends.rule import UNMEASURED, Rule
 from gradkeel._compat.tensors import distributed_like
 from gradkeel._distributed import is_distributed, local
 from gradkeel._tensors import has_float64, is_on_gpu
 
 _CPU = torch.device("cpu")
+# As in csrc/core/codecs.h and csrc/core/rule.h.
+BLOCK_SIZE, _MIN_8_BIT_ELEMENTS = 64, 4096
 
 
 class StateEntry(NamedTuple):
     """One key of the state.
 
     Attributes:
-        dtype: The storage type for a parameter, or None if it has no such entry.
-        initial: The first value of an entry that has no value for each element. Without one, the
-            entry starts as zeros with the parameter's shape, layout and placement.
+        dtype: The storage type for a parameter under a rule, or None if it has no such entry.
+        initial: The first value of an entry of a few numbers. Without one, the entry starts as
+            zeros, on the parameter's device.
         saved_dtype: The type in a checkpoint, if it may differ from the storage type.
         is_extra: Whether AdamW lacks it, so that it can be made afresh.
+        scales: The 8-bit moment for whose blocks it has a value each. Other zeros have the
+            parameter's shape, layout and placement.
     """
 
-    dtype: Callable[[Tensor], torch.dtype | None]
+    dtype: Callable[[Tensor, Rule], torch.dtype | None]
     initial: Callable[[Rule], float | list[float]] | None = None
     saved_dtype: torch.dtype | None = None
     is_extra: bool = False
+    scales: str | None = None
 
 
-def _moment_dtype(param: Tensor) -> torch.dtype:
-    return torch.float64 if param.dtype == torch.float64 else torch.float32
+def _bits(param: Tensor, rule: Rule) -> int:
+    is_too_small = rule.state_bits == 8 and param.numel() < _MIN_8_BIT_ELEMENTS
+    return 32 if is_too_small else rule.state_bits
+
+
+def _moment_dtype(param: Tensor, rule: Rule) -> torch.dtype:
+    full = torch.float64 if param.dtype == torch.float64 else torch.float32
+    return {32: full, 16: torch.bfloat16, 8: torch.uint8}[_bits(param, rule)]
+
+
+def _scale_dtype(param: Tensor, rule: Rule) -> torch.dtype | None:
+    return torch.bfloat16 if _bits(param, rule) == 8 else None
+
+
+def _residual_dtype(param: Tensor, rule: Rule) -> torch.dtype | None:
+    return torch.int16 if param.dtype.itemsize == 2 and _bits(param, rule) == 32 else None
+
+
+def _scalar_dtype(param: Tensor, _: Rule) -> torch.dtype:
+    # Lightning moves all state but `step` to the parameter's device, which may not have float64.
+    return torch.float64 if has_float64(param.device) else torch.float32
 
 
 STATE = {
     # A float32 count would stop at 2^24.
-    "step": StateEntry(lambda _: torch.float64, initial=lambda _: 0.0),
+    "step": StateEntry(lambda *_: torch.float64, initial=lambda _: 0.0),
     "exp_avg": StateEntry(_moment_dtype),
     "exp_avg_sq": StateEntry(_moment_dtype),
     # Neither gloo nor NCCL can gather int16.
-    "residual": StateEntry(
-        lambda param: torch.int16 if param.dtype.itemsize == 2 else None,
-        saved_dtype=torch.int32,
-        is_extra=True,
-    ),
-    # Lightning moves all state but `step` to the parameter's device, which may not have float64.
+    "residual": StateEntry(_residual_dtype, saved_dtype=torch.int32, is_extra=True),
     "entropy_state": StateEntry(
-        lambda param: torch.float64 if has_float64(param.device) else torch.float32,
+        _scalar_dtype,
         initial=lambda rule: [UNMEASURED, 1.0, 1.0] + [UNMEASURED] * rule.max_entropy_history,
         saved_dtype=torch.float64,
         is_extra=True,
     ),
+    "exp_avg_scales": StateEntry(_scale_dtype, is_extra=True, scales="exp_avg"),
+    "exp_avg_sq_scales": StateEntry(_scale_dtype, is_extra=True, scales="exp_avg_sq"),
+    # It is kept, so that a parameter's random bits survive a change in the order of parameters.
+    "seed": StateEntry(
+        lambda param, rule: None if _bits(param, rule) == 32 else torch.int32,
+        initial=lambda _: 0,
+        is_extra=True,
+    ),
+    "previous_sums": StateEntry(
+        lambda param, rule: _scalar_dtype(param, rule) if rule.single_pass else None,
+        initial=lambda _: [0.0] * len(SUM_COLUMNS),
+        saved_dtype=torch.float64,
+        is_extra=True,
+    ),
 }
-ELEMENT_KEYS = tuple(key for key, entry in STATE.items() if not entry.initial)
+SCALE_KEYS = {entry.scales: key for key, entry in STATE.items() if entry.scales}
+ELEMENT_KEYS = tuple(key for key, entry in STATE.items() if not (entry.initial or entry.scales))
 EXTRA_KEYS = tuple(key for key, entry in STATE.items() if entry.is_extra)
 MOMENTS = tuple(key for key in ELEMENT_KEYS if key not in EXTRA_KEYS)
+
+
+def blocks_of(first_element: int, size: int) -> slice:
+    """Return the places of these elements' scales. The first element must start a block."""
+    return slice(first_element // BLOCK_SIZE, -((first_element + size) // -BLOCK_SIZE))
+
+
+def seed_for(position: int) -> int:
+    """Return the seed of the optimizer's ``position``-th parameter."""
+    return zlib.crc32(position.to_bytes(8, "little")) >> 1
 
 
 def device_of_scalars(param: Tensor) -> torch.device:
@@ -67,13 +112,20 @@ def device_of_scalars(param: Tensor) -> torch.device:
 
 
 def new_entry(key: str, param: Tensor, rule: Rule) -> Tensor:
-    entry = STATE[key]
+    entry, shard = STATE[key], local(param).detach()
+    dtype = entry.dtype(param, rule)
+    if entry.scales:
+        return torch.zeros(blocks_of(0, shard.numel()).stop, dtype=dtype, device=shard.device)
     if entry.initial is None:
-        zeros = torch.zeros_like(local(param).detach(), dtype=entry.dtype(param))
+        zeros = torch.zeros_like(shard, dtype=dtype)
         return distributed_like(param, zeros) if is_distributed(param) else zeros
-    values = torch.tensor(entry.initial(rule), dtype=entry.dtype(param), device=_CPU)
+    values = torch.tensor(entry.initial(rule), dtype=dtype, device=_CPU)
     return values.to(device_of_scalars(param), non_blocking=True)
 
 
+def keys_of(param: Tensor, rule: Rule) -> list[str]:
+    return [key for key, entry in STATE.items() if entry.dtype(param, rule)]
+
+
 def new_state(param: Tensor, rule: Rule) -> State:
-    return {key: new_entry(key, param, rule) for key, entry in STATE.items() if entry.dtype(param)}
+    return {key: new_entry(key, param, rule) for key in keys_of(param, rule)}

@@ -3,6 +3,7 @@
 from gradkeel._distributed.reductions import reduce_norm, reduce_table
 from gradkeel._distributed.shards import (
     finish_reductions,
+    first_element,
     is_distributed,
     is_elsewhere,
     is_placed_like,
@@ -15,6 +16,7 @@ from gradkeel._distributed.shards import (
 
 __all__ = [
     "finish_reductions",
+    "first_element",
     "is_distributed",
     "is_elsewhere",
     "is_placed_like",

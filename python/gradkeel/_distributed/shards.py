@@ -47,6 +47,22 @@ def layout_of(tensor: DTensor) -> tuple[DeviceMesh, tuple[Placement, ...]]:
     return tensor.device_mesh, tensor.placements
 
 
+def first_element(tensor: Tensor) -> int:
+    """Return where this rank's shard starts in the whole tensor. Replicas get the same index.
+
+    Only a split of the first dimension makes a shard a stretch of the whole tensor's memory.
+    """
+    if not is_distributed(tensor):
+        return 0
+    mesh, sizes, index = tensor.device_mesh, list(tensor.shape), 0
+    places = zip(tensor.placements, mesh.get_coordinate() or (), mesh.shape, strict=False)
+    for placement, place, ranks in places:
+        if (dim := getattr(placement, "dim", None)) is not None:
+            sizes[dim] = -(sizes[dim] // -ranks)
+            index += place * sizes[dim] * tensor.stride(dim)
+    return index
+
+
 def is_placed_like(tensor: Tensor, model: Tensor) -> bool:
     """Whether each rank holds the same elements of both."""
     if is_distributed(tensor) and is_distributed(model):

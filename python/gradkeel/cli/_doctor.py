@@ -73,6 +73,7 @@ def _check_kernels(terminal: Terminal) -> list[dict[str, Any]]:
         "step": _step_error,
         "clipped step": partial(_step_error, max_grad_norm=1.0, entropy_mode="absolute"),
         "tensor_stats": _stats_error,
+        **{f"{x} bits": partial(_step_error, single_pass=True, state_bits=x) for x in (16, 8)},
     }
     table = [["kernels", "type", *checks]]
     rows: list[dict[str, Any]] = []
@@ -80,11 +81,17 @@ def _check_kernels(terminal: Terminal) -> list[dict[str, Any]]:
         for dtype, tolerance in _TOLERANCES.items():
             with using_instruction_set(name):
                 errors = {title: check(dtype) for title, check in checks.items()}
-            kind, is_ok = dtype_name(dtype), all(x <= tolerance for x in errors.values())
+            # Narrow moments have float32's arithmetic at best.
+            verdicts = {
+                title: error <= (_TOLERANCES[torch.float32] if "bits" in title else tolerance)
+                for title, error in errors.items()
+            }
+            kind, is_ok = dtype_name(dtype), all(verdicts.values())
             rows.append({"instruction_set": name, "dtype": kind, "ok": is_ok, "errors": errors})
-            cells = (f"{'ok' if x <= tolerance else 'WRONG'} {x:.0e}" for x in errors.values())
+            cells = (f"{'ok' if verdicts[x] else 'WRONG'} {errors[x]:.0e}" for x in checks)
             table.append([name, kind, *cells])
-    for line in ["", "Largest difference from plain torch:", *text_table(table, left_aligned=5)]:
+    title = "Largest difference from plain torch (for narrow state, the mean difference):"
+    for line in ["", title, *text_table(table, left_aligned=len(table[0]))]:
         terminal.say(line)
     terminal.say(
         "All kernels agree with plain torch."
@@ -112,7 +119,7 @@ def _random_tensors(dtype: torch.dtype, seed: int) -> list[Tensor]:
 
 
 def _step_error(dtype: torch.dtype, **settings: Any) -> float:
-    results = []
+    results, is_narrow = [], "state_bits" in settings
     for backend in ("native", "torch"):
         params = _random_tensors(dtype, seed=0)
         settings["backend"] = backend
@@ -122,11 +129,13 @@ def _step_error(dtype: torch.dtype, **settings: Any) -> float:
                 param.grad = grad
             optimizer.step()
         weights = torch.cat(params)
-        if dtype.itemsize == 2:
+        if dtype.itemsize == 2 and not is_narrow:
             residuals = [optimizer.state[param]["residual"] for param in params]
             weights = exact_weights(weights, torch.cat(residuals))
         results.append(weights)
-    return float((results[0] - results[1]).abs().max())
+    # A last bit can tip a stochastic rounding, so a few elements differ by a whole spacing.
+    differences = (results[0] - results[1]).abs().double()
+    return float(differences.mean() if is_narrow else differences.max())
 
 
 def _stats_error(dtype: torch.dtype) -> float:

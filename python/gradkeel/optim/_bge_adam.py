@@ -13,6 +13,7 @@ from gradkeel._arguments import check_flag
 from gradkeel._backends import (
     HISTORY_START,
     MOMENTS,
+    SCALE_KEYS,
     State,
     check_gpus_of,
     check_isa,
@@ -88,9 +89,14 @@ class BGEAdam(Optimizer):
             ``"native"`` refuses to fall back; ``"torch"`` uses no kernel.
         max_consecutive_skips: This many skipping steps in a row raise. None for no limit.
         capturable: Allow ``step()`` to be captured in a CUDA graph, after a warm-up step.
+        single_pass: Read each gradient once, by taking ``S`` and ``H`` from the previous step and
+            capping ``q`` at 1. A NaN or inf then leaves only its own element alone. Clipping,
+            ``"skip_step"`` and ``"raise"`` still measure all gradients first.
+        state_bits: The size of each moment: 32, 16 or 8. Narrow moments, and 16-bit weights beside
+            them, are rounded stochastically and reproducibly.
 
-    The last two options, ``max_grad_norm``, ``nonfinite`` and ``backend`` hold for the whole
-    optimizer. All others may differ between groups.
+    ``max_grad_norm``, ``nonfinite``, ``backend``, ``max_consecutive_skips`` and ``capturable`` hold
+    for the whole optimizer. All other options may differ between groups.
 
     On a GPU, ``step()`` does not wait for the device unless ``nonfinite="raise"``. A warning or
     an error about a step then comes from a later one.
@@ -136,6 +142,8 @@ class BGEAdam(Optimizer):
         backend: Literal["auto", "native", "torch"] = "auto",
         max_consecutive_skips: int | None = 100,
         capturable: bool = False,
+        single_pass: bool = False,
+        state_bits: Literal[32, 16, 8] = 32,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in SETTINGS}
         defaults = _checkpoint.without_new_defaults(given)
@@ -249,10 +257,11 @@ class BGEAdam(Optimizer):
         """Return the size of this rank's state, which the first step allocates."""
         states = {param: state for param, state in self.state.items() if state}
         entries = [item for state in states.values() for item in state.items()]
+        moment_keys = {*MOMENTS, *SCALE_KEYS.values()}
         return MemoryUsage(
             tensors=len(states),
             parameters=sum(local(param).numel() for param in states),
-            moment_bytes=sum(local(value).nbytes for key, value in entries if key in MOMENTS),
+            moment_bytes=sum(local(value).nbytes for key, value in entries if key in moment_keys),
             total_bytes=sum(
                 local(value).nbytes for _, value in entries if isinstance(value, Tensor)
             ),
@@ -302,14 +311,20 @@ class BGEAdam(Optimizer):
             _fsdp1.attach(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state in a form that ``torch.load(weights_only=True)`` accepts."""
-        return _checkpoint.make_portable(super().state_dict(), self.defaults)
+        """Return the state in a form that ``torch.load(weights_only=True)`` accepts.
+
+        8-bit moments are given as bfloat16 copies, which hold the same values.
+        """
+        # As the first hook, it keeps the codes from all others.
+        with self.register_state_dict_post_hook(_checkpoint.decode_moments, prepend=True):
+            return _checkpoint.make_portable(super().state_dict(), self.defaults)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of state that BGEAdam or AdamW saved.
 
-        Settings come from the checkpoint, except ``backend`` and those that it lacks. Parameters
-        are matched by name if both sides have the same names, and otherwise by position.
+        Settings come from the checkpoint, except ``backend``, ``capturable``, ``state_bits`` and
+        those that it lacks. Parameters are matched by name if both sides have the same names, and
+        otherwise by position.
 
         Raises:
             FormatError: The state does not fit these parameters. Nothing was changed.

@@ -6,17 +6,26 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from gradkeel._backends import ELEMENT_KEYS, EXTRA_KEYS, STATE, Rule, State
+from gradkeel._backends import (
+    ELEMENT_KEYS,
+    EXTRA_KEYS,
+    SCALE_KEYS,
+    STATE,
+    Rule,
+    State,
+    moment_values,
+)
 from gradkeel._compat.tensors import distributed_like
 from gradkeel._distributed import is_distributed, local
-from gradkeel._errors import reading_saved_data, warn
+from gradkeel._errors import UnusableError, reading_saved_data, warn
 from gradkeel._formats import Migration, migrate
 from gradkeel._tensors import has_float64
 from gradkeel.optim._matching import match_parameters
-from gradkeel.optim._parameters import ParameterFault, describe
+from gradkeel.optim._parameters import ParameterFault, describe, positions_in
 from gradkeel.optim._settings import DEFAULTS, SETTINGS, Group, read_policy, read_rule
-from gradkeel.optim._state import check_moment_values, check_state, fit_state
+from gradkeel.optim._state import check_moment_values, check_state, find_fault_in_codes, fit_state
 
 # It is kept in every group, because torch.distributed.checkpoint drops top-level keys.
 VERSION_KEY = "format_version"
@@ -47,6 +56,18 @@ def without_new_defaults(settings: Group, keep: Container[str] = ()) -> Group:
         for name, value in settings.items()
         if name not in unneeded or value != DEFAULTS[name]
     }
+
+
+def decode_moments(_: Optimizer, saved: dict[str, Any]) -> None:
+    """Replace 8-bit codes by their values, which do not depend on shards or on the layout."""
+    for index, state in saved["state"].items():
+        for key, scales in SCALE_KEYS.items():
+            if scales not in state:
+                continue
+            if fault := find_fault_in_codes(state, key):
+                raise UnusableError(f"cannot save the state of parameter {index}: {fault}")
+            decoded = saved["state"][index] | {key: moment_values(state, key)}
+            saved["state"][index] = {name: x for name, x in decoded.items() if name != scales}
 
 
 def make_portable(saved: dict[str, Any], defaults: Group) -> dict[str, Any]:
@@ -111,14 +132,16 @@ def convert(
     read_policy(merged)
 
     is_from_torch = any(map(_was_saved_by_torch, saved["param_groups"]))
-    state = {}
+    state, positions = {}, positions_in(groups)
     for index, (keys, group) in enumerate(zip(match.keys, groups, strict=True)):
         rule = read_rule(merged[index], index)
         for key, param in zip(keys, group["params"], strict=True):
             if saved["state"].get(key, {}) == {}:
                 continue
             try:
-                state[param] = _copy_state(param, saved["state"][key], rule, is_from_torch)
+                state[param] = _copy_state(
+                    param, saved["state"][key], rule, positions[id(param)], is_from_torch
+                )
             except ParameterFault as fault:
                 raise ValueError(f"cannot load {describe(groups, param)}: {fault}") from None
     _warn_of_lost_settings(saved["param_groups"])
@@ -144,7 +167,9 @@ def adopt(group: Group, defaults: Group, state: Mapping[Tensor, State]) -> None:
         _widen_scalars(own)
     for name in _TORCH_ONLY_KEYS:
         group.pop(name, None)
-    group.update({name: defaults[name] for name in _VERSION_1_SETTINGS if name not in group})
+    group.update(
+        {name: defaults[name] for name in SETTINGS if name in defaults.keys() - group.keys()}
+    )
     group[VERSION_KEY] = FORMAT_VERSION
 
 
@@ -156,7 +181,9 @@ def _widen_scalars(state: State) -> None:
                 state[key] = _converted(state[key], torch.float64)
 
 
-def _copy_state(param: Tensor, saved: Mapping[str, Any], rule: Rule, is_from_torch: bool) -> State:
+def _copy_state(
+    param: Tensor, saved: Mapping[str, Any], rule: Rule, position: int, is_from_torch: bool
+) -> State:
     dropped = {"max_exp_avg_sq"}
     if is_from_torch and isinstance(saved, Mapping):
         # Torch's loader casts entropy_state like a moment. If it has not, the group only has
@@ -168,9 +195,9 @@ def _copy_state(param: Tensor, saved: Mapping[str, Any], rule: Rule, is_from_tor
         saved = {key: value for key, value in saved.items() if key not in dropped}
     check_state(param, saved)
     state = dict(saved)
-    _widen_scalars(state)
-    fit_state(param, state, rule, copy=True)
     check_moment_values(state)
+    _widen_scalars(state)
+    fit_state(param, state, rule, lambda: position, copy=True)
     return state
 
 
@@ -191,14 +218,11 @@ def _merge_group(saved: Group, current: Group, keys: list[Any]) -> Group:
     merged = (
         {name: current[name] for name in SETTINGS if name in current} | saved | {"params": keys}
     )
-    # The back end, `capturable` and the names suit this program, not the one that saved.
+    # The back end, these two settings and the names suit this program, not the one that saved.
+    own = {"capturable", "state_bits"}
     merged |= {"backend": current["backend"], VERSION_KEY: FORMAT_VERSION}
-    merged = {
-        name: value
-        for name, value in merged.items()
-        if name not in {*_TORCH_ONLY_KEYS, "capturable"}
-    }
-    return merged | {name: current[name] for name in current.keys() & {"capturable", "param_names"}}
+    merged = {name: value for name, value in merged.items() if name not in _TORCH_ONLY_KEYS | own}
+    return merged | {name: current[name] for name in current.keys() & {*own, "param_names"}}
 
 
 def _warn_of_lost_settings(saved_groups: Sequence[Group]) -> None:

@@ -70,7 +70,7 @@ def run_step(
         )
 
     batches = [*whole, *sharded]
-    summaries = [batch.measure(with_stats) for batch in batches]
+    summaries = [batch.measure(with_stats, not policy.skips_whole_step) for batch in batches]
     if sharded:
         summaries[len(whole) :] = _reduce_shards(sharded, summaries)
     norm, nonfinite, invalid = _totals(summaries, partition_peers, bool(sharded))

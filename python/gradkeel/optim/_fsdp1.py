@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradkeel._backends import EXTRA_KEYS
+from gradkeel._backends import EXTRA_KEYS, MOMENTS
 from gradkeel._compat.wrappers import is_flattened_by_fsdp1
 from gradkeel._errors import warn
 
@@ -52,11 +52,16 @@ class _Hooks:
 
     def set_rank_state_aside(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         saved[_RANK_STATE] = {}
+        has_8_bits = any(group.get("state_bits") == 8 for group in optimizer.param_groups)
         for key, param in zip(_keys_of(saved), _params_of(optimizer), strict=True):
             if is_flattened_by_fsdp1(param) and "step" in saved["state"].get(key, {}):
                 state = saved["state"][key] = dict(saved["state"][key])
                 moved = state.keys() & {"step", *EXTRA_KEYS}
                 saved[_RANK_STATE][key] = {name: state.pop(name) for name in moved}
+                if has_8_bits:  # Small slices have wider moments, and all ranks need one type.
+                    state |= {
+                        name: state[name].float() for name in MOMENTS if state[name].itemsize == 2
+                    }
                 state["step"] = torch.tensor(self._steps[param], dtype=torch.float64, device="cpu")
 
     def put_rank_state_back(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

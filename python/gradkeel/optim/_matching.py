@@ -97,7 +97,8 @@ def _match_by_name(saved_groups: Sequence[Group], groups: Sequence[Group]) -> Ma
 
 def _differences(groups: Iterable[Group]) -> str:
     first, *others = groups
-    return ", ".join(x for x in SETTINGS if any(other.get(x) != first.get(x) for other in others))
+    loaded = (name for name in SETTINGS if name != "state_bits")
+    return ", ".join(x for x in loaded if any(other.get(x) != first.get(x) for other in others))
 
 
 def _describe_reordering(saved_names: list[str], names: list[str]) -> str | None:

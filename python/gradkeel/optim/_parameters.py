@@ -40,6 +40,12 @@ def describe(groups: Sequence[Group], param: Tensor) -> str:
     return f"parameter {index} of group {group_index}{shape}"
 
 
+def positions_in(groups: Sequence[Group]) -> dict[int, int]:
+    """Return each parameter's place among those of all groups, by its id."""
+    params = (param for group in groups for param in group["params"])
+    return {id(param): position for position, param in enumerate(params)}
+
+
 def check_steppable(param: Tensor, grad: Tensor) -> None:
     """Raise ParameterFault unless some back end can step the parameter on this gradient."""
     if param.is_nested:

@@ -21,7 +21,7 @@ class MemoryUsage(Result):
     Attributes:
         tensors: Parameter tensors that have state.
         parameters: Their elements.
-        moment_bytes: The size of ``exp_avg`` and ``exp_avg_sq``.
+        moment_bytes: The size of ``exp_avg`` and ``exp_avg_sq``, with any scales of theirs.
         total_bytes: That, with step counts, entropy histories and the residuals of 16-bit weights.
     """
 

@@ -27,6 +27,7 @@ from gradkeel._backends import (
 from gradkeel._compat.tensors import has_values
 from gradkeel._distributed import (
     finish_reductions,
+    first_element,
     is_distributed,
     is_elsewhere,
     layout_of,
@@ -36,7 +37,13 @@ from gradkeel._distributed import (
 )
 from gradkeel._errors import UnusableError
 from gradkeel._tensors import is_on_gpu
-from gradkeel.optim._parameters import ParameterFault, check_steppable, describe, takes_kernel
+from gradkeel.optim._parameters import (
+    ParameterFault,
+    check_steppable,
+    describe,
+    positions_in,
+    takes_kernel,
+)
 from gradkeel.optim._settings import Group, read_rule
 from gradkeel.optim._state import check_state, fit_state
 
@@ -190,7 +197,7 @@ class _Router:
         values, local_grad, *elements = found
         gpu = values.device if values.is_cuda else None
         local_state = state | dict(zip(keys, elements, strict=True))
-        shard = LocalParam(rule_for(gpu), param, values, local_grad, local_state)
+        shard = _local_param(rule_for(gpu), param, values, local_grad, local_state)
         if not _kernels(gpu).add_as_it_is(shard):
             return None
         return _Checked(shard.rule, param, grad, _Route(gpu, True, is_sharded=True), shard)
@@ -216,11 +223,22 @@ class _Router:
     def _fit(self, rule: Rule, param: Tensor, grad: Tensor) -> LocalParam | None:
         """Make or refit the state. Return what this rank steps, unless that has no values."""
         state = self._state.setdefault(param, {})
-        fit_state(param, state, rule)
+        fit_state(param, state, rule, lambda: self._positions[id(param)])
         if not has_values(values := local(param)):
             return None
         local_state = {key: local(value) for key, value in state.items()}
-        return LocalParam(rule, param, values, shard_like(param, grad), local_state)
+        return _local_param(rule, param, values, shard_like(param, grad), local_state)
+
+    @functools.cached_property
+    def _positions(self) -> dict[int, int]:
+        return positions_in(self._groups)
+
+
+def _local_param(
+    rule: Rule, param: Tensor, values: Tensor, grad: Tensor, state: State
+) -> LocalParam:
+    start = first_element(param) if "seed" in state else 0  # It would slow a plain step.
+    return LocalParam(rule, param, values, grad, state, start)
 
 
 def _kernels(gpu: torch.device | None) -> CpuBatch | CudaBatch:

@@ -72,7 +72,11 @@ class SkipLog:
         if is_news:
             self.announced.add(names)
         if is_news or passes_power_of_ten:
-            skipped = "the whole step" if policy.skips_whole_step else "each such tensor"
+            skipped = "each such tensor"
+            if policy.skips_whole_step:
+                skipped = "the whole step"
+            elif any(group.get("single_pass") for group in groups):
+                skipped = "those elements, or their whole tensor if it was measured first"
             warn(
                 f"BGEAdam found {found} and skipped {skipped} (skip {self.total}; not every skip "
                 f"warns, performance_stats() counts them). {SEE_LOSS_DEBUGGER}"

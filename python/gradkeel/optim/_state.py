@@ -1,7 +1,7 @@
 """Checking one parameter's state, and fitting it to the description in _backends/state.py."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any, TypeGuard
 
@@ -12,12 +12,20 @@ from gradkeel._arguments import to_float
 from gradkeel._backends import (
     ELEMENT_KEYS,
     HISTORY_START,
+    LARGEST_NARROW_MOMENT,
     MOMENTS,
+    SCALE_KEYS,
     STATE,
     Rule,
     State,
+    blocks_of,
     device_of_scalars,
+    encode_moment,
+    in_slices,
+    keys_of,
+    moment_values,
     new_entry,
+    seed_for,
 )
 from gradkeel._compat.tensors import has_values, is_plain
 from gradkeel._distributed import is_placed_like, local, shard_like
@@ -40,10 +48,17 @@ def check_state(param: Tensor, state: Mapping[str, Any], *, wait: bool = True) -
 
 
 def check_moment_values(state: State) -> None:
-    """Raise ParameterFault if fitted moments would turn the weights to NaN. Reads them whole."""
-    exp_avg, exp_avg_sq = (local(state[key]) for key in MOMENTS)
-    if has_values(exp_avg) and (exp_avg.isnan().any() or not (exp_avg_sq >= 0).all()):
-        raise ParameterFault("its moments are damaged (NaN or negative): use an earlier checkpoint")
+    """Raise ParameterFault if checked moments would turn the weights to NaN. Reads them whole."""
+    for key in filter(state.__contains__, MOMENTS):
+        moment = local(state[key])
+        if moment.is_floating_point() and moment.numel() and has_values(moment):
+            lowest = float(
+                moment.detach().amin()
+            )  # It is NaN if any element is, and needs no copy.
+            if math.isnan(lowest) or (key == "exp_avg_sq" and lowest < 0):
+                raise ParameterFault(
+                    "its moments are damaged (NaN or negative): use an earlier checkpoint"
+                )
 
 
 def _find_fault(param: Tensor, state: Mapping[str, Any], wait: bool) -> str | None:
@@ -57,10 +72,15 @@ def _find_fault(param: Tensor, state: Mapping[str, Any], wait: bool) -> str | No
     for key in filter(state.__contains__, ELEMENT_KEYS):
         if not _is_dense(tensor := state[key]):
             return f"its {key} is not a dense tensor with storage"
-        if tensor.is_complex() or (key in MOMENTS and not tensor.is_floating_point()):
+        has_codes = tensor.dtype == torch.uint8 and SCALE_KEYS.get(key) in state
+        if tensor.is_complex() or (
+            key in MOMENTS and not (tensor.is_floating_point() or has_codes)
+        ):
             return f"its {key} cannot be {tensor.dtype}"
         if key in MOMENTS and tensor.shape != param.shape:
             return f"it has shape {tuple(param.shape)}, but its {key} has {tuple(tensor.shape)}"
+        if has_codes and (fault := find_fault_in_codes(state, key)):
+            return fault
         if param_has_values and not has_values(local(tensor)):
             return f"its {key} is a meta or fake tensor"
     if is_new or not param_has_values or (not wait and _has_scalars_on_gpu(param, state)):
@@ -70,6 +90,21 @@ def _find_fault(param: Tensor, state: Mapping[str, Any], wait: bool) -> str | No
     if "entropy_state" in state and not _is_entropy_state(state["entropy_state"]):
         return "its entropy_state is damaged"
     return None
+
+
+def find_fault_in_codes(state: Mapping[str, Any], key: str) -> str | None:
+    """Return why a moment cannot be decoded, if it has 8 bits."""
+    if state[key].is_floating_point() or _are_scales_of(state[SCALE_KEYS[key]], local(state[key])):
+        return None
+    return (
+        f"its 8-bit {key} does not fit its {SCALE_KEYS[key]}, as happens if the codes are cut or "
+        "padded. Cut or pad the moments of an earlier state_dict() instead, and load the result"
+    )
+
+
+def _are_scales_of(scales: Any, codes: Tensor) -> bool:
+    shape = (blocks_of(0, codes.numel()).stop,)
+    return _is_dense(scales) and scales.dtype == torch.bfloat16 and scales.shape == shape
 
 
 def _has_scalars_on_gpu(param: Tensor, state: Mapping[str, Any]) -> bool:
@@ -95,45 +130,71 @@ def _is_entropy_state(value: Any) -> bool:
 
 def misfits(param: Tensor, state: Mapping[str, Any], rule: Rule) -> list[str]:
     """Return the keys for which ``fit_state`` would make a tensor."""
-    return [key for key in _keys_of(param) if not _fits(key, state.get(key), param, rule)]
+    keys = [key for key in keys_of(param, rule) if not _fits(key, state.get(key), param, rule)]
+    # Codes and their scales are made together.
+    pairs = [pair for pair in SCALE_KEYS.items() if not set(pair).isdisjoint(keys)]
+    return keys + [
+        x for pair in pairs for x in pair if x not in keys and STATE[x].dtype(param, rule)
+    ]
 
 
-def fit_state(param: Tensor, state: dict[str, Any], rule: Rule, *, copy: bool = False) -> None:
+def fit_state(
+    param: Tensor,
+    state: dict[str, Any],
+    rule: Rule,
+    position: Callable[[], int],
+    *,
+    copy: bool = False,
+) -> None:
     """Bring checked state, which may be empty, into the form that the back ends take.
 
-    Tensors that already have that form stay, unless ``copy`` is set.
+    Args:
+        param: The state's parameter.
+        state: It is changed in place.
+        rule: The parameter's settings.
+        position: Gives the parameter's place in the optimizer, if it needs a seed.
+        copy: Whether to replace the tensors that already have that form, too.
     """
-    for key in _stale_keys(param, state):
+    for key in _stale_keys(param, state, rule):
         del state[key]
+    own_keys = keys_of(param, rule)
     fitted = {key: deepcopy(state[key]) for key in state.keys() - STATE.keys()} if copy else {}
-    if keys := _keys_of(param) if copy else misfits(param, state, rule):
+    if keys := own_keys if copy else misfits(param, state, rule):
         # State made under inference mode could not be updated outside it.
         with torch.inference_mode(False), torch.no_grad():
-            fitted |= {key: _refit(key, param, state, rule) for key in keys}
+            fitted |= {key: new_entry(key, param, rule) for key in keys}
+            for key in keys:
+                if _is_readable(state.get(key)):
+                    _carry_over(key, param, state, fitted)
+                elif key == "seed":
+                    fitted[key].fill_(seed_for(position()))
     state.update(fitted)
+    for key in (state.keys() & STATE.keys()).difference(own_keys):
+        del state[key]
 
 
-def _keys_of(param: Tensor) -> list[str]:
-    return [key for key, entry in STATE.items() if entry.dtype(param)]
-
-
-def _stale_keys(param: Tensor, state: Mapping[str, Any]) -> set[str]:
+def _stale_keys(param: Tensor, state: Mapping[str, Any], rule: Rule) -> set[str]:
     """Return the extra keys whose values no longer describe the parameter."""
-    stale = {key for key, entry in STATE.items() if key in state and not entry.dtype(param)}
     # A parameter that was pruned or grown with its moments starts again from its rounded values.
-    stale |= {key for key in ELEMENT_KEYS if key in state and state[key].shape != param.shape}
+    stale = {key for key in ELEMENT_KEYS if key in state and state[key].shape != param.shape}
     # Scalars of another type were put here by the user, or AdamW has been counting the steps.
     for key in "step", "entropy_state":
-        own_dtypes = STATE[key].dtype(param), STATE[key].saved_dtype
+        own_dtypes = STATE[key].dtype(param, rule), STATE[key].saved_dtype
         if not (isinstance(state.get(key), Tensor) and state[key].dtype in own_dtypes):
-            stale |= state.keys() & {"entropy_state"}
+            stale |= state.keys() & {"entropy_state", "previous_sums"}
+    for key, shape in ("previous_sums", (3,)), ("seed", ()):
+        if key in state and not (_is_dense(state[key]) and state[key].shape == shape):
+            stale.add(key)
     return stale
 
 
 def _fits(key: str, value: Any, param: Tensor, rule: Rule) -> bool:
     entry = STATE[key]
-    if not isinstance(value, Tensor) or value.dtype != entry.dtype(param):
+    if not isinstance(value, Tensor) or value.dtype != entry.dtype(param, rule):
         return False
+    if entry.scales:
+        is_in_place = value.device == local(param).device and value.is_contiguous()
+        return is_in_place and _are_scales_of(value, local(param))
     if entry.initial:
         shape = (len(initial),) if isinstance(initial := entry.initial(rule), list) else ()
         is_in_place = value.device == device_of_scalars(param) and value.is_contiguous()
@@ -148,25 +209,29 @@ def _fits(key: str, value: Any, param: Tensor, rule: Rule) -> bool:
     return is_plain(tensor) and not tensor.is_neg() and same_order(tensor, dense_layout(param))
 
 
-def _refit(key: str, param: Tensor, state: Mapping[str, Any], rule: Rule) -> Tensor:
-    """Return a new entry with the values of the present one, if there is one."""
-    fitted, old = new_entry(key, param, rule), state.get(key)
-    if not _is_readable(old):
-        return fitted
+def _carry_over(key: str, param: Tensor, state: State, fitted: State) -> None:
+    """Give a new entry the values of the present one."""
+    old, new = state[key], fitted[key]
     if key == "step":
-        return fitted.fill_(float(old))
-    if key == "entropy_state":
-        values = _with_new_history(old.tolist(), fitted.tolist(), int(state["step"]))
-        return fitted.copy_(torch.tensor(values, dtype=fitted.dtype, device="cpu"))
-    shard, source = local(fitted), shard_like(param, old)
-    if fitted.is_floating_point():
-        # AdamW lets its second moment overflow, and so may a narrower type. Ours is finite.
-        largest = torch.finfo(fitted.dtype).max
-        copy_values(shard, source).clamp_(-largest, largest)
-    else:
-        limits = torch.iinfo(fitted.dtype)
-        copy_values(shard, source.int().clamp(limits.min, limits.max))
-    return fitted
+        new.fill_(float(old))
+    elif key == "entropy_state":
+        values = _with_new_history(old.tolist(), new.tolist(), int(state["step"]))
+        new.copy_(torch.tensor(values, dtype=new.dtype, device="cpu"))
+    elif key in MOMENTS:
+        shard, source = local(new), shard_like(param, moment_values(state, key))
+        if new.is_floating_point():
+            # AdamW lets its second moment overflow, and so may a narrower type. Ours is finite.
+            is_narrow = new.dtype == torch.bfloat16
+            largest = LARGEST_NARROW_MOMENT if is_narrow else torch.finfo(new.dtype).max
+            copy_values(shard, source).clamp_(-largest, largest)
+        elif has_values(shard):
+            encode_moment(key, source, shard, fitted[SCALE_KEYS[key]])
+    elif key == "residual":
+        limits = torch.iinfo(new.dtype)
+        for _, (piece, source) in in_slices([local(new), shard_like(param, old)]):
+            copy_values(piece, source.int().clamp(limits.min, limits.max))
+    elif not STATE[key].scales:
+        copy_values(new, old)
 
 
 def _is_readable(value: Any) -> TypeGuard[Any]:

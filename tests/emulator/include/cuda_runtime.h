@@ -27,7 +27,7 @@ struct dim3 {
 namespace emulator {
 dim3 thread_index();
 dim3 block_index();
-void require_aligned(const void* address);
+void require_aligned(const void* address, size_t bytes);
 int launch(unsigned blocks, unsigned threads, void* stream, std::function<void()> kernel);
 // How many launches there have been.
 int launch_count();
@@ -38,17 +38,23 @@ int launch_count();
 
 void __syncthreads();
 unsigned long long __shfl_down_sync(unsigned mask, unsigned long long value, unsigned distance);
+unsigned __shfl_sync(unsigned mask, unsigned value, int lane);
 void __nanosleep(unsigned nanoseconds);
 
-inline uint4 __ldcg(const uint4* from) {
-  emulator::require_aligned(from);
-  uint4 value;
+template <class Unit>
+Unit __ldcg(const Unit* from) {
+  emulator::require_aligned(from, sizeof(Unit));
+  Unit value;
   __builtin_memcpy(&value, from, sizeof value);
   return value;
 }
-inline uint4 __ldcs(const uint4* from) { return __ldcg(from); }
-inline void __stcs(uint4* to, uint4 value) {
-  emulator::require_aligned(to);
+template <class Unit>
+Unit __ldcs(const Unit* from) {
+  return __ldcg(from);
+}
+template <class Unit>
+void __stcs(Unit* to, Unit value) {
+  emulator::require_aligned(to, sizeof(Unit));
   __builtin_memcpy(to, &value, sizeof value);
 }
 

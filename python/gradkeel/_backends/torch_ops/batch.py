@@ -12,16 +12,15 @@ from torch import Tensor
 
 from gradkeel._backends.arrays import Array, join, namespace_of, take, vector_like
 from gradkeel._backends.protocol import SUM_COLUMNS, GradSummary, LocalParam, Table
-from gradkeel._backends.rule import Plan, advance, is_in_range
+from gradkeel._backends.rule import Plan, advance, exchange_sums, is_in_range
 from gradkeel._backends.torch_ops.blocks import group_into_blocks, in_pieces
 from gradkeel._backends.torch_ops.measure import measure_with_torch
-from gradkeel._backends.torch_ops.update import update_block
+from gradkeel._backends.torch_ops.update import moment_arithmetic, update_block
 from gradkeel._compat.tensors import copy_all, is_plain
 from gradkeel._distributed import reduce_norm
 from gradkeel._dry_run import is_dry_run
-from gradkeel._tensors import arithmetic_dtype
 
-_SCALAR_KEYS = "step", "entropy_state"
+_SCALAR_KEYS = "step", "entropy_state", "previous_sums"
 
 
 class TorchBatch:
@@ -38,7 +37,8 @@ class TorchBatch:
         self._gpu = gpu
         self._locals: list[LocalParam] = []
         self._turns: dict[int, int] = {}
-        # The rows of the parameters that share a rule and an arithmetic type.
+        self._allows_single_pass = False
+        # The rows of the parameters that share a rule and their types.
         self._runs: dict[Hashable, list[int]] = defaultdict(list)
 
     def __len__(self) -> int:
@@ -47,13 +47,16 @@ class TorchBatch:
     def add(self, local: LocalParam) -> None:
         # A parameter that is listed twice takes two steps, one after the other.
         turn = self._turns[id(local.param)] = self._turns.get(id(local.param), 0) + 1
-        self._runs[id(local.rule), local.values.dtype, turn].append(len(self._locals))
+        dtypes = local.values.dtype, local.state["exp_avg"].dtype
+        self._runs[id(local.rule), dtypes, turn].append(len(self._locals))
         self._locals.append(local)
 
     def params(self) -> list[Tensor]:
         return [local.param for local in self._locals]
 
-    def measure(self, with_stats: bool) -> GradSummary:
+    def measure(self, with_stats: bool, allows_single_pass: bool = False) -> GradSummary:
+        # Torch's operations cannot share a read, so update() follows the rule of a single pass.
+        self._allows_single_pass = allows_single_pass
         table = measure_with_torch(
             [local.grad for local in self._locals], with_stats, bool(self._gpu)
         )
@@ -61,7 +64,7 @@ class TorchBatch:
             l1, norms = table[:, :2].T.tolist()
             norm = math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
             return GradSummary(table, norm, not all(map(math.isfinite, l1)), False)
-        valid = [is_in_range(run[0].rule, *_stack_scalars(run)) for _, run in self._each_run()]
+        valid = [is_in_range(run[0].rule, *_stack_scalars(run)[:2]) for _, run in self._each_run()]
         nonfinite = ~table[:, 0].isfinite().all()
         return GradSummary(
             table, reduce_norm(table[:, 1], None), nonfinite, ~torch.cat(valid).all()
@@ -86,7 +89,7 @@ class TorchBatch:
         return join([(rows, _betas_of(plan)) for rows, plan in plans]) if has_stats else None
 
     def measure_and_update(self) -> GradSummary:
-        summary = self.measure(with_stats=False)
+        summary = self.measure(with_stats=False, allows_single_pass=True)
         self.update(summary.table, 1.0)
         return summary
 
@@ -96,12 +99,15 @@ class TorchBatch:
     def _update_run(self, run: list[LocalParam], table: Array, factors: Array) -> Plan:
         """Step parameters that share a rule and a type, and return their plan."""
         rule = run[0].rule
-        with self._scalars_of(run) as (steps, scalars):
+        is_unknown = rule.single_pass and self._allows_single_pass
+        with self._scalars_of(run) as (steps, scalars, *previous_sums):
             if self._gpu:
                 factors = torch.where(is_in_range(rule, steps, scalars), factors, torch.nan)
             sizes = vector_like(table, [local.param.numel() for local in run])
-            dtype = arithmetic_dtype(run[0].values.dtype)
-            plan = advance(rule, steps, scalars, table, sizes, factors, dtype)
+            if rule.single_pass:
+                steering = exchange_sums(rule, previous_sums[0], table, factors)
+                table = steering if is_unknown else table
+            plan = advance(rule, steps, scalars, table, sizes, factors, moment_arithmetic(run[0]))
 
         plans = namespace_of(plan.is_stepped).table(plan)
         # The host knows which parameters are skipped. A GPU runs their plans, which do nothing.
@@ -110,22 +116,22 @@ class TorchBatch:
         for block in group_into_blocks([local.values for local in stepped], _kinds_of(stepped)):
             own_plans = take(plans, [rows[i] for i in block])
             for piece in in_pieces([stepped[i] for i in block]):
-                update_block(piece, own_plans)
+                update_block(piece, own_plans, is_unknown)
         # The parameter of a shard is a wrapper, and has a version counter of its own.
         torch.autograd.graph.increment_version([local.param for local in stepped])
         return plan
 
     @contextlib.contextmanager
     def _scalars_of(self, run: Sequence[LocalParam]) -> Iterator[list[Array]]:
-        """Yield ``step`` and ``entropy_state`` with a row for each parameter, to be changed."""
-        first = [run[0].state[key] for key in _SCALAR_KEYS]
+        """Yield the parameters' scalars, with a row for each parameter, to be changed."""
+        first = [run[0].state[key] for key in _scalar_keys(run)]
         # A dry run can undo only what torch's operations write.
         if len(run) == 1 and not (self._gpu or is_dry_run()) and first[1].dtype == torch.float64:
             yield [tensor.numpy()[None] for tensor in first]
             return
         stacks = _stack_scalars(run)
         yield stacks if self._gpu else [stack.numpy() for stack in stacks]
-        for key, stack in zip(_SCALAR_KEYS, stacks, strict=True):
+        for key, stack in zip(_scalar_keys(run), stacks, strict=True):
             copy_all([local.state[key] for local in run], stack.unbind())
 
 
@@ -134,12 +140,16 @@ def _betas_of(plan: Plan) -> Array:
     return xp.table([xp.where(plan.is_stepped > 0, 1 - rest, math.nan) for rest in rests])
 
 
+def _scalar_keys(run: Sequence[LocalParam]) -> Sequence[str]:
+    return _SCALAR_KEYS if run[0].rule.single_pass else _SCALAR_KEYS[:2]
+
+
 def _stack_scalars(run: Sequence[LocalParam]) -> list[Tensor]:
-    return [torch.stack([local.state[key] for local in run]).double() for key in _SCALAR_KEYS]
+    return [torch.stack([local.state[key] for local in run]).double() for key in _scalar_keys(run)]
 
 
 def _kinds_of(run: Sequence[LocalParam]) -> list[Hashable]:
-    """Return each gradient's type, or None where the parameter must be updated in place."""
+    """Return what parameters in one stack must share, or None for one to update in place."""
     if len(run) < 2:
         return []
     kinds: list[Hashable] = []
@@ -147,7 +157,8 @@ def _kinds_of(run: Sequence[LocalParam]) -> list[Hashable]:
     for local in run:
         values = local.values
         is_ordinary = is_plain(values) and is_plain(local.grad) and not values.is_neg()
-        kinds.append(local.grad.dtype if is_ordinary and values.is_contiguous() else None)
+        kind = local.grad.dtype, local.first_element
+        kinds.append(kind if is_ordinary and values.is_contiguous() else None)
         if kinds[-1]:
             extents.append((start := values.data_ptr(), start + values.nbytes))
     # Parameters that share memory must be stepped one after another, as torch's optimizers do.

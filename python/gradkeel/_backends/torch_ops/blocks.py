@@ -3,6 +3,7 @@
 Foreach operations would not do: torch batches none whose factor differs between tensors.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradkeel._backends.protocol import LocalParam
-from gradkeel._backends.state import ELEMENT_KEYS
+from gradkeel._backends.state import BLOCK_SIZE, ELEMENT_KEYS, SCALE_KEYS, blocks_of
 from gradkeel._compat.tensors import is_plain, without_autocast
 
 # The largest tensor that is worth copying into a stack, and the largest stack, in elements. On a
@@ -41,20 +42,44 @@ def group_into_blocks(
         yield from (indices[start : start + size] for start in range(0, len(indices), size))
 
 
+def in_slices(tensors: Sequence[Tensor]) -> Iterator[tuple[int, Sequence[Tensor]]]:
+    """Yield matching slices of tensors of one shape, each with the index of its first element.
+
+    The slices follow the memory of the first tensor, which is dense, and start where blocks do.
+    """
+    lead = tensors[0]
+    if not lead.numel():
+        return
+    capacity = (_CPU_LIMITS if lead.is_cpu else _DEVICE_LIMITS)[1]
+    order = sorted(range(lead.ndim), key=lead.stride, reverse=True)
+    ordered = [tensor.permute(order).squeeze() for tensor in tensors]
+    if all(tensor.is_contiguous() for tensor in ordered):
+        ordered = [tensor.view(-1) for tensor in ordered]
+    row = lead.numel() // len(ordered[0])
+    unit = BLOCK_SIZE // math.gcd(row, BLOCK_SIZE)
+    rows = max(capacity // (row * unit), 1) * unit
+    for start in range(0, len(ordered[0]), rows):
+        yield start * row, [tensor[start : start + rows] for tensor in ordered]
+
+
 def in_pieces(block: list[LocalParam]) -> list[list[LocalParam]]:
-    """Return a large parameter on the CPU in slices whose temporaries stay in cache."""
-    rule, param, values, grad, state = block[0]
-    capacity = _CPU_LIMITS[1]
-    if values.numel() <= capacity or not (values.is_cpu and is_plain(values) and is_plain(grad)):
+    """Return a large parameter in slices whose temporaries stay small, and on a CPU in cache."""
+    rule, param, values, grad, state, offset = block[0]
+    is_large = values.numel() > _CPU_LIMITS[1] and values.is_cpu
+    # Narrow moments go by the order of memory, so their slices put the dimensions in that order.
+    if len(block) > 1 or not (
+        "seed" in state or (is_large and is_plain(values) and is_plain(grad))
+    ):
         return [block]
-    rows, keys = max(len(values) * capacity // values.numel(), 1), state.keys() & ELEMENT_KEYS
-    slices = zip(
-        *(x.split(rows) for x in (values, grad, *map(state.__getitem__, keys))), strict=True
-    )
-    return [
-        [LocalParam(rule, param, own_values, own_grad, dict(zip(keys, own_state, strict=True)))]
-        for own_values, own_grad, *own_state in slices
-    ]
+    keys, pieces = [key for key in ELEMENT_KEYS if key in state], []
+    for first, (*own, own_values, own_grad) in in_slices(
+        [*map(state.__getitem__, keys), values, grad]
+    ):
+        own_state = state | dict(zip(keys, own, strict=True))
+        for key in state.keys() & SCALE_KEYS.values():
+            own_state[key] = state[key][blocks_of(first, own_values.numel())]
+        pieces.append([LocalParam(rule, param, own_values, own_grad, own_state, offset + first)])
+    return pieces
 
 
 def stack(tensors: Sequence[Tensor]) -> Tensor:

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from gradkeel._backends.torch_ops.codecs import NAN_BITS
+
 _FLOAT16_LIMIT = 4095
-_NAN_BITS = 0x7FC00000
 
 
 def exact_weights(values: Tensor, residual: Tensor) -> Tensor:
@@ -21,7 +22,7 @@ def store_weights(exact: Tensor, values: Tensor, residual: Tensor) -> None:
     """Round float32 weights into ``values``, and keep what that loses in ``residual``."""
     bits = exact.view(torch.int32)
     if values.dtype == torch.bfloat16:
-        bits = bits.clamp_max(_NAN_BITS)  # A GPU's NaN would carry into the sign.
+        bits = bits.clamp_max(NAN_BITS)  # A GPU's NaN would carry into the sign.
         rounded = (bits + 0x8000) & -0x10000
         residual.copy_(bits - rounded)
     else:

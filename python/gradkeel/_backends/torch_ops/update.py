@@ -1,42 +1,59 @@
 """The update of the elements. This mirrors csrc/core/element.h."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from gradkeel._backends.arrays import Array
-from gradkeel._backends.protocol import LocalParam
-from gradkeel._backends.rule import Plan, gradient_limit
-from gradkeel._backends.state import ELEMENT_KEYS
+from gradkeel._backends.protocol import LocalParam, State
+from gradkeel._backends.rule import Plan, Rule, gradient_limit
+from gradkeel._backends.state import ELEMENT_KEYS, SCALE_KEYS
 from gradkeel._backends.torch_ops.blocks import as_dtype, stack
+from gradkeel._backends.torch_ops.codecs import CODECS, random_words, round_moment, round_weights
 from gradkeel._backends.torch_ops.residuals import exact_weights, store_weights
 from gradkeel._compat.tensors import copy_all
 from gradkeel._tensors import arithmetic_dtype
 
 
-def update_block(block: Sequence[LocalParam], plans: Array) -> None:
-    """Update one parameter, or a stack of small ones. ``plans`` has a row for each."""
+def moment_arithmetic(local: LocalParam) -> torch.dtype:
+    """Return the type whose range the moments have."""
+    return torch.float64 if local.state["exp_avg"].dtype == torch.float64 else torch.float32
+
+
+def update_block(block: Sequence[LocalParam], plans: Array, is_unknown: bool) -> None:
+    """Update one parameter, or a stack of small ones.
+
+    Args:
+        block: The parameters.
+        plans: A row for each.
+        is_unknown: Whether the plans may be from earlier sums, which say nothing of the gradients.
+    """
     first = block[0]
     own_dtype = arithmetic_dtype(first.values.dtype)
     dtype = torch.promote_types(first.grad.dtype, own_dtype)
     plan = _as_operands(plans, dtype, first.values.device)
     homes = {"values": [local.values for local in block]}
-    for key in first.state.keys() & ELEMENT_KEYS:
+    for key in first.state.keys() & {*ELEMENT_KEYS, *SCALE_KEYS.values()}:
         homes[key] = [local.state[key] for local in block]
     stored = {key: stack(tensors) for key, tensors in homes.items()}
 
     grad = as_dtype(stack([local.grad for local in block]), dtype)
-    if isinstance(plans, Tensor):
-        # A GPU skips a tensor by multiplying its gradient with zero, which NaN would survive.
+    rest1, rest2 = plan.one_minus_beta1, plan.one_minus_beta2
+    if is_unknown:
+        is_finite = grad.isfinite().to(dtype)
+        rest1, rest2 = is_finite * rest1, is_finite * rest2
+    if is_unknown or isinstance(plans, Tensor):
+        # Elements and, on a GPU, tensors are skipped by a factor of zero, which NaN would survive.
         grad = grad.nan_to_num(0, 0, 0)
-    weighted = _weigh(grad, plan, first.rule.entropy_weighting, gradient_limit(own_dtype))
-    exp_avg = as_dtype(stored["exp_avg"], dtype).lerp_(weighted, plan.one_minus_beta1)
+    weighted = _weigh(grad, plan, first.rule, gradient_limit(moment_arithmetic(first)), is_unknown)
+    exp_avg = _load_moment(stored, "exp_avg", len(block), dtype).lerp_(weighted, rest1)
     squares = weighted * weighted if weighted is grad else weighted.mul_(weighted)
-    exp_avg_sq = as_dtype(stored["exp_avg_sq"], dtype).lerp_(squares, plan.one_minus_beta2)
+    exp_avg_sq = _load_moment(stored, "exp_avg_sq", len(block), dtype).lerp_(squares, rest2)
 
     values, residual = stored["values"], stored.get("residual")
-    weights = values if residual is None else exact_weights(values, residual)
+    weights = as_dtype(values, own_dtype) if residual is None else exact_weights(values, residual)
     # An infinite weight must stay as it is, and inf - inf is NaN.
     largest = torch.finfo(own_dtype).max
     descent = weights.clamp(-largest, largest).mul_(plan.decay)
@@ -45,16 +62,55 @@ def update_block(block: Sequence[LocalParam], plans: Array) -> None:
         descent.add_((exp_avg / denominator).mul_(plan.step_size))
     else:
         descent.addcdiv_(exp_avg, denominator, value=plan.step_size)
-    weights.sub_(descent)
+    weights.sub_(descent.mul_(is_finite) if is_unknown else descent)
 
-    if residual is not None:
-        store_weights(weights, values, residual)
-    for key, moment in ("exp_avg", exp_avg), ("exp_avg_sq", exp_avg_sq):
-        if moment is not stored[key]:
-            stored[key].copy_(moment)
+    moments = {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+    if "seed" in first.state:
+        _store_rounded(stored, weights, moments, _draw(block, plan))
+    else:
+        if residual is not None:
+            store_weights(weights, values, residual)
+        for key, moment in moments.items():
+            if moment is not stored[key]:
+                stored[key].copy_(moment)
     if len(block) > 1:
         for key, tensors in homes.items():
-            copy_all(tensors, stored[key].view(len(block), *first.values.shape).unbind())
+            copy_all(tensors, stored[key].view(len(block), *tensors[0].shape).unbind())
+
+
+def _load_moment(stored: State, key: str, rows: int, dtype: torch.dtype) -> Tensor:
+    moment = stored[key]
+    if not moment.is_floating_point():
+        scales = stored[SCALE_KEYS[key]].reshape(rows, -1)
+        moment = CODECS[key].decode(moment.reshape(rows, -1), scales).reshape(moment.shape)
+    return as_dtype(moment, dtype)
+
+
+def _draw(block: Sequence[LocalParam], plan: Plan) -> Tensor:
+    """Return a row of random words for each parameter."""
+    values = block[0].values
+    seeds = torch.stack([local.state["seed"] for local in block])[:, None].to(values.device)
+    high, low = (
+        x.int() if isinstance(x, Tensor) else torch.full_like(seeds, x)
+        for x in (plan.moment_phase, plan.weight_phase)
+    )
+    return random_words(seeds, high << 16 | low, block[0].first_element, values.numel())
+
+
+def _store_rounded(stored: State, weights: Tensor, moments: State, random: Tensor) -> None:
+    def write(key: str, rows: Tensor) -> None:
+        stored[key].copy_(rows.reshape(stored[key].shape))
+
+    if (dtype := stored["values"].dtype) != weights.dtype:
+        write("values", round_weights(weights.reshape(random.shape), random, dtype))
+    for key, moment in moments.items():
+        rows = moment.float().reshape(random.shape)
+        if stored[key].is_floating_point():
+            write(key, round_moment(rows, random))
+        else:
+            codes, scales = CODECS[key].encode(rows, random)
+            write(key, codes)
+            write(SCALE_KEYS[key], scales)
 
 
 def _as_operands(plans: Array, dtype: torch.dtype, device: torch.device) -> Plan:
@@ -65,12 +121,15 @@ def _as_operands(plans: Array, dtype: torch.dtype, device: torch.device) -> Plan
     return Plan._make(plans[0].to(dtype) if isinstance(plans, Tensor) else plans[0].tolist())
 
 
-def _weigh(grad: Tensor, plan: Plan, has_weighting: bool, limit: float) -> Tensor:
+def _weigh(grad: Tensor, plan: Plan, rule: Rule, limit: float, is_unknown: bool) -> Tensor:
     """Return ``g * exp(-entropy_scaling * q)``, after clipping. It may be ``grad`` itself."""
-    if may_be_huge := _may_differ(plan.prescale, 1):
+    if may_be_huge := is_unknown or _may_differ(plan.prescale, 1):
         grad = grad * plan.prescale
-    if has_weighting:
-        grad = grad.abs().mul_(plan.falloff).exp2_().mul_(grad)
+    if rule.entropy_weighting:
+        exponent = grad.abs().mul_(plan.falloff)
+        if is_unknown:
+            exponent.clamp_min_(-rule.entropy_scaling / math.log(2))
+        grad = exponent.exp2_().mul_(grad)
     if _may_differ(plan.gain, 1):
         grad = grad * plan.gain
     return grad.clamp_(-limit, limit) if may_be_huge else grad

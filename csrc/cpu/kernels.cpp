@@ -50,7 +50,7 @@ struct Shared {
 template <class T, class Accumulator>
 GK_INLINE void add_block(Accumulator& accumulator, DType dtype, const void* data, int64_t at,
                          Log log) {
-#pragma GCC unroll 4
+#pragma GCC unroll 2
   for (int offset = 0; offset < kBlockSize; offset += kGroupSize<T>) {
     const auto group = Group<T>::load_as(dtype, data, at + offset);
     group.each([&](int, Vec<T> x) GK_LAMBDA { accumulator.add(x, log); });

@@ -1,77 +1,16 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <type_traits>
 
 #include "core/codecs.h"
 #include "core/element.h"
+#include "cpu/group.h"
 #include "cpu/kernels.h"
 #include "cpu/storage.h"
 
 // The update of a block of elements, whatever their storage.
 namespace gradkeel::GK_ISA {
-
-// A loop takes this many vectors of each array at once: as many as stay in registers. So the
-// branches on the arrays' types cost little, and one loop serves for all of them.
-inline constexpr int kGroupVectors = kRegisters / 8;
-
-template <class T>
-inline constexpr int kGroupSize = kGroupVectors * Vec<T>::kLanes;
-
-// `size` consecutive values in registers.
-template <class T, int size = kGroupSize<T>>
-struct Group {
-  static constexpr int kLanes = Vec<T>::kLanes, kVectors = size / kLanes;
-
-  template <class Make>
-  GK_INLINE static Group of(Make make) {
-    Group group;
-    GK_UNROLL
-    for (int i = 0; i < kVectors; ++i) group.vectors[i] = make(i);
-    return group;
-  }
-
-  template <class Stored>
-  GK_INLINE static Group load_from(const void* array, int64_t at) {
-    const Stored* from = static_cast<const Stored*>(array) + at;
-    return of([&](int i) GK_LAMBDA { return load(from + i * kLanes); });
-  }
-
-  GK_INLINE static Group load_as(DType dtype, const void* array, int64_t at) {
-    if constexpr (std::is_same_v<T, float>) {
-      if (dtype == DType::kBFloat16) return load_from<BFloat16>(array, at);
-      if (dtype == DType::kFloat16) return load_from<Float16>(array, at);
-    }
-    return load_from<T>(array, at);
-  }
-
-  template <class Visit>
-  GK_INLINE void each(Visit visit) const {
-    GK_UNROLL
-    for (int i = 0; i < kVectors; ++i) visit(i, vectors[i]);
-  }
-
-  GK_INLINE void store_to(void* array, int64_t at) const {
-    each([&](int i, Vec<T> x) GK_LAMBDA { store(x, static_cast<T*>(array) + at + i * kLanes); });
-  }
-
-  template <class Other>
-  GK_INLINE Group<Other, size> as() const {
-    if constexpr (std::is_same_v<Other, T>) {
-      return *this;
-    } else {
-      typedef T From __attribute__((vector_size(size * sizeof(T))));
-      typedef Other To __attribute__((vector_size(size * sizeof(Other))));
-      From from;
-      std::memcpy(&from, vectors, sizeof from);
-      const To to = __builtin_convertvector(from, To);
-      return Group<Other, size>::template load_from<Other>(&to, 0);
-    }
-  }
-
-  Vec<T> vectors[kVectors];
-};
 
 // What each element of a block adds to the block's random word.
 struct Turns {
@@ -103,7 +42,7 @@ class Updater {
     caching_ == Caching::kKeep ? prefetch<Caching::kKeep>(at) : prefetch<Caching::kBypass>(at);
     Pending first, second;
     const Words random = Words{} + dither_.of_block_at(at);
-#pragma GCC unroll 4
+#pragma GCC unroll 2
     for (int offset = 0; offset < kBlockSize; offset += kSize) {
       const int64_t place = at + offset;
       Values exp_avg = load_moment<FirstMomentCodec>(arrays_.exp_avg, place);
@@ -209,13 +148,9 @@ class Updater {
   template <class Round>
   GK_INLINE static void store_bfloat16(void* array, int64_t at, Round round) {
     BFloat16* to = static_cast<BFloat16*>(array) + at;
-    if constexpr (Singles::kVectors == 1) {
-      store_lanes(native::low_halves(round(0) >> 16), to);
-    } else {
-      GK_UNROLL
-      for (int i = 0; i < Singles::kVectors; i += 2) {
-        native::store_high_halves(round(i), round(i + 1), to + i * Single::kLanes);
-      }
+    GK_UNROLL
+    for (int i = 0; i < Singles::kVectors; i += 2) {
+      native::store_high_halves(round(i), round(i + 1), to + i * Single::kLanes);
     }
   }
 

@@ -25,12 +25,6 @@ inline constexpr int kVectorBytes = 32;
 inline constexpr int kVectorBytes = 16;
 #endif
 
-#if defined(__AVX512F__) || defined(__aarch64__)
-inline constexpr int kRegisters = 32;
-#else
-inline constexpr int kRegisters = 16;
-#endif
-
 template <class T>
 struct Register {
   typedef T type __attribute__((vector_size(kVectorBytes)));

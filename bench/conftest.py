@@ -6,7 +6,9 @@ import random
 import statistics
 import subprocess
 import time
+import timeit
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -59,7 +61,7 @@ def traffic(tmp_path_factory):
     subprocess.run([os.environ.get("CXX", "c++"), *flags, *sources, "-o", library], check=True)
     loop = ctypes.CDLL(library).traffic
     pointer, number = ctypes.c_void_p, ctypes.c_int
-    loop.argtypes = pointer, pointer, ctypes.c_int64, number, number, ctypes.c_bool
+    loop.argtypes = pointer, pointer, ctypes.c_int64, number, number, ctypes.c_bool, ctypes.c_bool
 
     def make(params, read_first=False, state_bits=32):
         dtype = {32: torch.float32, 16: torch.bfloat16, 8: torch.uint8}[state_bits]
@@ -67,9 +69,15 @@ def traffic(tmp_path_factory):
         tensors = [t for p, own in zip(params, moments, strict=True) for t in (p, p.grad, *own)]
         pointers = (pointer * len(tensors))(*(t.data_ptr() for t in tensors))
         sizes = (ctypes.c_int64 * len(params))(*(p.numel() for p in params))
-        return lambda: loop(
-            pointers, sizes, len(params), tensors[0].itemsize, dtype.itemsize, read_first
-        )
+
+        def run(prefetches):
+            widths = tensors[0].itemsize, dtype.itemsize
+            loop(pointers, sizes, len(params), *widths, read_first, prefetches)
+
+        loops = [partial(run, prefetches) for prefetches in (False, True)]
+        times = [[timeit.timeit(each, number=1) for each in loops] for _ in range(7)]
+        without, with_prefetching = map(statistics.median, zip(*times, strict=True))
+        return loops[with_prefetching < without]
 
     return make
 
@@ -82,6 +90,6 @@ def pytest_terminal_summary(terminalreporter, config):
         write("|---" * (1 + len(cases)) + "|")
         times = (f"{ours * 1000:.3g} ms" for ours, _ in cases.values())
         write("| median time | " + " | ".join(times) + " |")
-        for peer in next(iter(cases.values()))[1]:
-            ratios = (f"{peers[peer] / ours:.2f}x" for ours, peers in cases.values())
+        for peer in dict.fromkeys(peer for _, peers in cases.values() for peer in peers):
+            ratios = (f"{x[peer] / ours:.2f}x" if peer in x else "" for ours, x in cases.values())
             write(f"| speed over {peer} | " + " | ".join(ratios) + " |")

@@ -78,6 +78,9 @@ class InBFloat16:
         self.share_weights()
 
 
+WEIGHTS = {"float32": BGEAdam, "bfloat16": InBFloat16}
+
+
 def describe(losses, defaults):
     """Return the change in the mean loss, with the standard error of the seeds' changes."""
     changes = [(a - b) / statistics.mean(defaults) for a, b in zip(losses, defaults, strict=True)]
@@ -88,6 +91,7 @@ def describe(losses, defaults):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # Torch's own sums depend on the thread count.
@@ -97,10 +101,10 @@ def main():
     print("|---" * (3 + len(OPTIONS)) + "|")
     for make_task, rate in map(TASKS.get, arguments.tasks):
         task = make_task()
-        for weights, kind in {"float32": BGEAdam, "bfloat16": InBFloat16}.items():
+        for weights in arguments.weights:
             defaults, *others = (
                 [
-                    validation_loss(task, partial(kind, **options), rate, seed)
+                    validation_loss(task, partial(WEIGHTS[weights], **options), rate, seed)
                     for seed in range(arguments.seeds)
                 ]
                 for options in ({}, *OPTIONS.values())

@@ -19,3 +19,11 @@ def parameters_of(shapes, dtype=torch.float32):
     for param in params:
         param.grad = torch.randn_like(param) * 1e-3
     return params
+
+
+def twins_of(params):
+    """Return copies with gradients, for AdamW in float16, which turns its weights to NaN."""
+    twins = [param.detach().clone() for param in params]
+    for twin, param in zip(twins, params, strict=True):
+        twin.grad = param.grad.clone()
+    return twins

@@ -57,6 +57,15 @@ def test_step(name, gpu_race, dtype):
     gpu_race(f"{str(dtype).removeprefix('torch.')} step", ours.step, "fused AdamW", fused.step)
 
 
+@pytest.mark.parametrize("state_bits", [32, 16, 8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_single_pass(name, gpu_race, dtype, state_bits):
+    params = make_params(name, dtype)
+    ours = BGEAdam(params, single_pass=True, state_bits=state_bits, backend="native")
+    table = f"{str(dtype).removeprefix('torch.')} single pass, {state_bits} bits"
+    gpu_race(table, ours.step, "fused AdamW", AdamW(params, fused=True).step)
+
+
 def test_clipped_step(name, gpu_race):
     params = make_params(name)
     ours, fused = BGEAdam(params, max_grad_norm=1.0, backend="native"), AdamW(params, fused=True)

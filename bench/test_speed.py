@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.optim import AdamW
 
-from bench.shapes import GPT2, parameters_of, transformer
+from bench.shapes import GPT2, parameters_of, transformer, twins_of
 from gradkeel import BGEAdam, GradientMonitor, NormTracker, tensor_stats
 
 # Shapes, and how many rounds they are timed for.
@@ -45,11 +45,7 @@ def test_step(case, race, traffic):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_16_bit_step(case, race, dtype):
     name, params, rounds = case
-    # AdamW gets weights of its own: in float16 it turns them to NaN.
-    twins = [param.detach().clone() for param in params]
-    for twin, param in zip(twins, params, strict=True):
-        twin.grad = param.grad.clone()
-    peers = {"fused AdamW in the same type": AdamW(twins, fused=True).step}
+    peers = {"fused AdamW in the same type": AdamW(twins_of(params), fused=True).step}
     race(f"`{dtype}`", name, BGEAdam(params).step, peers, rounds)
 
 

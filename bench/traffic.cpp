@@ -13,12 +13,14 @@ constexpr int64_t kBlock = 64;
 constexpr int64_t kAhead = 16;
 
 volatile uint32_t sink, zero;
+// Whether prefetching helps depends on the processor.
+bool prefetches;
 
 template <int lines>
 void rewrite(Line* array, int64_t block, int stream, Line nothing) {
 #pragma GCC unroll 4
   for (Line* line = array + block * lines; line < array + (block + 1) * lines; ++line) {
-    __builtin_prefetch(line + stream * kAhead);
+    if (prefetches) __builtin_prefetch(line + stream * kAhead);
     *line += nothing;
   }
 }
@@ -28,7 +30,7 @@ Line read(const Line* array, int64_t block) {
   Line sum{};
 #pragma GCC unroll 4
   for (const Line* line = array + block * lines; line < array + (block + 1) * lines; ++line) {
-    __builtin_prefetch(line + 4 * kAhead);
+    if (prefetches) __builtin_prefetch(line + 4 * kAhead);
     sum += *line;
   }
   return sum;
@@ -62,7 +64,8 @@ auto touch_for(int moment_bytes) {
 // `pointers` holds four for each tensor: weights, gradient and moments. With `read_first`, each
 // gradient is read twice, as it is without a single pass.
 extern "C" void traffic(Line** pointers, const int64_t* sizes, int64_t count, int weight_bytes,
-                        int moment_bytes, bool read_first) {
+                        int moment_bytes, bool read_first, bool with_prefetching) {
+  prefetches = with_prefetching;
   const gradkeel::ThreadPool& pool = gradkeel::torch_thread_pool();
   const int64_t total = std::accumulate(sizes, sizes + count, int64_t{0});
   const int workers = pool.workers_for(total);

@@ -89,7 +89,7 @@ else()
   list(JOIN targets , codes)
   set_target_properties(_cuda PROPERTIES CUDA_ARCHITECTURES OFF)
   target_compile_options(_cuda PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:--gpu-architecture=${ptx};--gpu-code=${codes}>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:--gpu-architecture=${ptx};--gpu-code=${codes};--threads=0>")
 endif()
 list(JOIN targets " " targets)
 target_compile_definitions(_cuda PRIVATE "GK_CUDA_TARGETS=\"${targets}\"")

@@ -62,7 +62,8 @@ GK_INLINE typename V::Bits round_weight_to_bfloat16(V weight, typename V::Bits r
   return weight.bits() + (random & 0xffff);
 }
 
-// The result converts to float16 exactly, unless it overflows.
+// The result converts to float16 exactly, or is beyond its range. The conversion must then
+// saturate, or a mask of the lowest finite value would by chance become infinite.
 template <class V>
 GK_INLINE V round_weight_to_float16(V weight, typename V::Bits random) {
   using Bits = typename V::Bits;

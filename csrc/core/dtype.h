@@ -35,6 +35,8 @@ struct Float16 {
   }
 };
 
+inline constexpr float kLargestFloat16 = 65504;
+
 // The type that sums and updates of stored values are computed in.
 template <class Stored>
 using Arithmetic = std::conditional_t<std::is_same_v<Stored, double>, double, float>;

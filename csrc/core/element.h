@@ -58,7 +58,7 @@ class Descent {
         step_size_(plan.step_size),
         eps_(plan.eps),
         decay_(plan.decay),
-        one_minus_decay_(1 - plan.decay) {}
+        one_minus_decay_(factor_for(plan)) {}
 
   GK_INLINE void on_ordinary(V grad, V& param, V& exp_avg, V& exp_avg_sq) const {
     descend(grad * weight_near_one_(abs(grad)), param, exp_avg, exp_avg_sq);
@@ -66,12 +66,13 @@ class Descent {
 
   // With narrow moments, arithmetic limits a CPU before memory does. This takes two thirds of the
   // multiplications for a step that is within 1e-4, far less than those moments lose in rounding.
-  // The weight decays by a factor in its own arithmetic, as in AdamW.
+  // It needs fused multiply-adds, or a small decay would be rounded by itself.
   GK_INLINE void roughly_on_ordinary(V grad, V& param, V& exp_avg, V& exp_avg_sq) const {
     const V weighted = grad * weight_near_one_.tangent(abs(grad));
     exp_avg = fma(one_minus_beta1_, weighted - exp_avg, exp_avg);
     exp_avg_sq = fma(one_minus_beta2_, fma(weighted, weighted, -exp_avg_sq), exp_avg_sq);
-    param = fma(-step_size_, exp_avg / rough_sqrt_add(exp_avg_sq, eps_), one_minus_decay_ * param);
+    param =
+        fma(one_minus_decay_, param, -step_size_ * (exp_avg / rough_sqrt_add(exp_avg_sq, eps_)));
   }
 
   // A NaN or inf leaves all three alone.
@@ -88,6 +89,13 @@ class Descent {
   }
 
  private:
+  // Float32 would round most of a small decay out of its factor, so this too is rounded at random.
+  GK_INLINE static double factor_for(const Plan& plan) {
+    if (!kIsSingle<V> || plan.decay > 1) return 1 - plan.decay;
+    const double random = (plan.dither.phase >> 16) * 0x1p-16;
+    return 1 - static_cast<int32_t>(plan.decay * 0x1p24 + random) * 0x1p-24;
+  }
+
   // `weighted` is g * exp(-entropy_scaling * q), after clipping.
   GK_INLINE void descend(V weighted, V& param, V& exp_avg, V& exp_avg_sq) const {
     exp_avg = fma(one_minus_beta1_, weighted, beta1_ * exp_avg);

@@ -11,8 +11,8 @@
 
 namespace gradkeel::GK_ISA {
 
-// A loop takes this many vectors of each array at once. Their long chains of operations overlap, and
-// branches on the arrays' types cost little, so that one loop can serve for all types.
+// A loop takes this many vectors of each array at once. Their long chains of operations overlap,
+// and branches on the arrays' types cost little, so that one loop can serve for all types.
 inline constexpr int kGroupVectors = 4;
 
 template <class T>

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "core/dtype.h"
 #include "core/inline.h"
 #include "cpu/vec.h"
 
@@ -70,6 +71,9 @@ GK_INLINE Floats from_float16(Halves x) { return _mm512_maskz_cvtph_ps(0xffff, (
 GK_INLINE Halves to_float16(Floats x) {
   return (Halves)_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
 }
+GK_INLINE Halves to_saturated_float16(Floats x) {
+  return (Halves)_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_ZERO);
+}
 GK_INLINE bool all_below(Floats x, Floats limit) {
   return _mm512_cmp_ps_mask(x, limit, _CMP_NLT_UQ) == 0;
 }
@@ -104,6 +108,9 @@ GK_INLINE void store_codes(const Ints (&codes)[4], const Floats* values, void* t
 GK_INLINE Floats from_float16(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 GK_INLINE Halves to_float16(Floats x) {
   return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+GK_INLINE Halves to_saturated_float16(Floats x) {
+  return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_ZERO);
 }
 GK_INLINE bool all_below(Floats x, Floats limit) {
   return _mm256_movemask_ps((Floats)(x < limit)) == 0xff;
@@ -156,6 +163,10 @@ GK_INLINE Halves to_float16(Floats x) {
   return low_halves((Words)value | ((Words)x >> 16 & 0x8000));
 }
 #endif
+GK_INLINE Halves to_saturated_float16(Floats x) {
+  const Vec<float> value(x), largest(kLargestFloat16);
+  return to_float16(abs(value).raw < __builtin_inff() ? min(max(value, -largest), largest).raw : x);
+}
 #endif
 
 GK_INLINE int32_t largest_lane(Ints x) {

@@ -124,7 +124,7 @@ class Updater {
     grad.each([&](int i, Vec<T> g) GK_LAMBDA {
       Vec<T>&p = weights.vectors[i], &m = exp_avg.vectors[i], &v = exp_avg_sq.vectors[i];
       if (!is_ordinary) return descent_.on_any(g, p, m, v);
-      if (formats_.width == Width::kFull) return descent_.on_ordinary(g, p, m, v);
+      if (formats_.width == Width::kFull || !kHasFma) return descent_.on_ordinary(g, p, m, v);
       descent_.roughly_on_ordinary(g, p, m, v);
     });
   }
@@ -221,7 +221,7 @@ class Updater {
       }
       if (formats_.param == DType::kFloat16) {
         return weights.each([&](int i, Single x) GK_LAMBDA {
-          store_lanes(native::to_float16(round_weight_to_float16(x, random[i]).raw),
+          store_lanes(native::to_saturated_float16(round_weight_to_float16(x, random[i]).raw),
                       static_cast<Float16*>(arrays_.param.data) + at + i * Single::kLanes);
         });
       }

@@ -112,10 +112,13 @@ void update(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> table
 }
 
 void measure_and_update(const StepLayout& layout, const Queue& queue, Magnitudes* table) {
-  if (layout.wants_single_pass() || layout.parameters_overlap()) {
-    layout.wants_single_pass() ? single_pass(layout, queue, table) : measure(layout, queue, table);
-    update(layout, queue, rows_of(table), {});
-    return;
+  if (layout.wants_single_pass()) {
+    single_pass(layout, queue, table);
+    return update(layout, queue, rows_of(table), {});
+  }
+  if (layout.parameters_overlap()) {
+    measure(layout, queue, table);
+    return update(layout, queue, rows_of(table), {});
   }
   launch("measure_and_update_kernel", measure_and_update_kernel, 2 * layout.chunk_count(), queue,
          layout.job(queue.scratch), table);

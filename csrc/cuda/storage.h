@@ -58,7 +58,8 @@ __device__ inline void round_weight_at_random(float exact, BFloat16& stored, uin
 
 __device__ inline void round_weight_at_random(float exact, Float16& stored, uint32_t random) {
   const float rounded = round_weight_to_float16(Lane<float>(exact), random).raw;
-  stored.bits = __half_as_ushort(__float2half_rn(std::isnan(exact) ? exact : rounded));
+  const float saturated = clamp(rounded, -kLargestFloat16, kLargestFloat16);
+  stored.bits = __half_as_ushort(__float2half_rn(std::isfinite(exact) ? saturated : exact));
 }
 
 // What a thread takes at once when it only sums: 16 bytes.

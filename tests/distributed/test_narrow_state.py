@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from gradkeel import BGEAdam, GradientMonitor, GradkeelWarning
-from tests.distributed.setups import alone, mesh_of, spread, train, weights, whole
+from tests.distributed.setups import alone, inner, mesh_of, spread, train, weights, whole
 from tests.distributed.test_training import assert_same_on_all_ranks
 from tests.helpers import assert_identical
 
@@ -101,6 +101,11 @@ def replicas_agree_and_resume(kind, bits):
     for each in run, resumed:
         train(each, range(3, 5))
     assert_identical(weights(resumed), weights(run))
+    for width in 32, 16:
+        other = start(width, kind, torch.bfloat16)
+        other[1].load_state_dict(copy.deepcopy(saved[1]))
+        train(other, [0])
+        assert {state["exp_avg"].itemsize for state in inner(other).state.values()} == {width // 8}
 
 
 @pytest.mark.parametrize(("kind", "size"), [("ddp", 2), ("zero", 2), ("hsdp", 4)])

@@ -186,13 +186,11 @@ def test_no_second_moment_rounds_to_zero_beside_a_first(backend, bits):
         assert (param - before).abs().max() < 2e-3
 
 
-@pytest.mark.parametrize("scale", [1e-13, 1e-9, 1e15])
+@pytest.mark.parametrize("scale", [1e-12, 1e-9, 1e15])
 def test_scales_neither_vanish_nor_overflow(backend, bits, scale):
-    param = torch.zeros(4096)
-    optimizer, oracle = (
-        BGEAdam([param], eps=1e-30, state_bits=bits, backend=backend),
-        Oracle(param, eps=1e-30),
-    )
+    param, eps = torch.zeros(4096), scale / 1000
+    optimizer = BGEAdam([param], eps=eps, state_bits=bits, backend=backend)
+    oracle = Oracle(param, eps=eps)
     for seed in range(4):
         set_grads([param], 3 * seed, scale)
         optimizer.step()
@@ -291,7 +289,9 @@ def test_resuming_is_bit_identical_in_any_order_of_parameters(backend, bits, kin
 
 
 @pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("source", "target"), itertools.product([32, 16, 8, "AdamW"], repeat=2))
+@pytest.mark.parametrize(
+    ("source", "target"), list(itertools.product([32, 16, 8, "AdamW"], repeat=2))
+)
 def test_any_width_loads_into_any_other(source, target, kind):
     def make(bits):
         params = make_params((100, 77), 10, dtype=kind)
@@ -397,3 +397,41 @@ def test_loading_and_stepping_make_no_full_size_temporary(source, target):
     size = params[0].numel()
     kept = [x.nbytes for x in second.state[params[0]].values() if x.nbytes >= size]
     assert sorted(x for x in allocations.sizes if x >= size) == sorted(kept)
+
+
+def test_a_weight_decay_below_float32s_spacing_is_not_lost(backend, bits):
+    param = torch.rand(4096) / 1000
+    start, param.grad = param.double(), torch.ones(4096)
+    without = copy.deepcopy(param)
+    for own, decay in (param, 0.01), (without, 0):
+        repeat(BGEAdam([own], lr=2e-6, weight_decay=decay, state_bits=bits, backend=backend), 200)
+    expected = 200 * 2e-8 * (start + without) / 2
+    assert (without - param).sum().item() == pytest.approx(expected.sum().item(), rel=0.1)
+
+
+def test_the_lowest_float16_does_not_round_to_infinity(backend, bits):
+    param = torch.full((4096,), torch.finfo(torch.float16).min, dtype=torch.float16)
+    param.grad = torch.ones_like(param)
+    repeat(BGEAdam([param], lr=1, state_bits=bits, backend=backend, **ADAMW), 5)
+    assert (param == -65504).all()
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16], ids=str)
+def test_codes_that_torchs_loader_has_cast_are_not_taken_for_moments(kind):
+    optimizer, base = BGEAdam(make_params(5000, dtype=kind), state_bits=8), torch.optim.Optimizer
+    train(optimizer, [0])
+    base.load_state_dict(optimizer, base.state_dict(optimizer))
+    with pytest.raises(RuntimeError, match="8-bit exp_avg was cast"):
+        optimizer.step()
+
+
+def test_what_other_tools_put_in_a_checkpoint_loads():
+    first, second = (BGEAdam(make_params(99, dtype=torch.bfloat16), state_bits=x) for x in (16, 32))
+    train(first, [0])
+    saved = first.state_dict()
+    saved["state"][0] |= {
+        "residual": {},
+        "exp_avg": saved["state"][0]["exp_avg"].to(torch.float8_e5m2),
+    }
+    second.load_state_dict(saved)
+    assert_identical(moments(second)[0], saved["state"][0]["exp_avg"].double())

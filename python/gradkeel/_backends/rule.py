@@ -20,6 +20,8 @@ HISTORY_START = 3
 # In place of an entropy that has not been measured. Real ones are never negative.
 UNMEASURED = -1.0
 _BETA1_RANGE, _BETA2_RANGE = (0.1, 0.99), (0.9, 0.9999)
+# How far the random bits turn in a step: see Dither in csrc/core/codecs.h.
+_MOMENT_TURN, _WEIGHT_TURN = 0.41421356237309503, 0.6180339887498949
 
 _Number = Annotated[float, check_nonnegative]
 _Flag = Annotated[bool, check_flag]
@@ -184,8 +186,8 @@ def advance(
         step_size=lr * root_c2 / (1 - product1),
         eps=xp.maximum(rule.eps * root_c2, 1 / (limit * xp.sqrt(rest))),
         decay=lr * rule.weight_decay,
-        moment_phase=count * 0.41421356237309503 % 1 * 2**16 // 1,
-        weight_phase=count * 0.6180339887498949 % 1 * 2**16 // 1,
+        moment_phase=_phase(count, _MOMENT_TURN),
+        weight_phase=_phase(count, _WEIGHT_TURN),
     )
     if xp.may_hold(~is_stepped):
         return Plan._make(xp.where(is_stepped, *pair) for pair in zip(plan, _SKIP, strict=True))
@@ -205,6 +207,11 @@ _SKIP = Plan(
     moment_phase=0,
     weight_phase=0,
 )
+
+
+def _phase(step: Array, turn: float) -> Array:
+    """Return the fractional part of ``step * turn`` as a whole number of 16 bits."""
+    return step * turn % 1 * 2**16 // 1
 
 
 def _scheduled(rule: Rule, like: Array) -> list[Array]:

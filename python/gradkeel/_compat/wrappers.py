@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -20,8 +21,8 @@ class Peers(NamedTuple):
     device: torch.device
 
 
-def zero_redundancy_peers() -> Peers | None:
-    """Return the ranks of the ZeroRedundancyOptimizer that is calling us, if one is.
+def calling_zero_redundancy_optimizer() -> tuple[Optimizer, Peers] | None:
+    """Return the ZeroRedundancyOptimizer that is calling us and its ranks, if there is one.
 
     It builds its inner optimizer on this rank's parameters and tells it nothing of the rest.
     """
@@ -31,7 +32,7 @@ def zero_redundancy_peers() -> Peers | None:
         if frame.f_globals is vars(module):
             owner = frame.f_locals.get("self")
             if isinstance(owner, module.ZeroRedundancyOptimizer):
-                return Peers(owner.process_group, owner._default_device)
+                return owner, Peers(owner.process_group, owner._default_device)
         frame = frame.f_back
     return None
 

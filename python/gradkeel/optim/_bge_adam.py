@@ -24,7 +24,11 @@ from gradkeel._backends import (
 )
 from gradkeel._compat.optimizers import run_eagerly, wrap_step
 from gradkeel._compat.tensors import has_values
-from gradkeel._compat.wrappers import Peers, is_flattened_by_fsdp1, zero_redundancy_peers
+from gradkeel._compat.wrappers import (
+    Peers,
+    calling_zero_redundancy_optimizer,
+    is_flattened_by_fsdp1,
+)
 from gradkeel._distributed import local
 from gradkeel._dry_run import is_dry_run
 from gradkeel._interrupts import STOP_SIGNALS, deferring_interrupts
@@ -154,7 +158,9 @@ class BGEAdam(Optimizer):
         read_policy([defaults])
         super().__init__(params, defaults)
         self._log = StepLog()
-        self._partition_peers = zero_redundancy_peers()
+        if caller := calling_zero_redundancy_optimizer():
+            wrapper, self._partition_peers = caller
+            wrapper.register_load_state_dict_pre_hook(_checkpoint.keep_own_width)
 
     @classmethod
     def for_large_models(cls, params: ParamsT, **overrides: Any) -> Self:

@@ -158,6 +158,16 @@ def _was_saved_by_torch(group: Group) -> bool:
     return "differentiable" in group
 
 
+def keep_own_width(wrapper: Optimizer, saved: dict[str, Any]) -> None:
+    """A hook for ZeroRedundancyOptimizer, whose loader hands us the saved groups as they are.
+
+    That loader ignores what a hook returns. It changes the caller's dict, and so must this.
+    """
+    for group, own in zip(saved["param_groups"], wrapper.param_groups, strict=False):
+        if "state_bits" in group.keys() | own.keys():
+            group["state_bits"] = own.get("state_bits", DEFAULTS["state_bits"])
+
+
 def adopt(group: Group, defaults: Group, state: Mapping[Tensor, State]) -> None:
     """Finish the work of torch's own loader, which may have brought AdamW's group."""
     for own in filter(None, map(state.get, group["params"])):
@@ -192,6 +202,8 @@ def _copy_state(
         if kinds[0] != torch.float64 or kinds[1] == torch.float64:
             dropped |= set(EXTRA_KEYS)
     if isinstance(saved, Mapping):
+        # A flattened distributed checkpoint gives an empty dict for each key that it lacks.
+        dropped |= {key for key in EXTRA_KEYS if isinstance(saved.get(key), dict)}
         saved = {key: value for key, value in saved.items() if key not in dropped}
     check_state(param, saved)
     state = dict(saved)

@@ -52,9 +52,8 @@ def check_moment_values(state: State) -> None:
     for key in filter(state.__contains__, MOMENTS):
         moment = local(state[key])
         if moment.is_floating_point() and moment.numel() and has_values(moment):
-            lowest = float(
-                moment.detach().amin()
-            )  # It is NaN if any element is, and needs no copy.
+            # Torch cannot reduce float8. The minimum is NaN if any element is, and needs no copy.
+            lowest = float((moment.float() if moment.itemsize == 1 else moment).detach().amin())
             if math.isnan(lowest) or (key == "exp_avg_sq" and lowest < 0):
                 raise ParameterFault(
                     "its moments are damaged (NaN or negative): use an earlier checkpoint"
@@ -72,14 +71,13 @@ def _find_fault(param: Tensor, state: Mapping[str, Any], wait: bool) -> str | No
     for key in filter(state.__contains__, ELEMENT_KEYS):
         if not _is_dense(tensor := state[key]):
             return f"its {key} is not a dense tensor with storage"
-        has_codes = tensor.dtype == torch.uint8 and SCALE_KEYS.get(key) in state
-        if tensor.is_complex() or (
-            key in MOMENTS and not (tensor.is_floating_point() or has_codes)
-        ):
+        has_scales = key in MOMENTS and _is_dense(state.get(SCALE_KEYS[key]))
+        can_be_moment = tensor.is_floating_point() or (has_scales and tensor.dtype == torch.uint8)
+        if tensor.is_complex() or (key in MOMENTS and not can_be_moment):
             return f"its {key} cannot be {tensor.dtype}"
         if key in MOMENTS and tensor.shape != param.shape:
             return f"it has shape {tuple(param.shape)}, but its {key} has {tuple(tensor.shape)}"
-        if has_codes and (fault := find_fault_in_codes(state, key)):
+        if has_scales and (fault := find_fault_in_codes(state, key)):
             return fault
         if param_has_values and not has_values(local(tensor)):
             return f"its {key} is a meta or fake tensor"
@@ -93,7 +91,13 @@ def _find_fault(param: Tensor, state: Mapping[str, Any], wait: bool) -> str | No
 
 
 def find_fault_in_codes(state: Mapping[str, Any], key: str) -> str | None:
-    """Return why a moment cannot be decoded, if it has 8 bits."""
+    """Return why a moment that has scales cannot be decoded."""
+    # The user may have put real values in place of the codes, but would not have cast the seed too.
+    if _is_dense(seed := state.get("seed")) and seed.is_floating_point():
+        return (
+            f"its 8-bit {key} was cast to {state[key].dtype} with the rest of optimizer.state. "
+            "Save and load the state with BGEAdam's own state_dict() and load_state_dict()"
+        )
     if state[key].is_floating_point() or _are_scales_of(state[SCALE_KEYS[key]], local(state[key])):
         return None
     return (
@@ -115,7 +119,7 @@ def _has_scalars_on_gpu(param: Tensor, state: Mapping[str, Any]) -> bool:
     return device_of_scalars(param).type == "cuda" and all(fits)
 
 
-def _is_dense(value: Any) -> bool:
+def _is_dense(value: Any) -> TypeGuard[Tensor]:
     return (
         isinstance(value, Tensor) and value.layout == torch.strided and not is_freed(local(value))
     )
@@ -130,12 +134,12 @@ def _is_entropy_state(value: Any) -> bool:
 
 def misfits(param: Tensor, state: Mapping[str, Any], rule: Rule) -> list[str]:
     """Return the keys for which ``fit_state`` would make a tensor."""
-    keys = [key for key in keys_of(param, rule) if not _fits(key, state.get(key), param, rule)]
-    # Codes and their scales are made together.
-    pairs = [pair for pair in SCALE_KEYS.items() if not set(pair).isdisjoint(keys)]
-    return keys + [
-        x for pair in pairs for x in pair if x not in keys and STATE[x].dtype(param, rule)
-    ]
+    own_keys = keys_of(param, rule)
+    unfit = {key for key in own_keys if not _fits(key, state.get(key), param, rule)}
+    for codes_and_scales in SCALE_KEYS.items():
+        if not unfit.isdisjoint(codes_and_scales):  # The two are made together.
+            unfit.update(codes_and_scales)
+    return [key for key in own_keys if key in unfit]
 
 
 def fit_state(
@@ -185,6 +189,8 @@ def _stale_keys(param: Tensor, state: Mapping[str, Any], rule: Rule) -> set[str]
     for key, shape in ("previous_sums", (3,)), ("seed", ()):
         if key in state and not (_is_dense(state[key]) and state[key].shape == shape):
             stale.add(key)
+    if "seed" in state.keys() - stale and state["seed"].is_floating_point():
+        stale.add("seed")  # A cast has lost its bits.
     return stale
 
 
@@ -224,7 +230,7 @@ def _carry_over(key: str, param: Tensor, state: State, fitted: State) -> None:
             is_narrow = new.dtype == torch.bfloat16
             largest = LARGEST_NARROW_MOMENT if is_narrow else torch.finfo(new.dtype).max
             copy_values(shard, source).clamp_(-largest, largest)
-        elif has_values(shard):
+        else:
             encode_moment(key, source, shard, fitted[SCALE_KEYS[key]])
     elif key == "residual":
         limits = torch.iinfo(new.dtype)

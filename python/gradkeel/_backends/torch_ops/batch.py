@@ -99,14 +99,14 @@ class TorchBatch:
     def _update_run(self, run: list[LocalParam], table: Array, factors: Array) -> Plan:
         """Step parameters that share a rule and a type, and return their plan."""
         rule = run[0].rule
-        is_unknown = rule.single_pass and self._allows_single_pass
+        is_single_pass = rule.single_pass and self._allows_single_pass
         with self._scalars_of(run) as (steps, scalars, *previous_sums):
             if self._gpu:
                 factors = torch.where(is_in_range(rule, steps, scalars), factors, torch.nan)
             sizes = vector_like(table, [local.param.numel() for local in run])
             if rule.single_pass:
                 steering = exchange_sums(rule, previous_sums[0], table, factors)
-                table = steering if is_unknown else table
+                table = steering if is_single_pass else table
             plan = advance(rule, steps, scalars, table, sizes, factors, moment_arithmetic(run[0]))
 
         plans = namespace_of(plan.is_stepped).table(plan)
@@ -116,7 +116,7 @@ class TorchBatch:
         for block in group_into_blocks([local.values for local in stepped], _kinds_of(stepped)):
             own_plans = take(plans, [rows[i] for i in block])
             for piece in in_pieces([stepped[i] for i in block]):
-                update_block(piece, own_plans, is_unknown)
+                update_block(piece, own_plans, is_single_pass)
         # The parameter of a shard is a wrapper, and has a version counter of its own.
         torch.autograd.graph.increment_version([local.param for local in stepped])
         return plan

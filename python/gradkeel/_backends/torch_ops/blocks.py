@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradkeel._backends.protocol import LocalParam
 from gradkeel._backends.state import BLOCK_SIZE, ELEMENT_KEYS, SCALE_KEYS, blocks_of
-from gradkeel._compat.tensors import is_plain, without_autocast
+from gradkeel._compat.tensors import has_values, is_plain, without_autocast
 
 # The largest tensor that is worth copying into a stack, and the largest stack, in elements. On a
 # CPU a stack should stay in cache. Elsewhere, launches cost more than copies.
@@ -48,7 +48,7 @@ def in_slices(tensors: Sequence[Tensor]) -> Iterator[tuple[int, Sequence[Tensor]
     The slices follow the memory of the first tensor, which is dense, and start where blocks do.
     """
     lead = tensors[0]
-    if not lead.numel():
+    if not (lead.numel() and has_values(lead)):
         return
     capacity = (_CPU_LIMITS if lead.is_cpu else _DEVICE_LIMITS)[1]
     order = sorted(range(lead.ndim), key=lead.stride, reverse=True)

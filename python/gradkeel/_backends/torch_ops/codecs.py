@@ -19,7 +19,6 @@ NAN_BITS = 0x7FC00000
 _BLOCK_STRIDE, _MIX, _ELEMENT_STRIDE = 0x9E3779B1, 0x21F0AAAD, 0xC13F91E1
 _COARSEST = 1 << 21
 _LARGEST_SCALE = (254 << 23) - _COARSEST
-_SMALLEST_FLOAT16 = 2.0**-14
 
 
 def random_words(seed: Tensor, phase: Tensor, first_element: int, size: int) -> Tensor:
@@ -40,14 +39,14 @@ def round_moment(values: Tensor, random: Tensor) -> Tensor:
 
 def round_weights(exact: Tensor, random: Tensor, dtype: torch.dtype) -> Tensor:
     """Return float32 weights in a 16-bit type."""
-    # A GPU's NaN would carry into the sign.
     if dtype == torch.bfloat16:
+        # A GPU's NaN would carry into the sign.
         return _high_halves(exact.view(torch.int32).clamp_max(NAN_BITS) + (random & 0xFFFF))
-    lift = (exact.abs() < _SMALLEST_FLOAT16).float().mul_(_SMALLEST_FLOAT16).copysign_(exact)
-    bits = (
-        (exact + lift).view(torch.int32).clamp_max_(NAN_BITS) + (random >> 3 & 0x1FFF)
-    ) & -0x2000
-    return bits.view(torch.float32).sub_(lift).half()
+    limits = torch.finfo(dtype)
+    lift = (exact.abs() < limits.tiny).float().mul_(limits.tiny).copysign_(exact)
+    bits = ((exact + lift).view(torch.int32) + (random >> 3 & 0x1FFF)) & -0x2000
+    rounded = bits.view(torch.float32).sub_(lift).clamp_(limits.min, limits.max)
+    return torch.where(exact.isfinite(), rounded, exact).half()
 
 
 class BlockCodec(NamedTuple):
@@ -57,7 +56,12 @@ class BlockCodec(NamedTuple):
     shift: int
     highest: int
     offset: int
-    farthest: int
+
+    @property
+    def farthest(self) -> int:
+        """The bits of the distance that code 0 stands for."""
+        exponent = 126 + self.offset.bit_length()
+        return (exponent << 23) + (self.highest << self.shift)
 
     def encode(self, values: Tensor, random: Tensor | int) -> tuple[Tensor, Tensor]:
         """Return the codes and the scales of float32 values."""
@@ -86,8 +90,8 @@ class BlockCodec(NamedTuple):
 
 
 CODECS = {
-    "exp_avg": BlockCodec(True, 18, 127, 1 << 23, (150 << 23) + (127 << 18)),
-    "exp_avg_sq": BlockCodec(False, 17, 255, 1 << 24, (151 << 23) + (255 << 17)),
+    "exp_avg": BlockCodec(is_signed=True, shift=18, highest=127, offset=1 << 23),
+    "exp_avg_sq": BlockCodec(is_signed=False, shift=17, highest=255, offset=1 << 24),
 }
 
 

@@ -7,7 +7,7 @@ from gradkeel._backends.protocol import State
 from gradkeel._backends.state import SCALE_KEYS, blocks_of
 from gradkeel._backends.torch_ops.blocks import in_slices
 from gradkeel._backends.torch_ops.codecs import CODECS, HALFWAY
-from gradkeel._compat.tensors import distributed_like, has_values
+from gradkeel._compat.tensors import distributed_like
 from gradkeel._distributed import is_distributed, local
 
 # The square of the largest gradient. A narrow moment needs room above it to round up.
@@ -21,7 +21,7 @@ def moment_values(state: State, key: str) -> Tensor:
         return stored
     codes = local(stored)
     values, scales = torch.empty_like(codes, dtype=torch.bfloat16), state[SCALE_KEYS[key]]
-    for first, (source, destination) in in_slices([codes, values]) if has_values(codes) else ():
+    for first, (source, destination) in in_slices([codes, values]):
         own_scales = scales[blocks_of(first, source.numel())].to(source.device)
         decoded = CODECS[key].decode(source.reshape(-1), own_scales)
         destination.copy_(decoded.reshape(source.shape))

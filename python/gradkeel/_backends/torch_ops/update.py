@@ -22,13 +22,13 @@ def moment_arithmetic(local: LocalParam) -> torch.dtype:
     return torch.float64 if local.state["exp_avg"].dtype == torch.float64 else torch.float32
 
 
-def update_block(block: Sequence[LocalParam], plans: Array, is_unknown: bool) -> None:
+def update_block(block: Sequence[LocalParam], plans: Array, is_single_pass: bool) -> None:
     """Update one parameter, or a stack of small ones.
 
     Args:
         block: The parameters.
         plans: A row for each.
-        is_unknown: Whether the plans may be from earlier sums, which say nothing of the gradients.
+        is_single_pass: Whether earlier sums may have steered, so the gradients can be anything.
     """
     first = block[0]
     own_dtype = arithmetic_dtype(first.values.dtype)
@@ -41,13 +41,15 @@ def update_block(block: Sequence[LocalParam], plans: Array, is_unknown: bool) ->
 
     grad = as_dtype(stack([local.grad for local in block]), dtype)
     rest1, rest2 = plan.one_minus_beta1, plan.one_minus_beta2
-    if is_unknown:
+    if is_single_pass:
         is_finite = grad.isfinite().to(dtype)
         rest1, rest2 = is_finite * rest1, is_finite * rest2
-    if is_unknown or isinstance(plans, Tensor):
+    if is_single_pass or isinstance(plans, Tensor):
         # Elements and, on a GPU, tensors are skipped by a factor of zero, which NaN would survive.
         grad = grad.nan_to_num(0, 0, 0)
-    weighted = _weigh(grad, plan, first.rule, gradient_limit(moment_arithmetic(first)), is_unknown)
+    weighted = _weigh(
+        grad, plan, first.rule, gradient_limit(moment_arithmetic(first)), is_single_pass
+    )
     exp_avg = _load_moment(stored, "exp_avg", len(block), dtype).lerp_(weighted, rest1)
     squares = weighted * weighted if weighted is grad else weighted.mul_(weighted)
     exp_avg_sq = _load_moment(stored, "exp_avg_sq", len(block), dtype).lerp_(squares, rest2)
@@ -62,7 +64,7 @@ def update_block(block: Sequence[LocalParam], plans: Array, is_unknown: bool) ->
         descent.add_((exp_avg / denominator).mul_(plan.step_size))
     else:
         descent.addcdiv_(exp_avg, denominator, value=plan.step_size)
-    weights.sub_(descent.mul_(is_finite) if is_unknown else descent)
+    weights.sub_(descent.mul_(is_finite) if is_single_pass else descent)
 
     moments = {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
     if "seed" in first.state:
@@ -121,13 +123,13 @@ def _as_operands(plans: Array, dtype: torch.dtype, device: torch.device) -> Plan
     return Plan._make(plans[0].to(dtype) if isinstance(plans, Tensor) else plans[0].tolist())
 
 
-def _weigh(grad: Tensor, plan: Plan, rule: Rule, limit: float, is_unknown: bool) -> Tensor:
+def _weigh(grad: Tensor, plan: Plan, rule: Rule, limit: float, is_single_pass: bool) -> Tensor:
     """Return ``g * exp(-entropy_scaling * q)``, after clipping. It may be ``grad`` itself."""
-    if may_be_huge := is_unknown or _may_differ(plan.prescale, 1):
+    if may_be_huge := is_single_pass or _may_differ(plan.prescale, 1):
         grad = grad * plan.prescale
     if rule.entropy_weighting:
         exponent = grad.abs().mul_(plan.falloff)
-        if is_unknown:
+        if is_single_pass:
             exponent.clamp_min_(-rule.entropy_scaling / math.log(2))
         grad = exponent.exp2_().mul_(grad)
     if _may_differ(plan.gain, 1):

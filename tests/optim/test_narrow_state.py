@@ -399,6 +399,17 @@ def test_loading_and_stepping_make_no_full_size_temporary(source, target):
     assert sorted(x for x in allocations.sizes if x >= size) == sorted(kept)
 
 
+@pytest.mark.parametrize("target", [32, 8])
+def test_codes_from_a_live_state_need_no_full_size_temporary_either(target):
+    params = make_params((1500, 1000))
+    first, second = BGEAdam(params, state_bits=8), BGEAdam(params, state_bits=target)
+    train(first, [0])
+    with Allocations() as allocations:
+        second.load_state_dict(torch.optim.Optimizer.state_dict(first))
+    assert sum(size >= params[0].numel() for size in allocations.sizes) == 2
+    assert_identical(moments(second), moments(first))
+
+
 def test_a_weight_decay_below_float32s_spacing_is_not_lost(backend, bits):
     param = torch.rand(4096) / 1000
     start, param.grad = param.double(), torch.ones(4096)

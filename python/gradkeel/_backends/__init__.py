@@ -36,6 +36,7 @@ from gradkeel._backends.state import (
 from gradkeel._backends.torch_ops import (
     LARGEST_NARROW_MOMENT,
     TorchBatch,
+    decode_moment,
     encode_moment,
     exact_weights,
     in_slices,
@@ -68,6 +69,7 @@ __all__ = [
     "blocks_of",
     "check_gpus_of",
     "check_isa",
+    "decode_moment",
     "describe_cuda_build",
     "device_of_scalars",
     "encode_moment",

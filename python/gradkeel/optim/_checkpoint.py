@@ -25,7 +25,8 @@ from gradkeel._tensors import has_float64
 from gradkeel.optim._matching import match_parameters
 from gradkeel.optim._parameters import ParameterFault, describe, positions_in
 from gradkeel.optim._settings import DEFAULTS, SETTINGS, Group, read_policy, read_rule
-from gradkeel.optim._state import check_moment_values, check_state, find_fault_in_codes, fit_state
+from gradkeel.optim._state import fit_state
+from gradkeel.optim._state_checks import check_moment_values, check_state, find_fault_in_codes
 
 # It is kept in every group, because torch.distributed.checkpoint drops top-level keys.
 VERSION_KEY = "format_version"

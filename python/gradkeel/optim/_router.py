@@ -45,7 +45,8 @@ from gradkeel.optim._parameters import (
     takes_kernel,
 )
 from gradkeel.optim._settings import Group, read_rule
-from gradkeel.optim._state import check_state, fit_state
+from gradkeel.optim._state import fit_state
+from gradkeel.optim._state_checks import check_state
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

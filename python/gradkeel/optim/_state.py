@@ -1,6 +1,5 @@
-"""Checking one parameter's state, and fitting it to the description in _backends/state.py."""
+"""Fitting one parameter's checked state to the description in _backends/state.py."""
 
-import math
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any, TypeGuard
@@ -8,7 +7,6 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from gradkeel._arguments import to_float
 from gradkeel._backends import (
     ELEMENT_KEYS,
     HISTORY_START,
@@ -19,6 +17,7 @@ from gradkeel._backends import (
     Rule,
     State,
     blocks_of,
+    decode_moment,
     device_of_scalars,
     encode_moment,
     in_slices,
@@ -30,112 +29,12 @@ from gradkeel._backends import (
 from gradkeel._compat.tensors import has_values, is_plain
 from gradkeel._distributed import is_placed_like, local, shard_like
 from gradkeel._tensors import copy_values, dense_layout, is_freed, same_order
-from gradkeel.optim._parameters import ParameterFault
-
-_REQUIRED = tuple(key for key, entry in STATE.items() if not entry.is_extra)
-
-
-def check_state(param: Tensor, state: Mapping[str, Any], *, wait: bool = True) -> None:
-    """Raise ParameterFault unless ``fit_state`` can make this state the parameter's.
-
-    Without ``wait``, the values of scalars that are in place on a GPU are left for it to check.
-    """
-    if fault := _find_fault(param, state, wait):
-        raise ParameterFault(
-            f"{fault}. Use state that BGEAdam or AdamW saved for the same parameters in the same "
-            "order, or start afresh with reset_state()"
-        )
-
-
-def check_moment_values(state: State) -> None:
-    """Raise ParameterFault if checked moments would turn the weights to NaN. Reads them whole."""
-    for key in filter(state.__contains__, MOMENTS):
-        moment = local(state[key])
-        if moment.is_floating_point() and moment.numel() and has_values(moment):
-            # Torch cannot reduce float8. The minimum is NaN if any element is, and needs no copy.
-            lowest = float((moment.float() if moment.itemsize == 1 else moment).detach().amin())
-            if math.isnan(lowest) or (key == "exp_avg_sq" and lowest < 0):
-                raise ParameterFault(
-                    "its moments are damaged (NaN or negative): use an earlier checkpoint"
-                )
-
-
-def _find_fault(param: Tensor, state: Mapping[str, Any], wait: bool) -> str | None:
-    if not isinstance(state, Mapping):
-        return f"its state is a {type(state).__name__}, not a dict"
-    is_new = state.keys().isdisjoint(_REQUIRED)  # A subclass may keep other keys here.
-    for key in _REQUIRED:
-        if key not in state and not is_new:
-            return f"its state has no {key!r}"
-    param_has_values = has_values(local(param))
-    for key in filter(state.__contains__, ELEMENT_KEYS):
-        if not _is_dense(tensor := state[key]):
-            return f"its {key} is not a dense tensor with storage"
-        has_scales = key in MOMENTS and _is_dense(state.get(SCALE_KEYS[key]))
-        can_be_moment = tensor.is_floating_point() or (has_scales and tensor.dtype == torch.uint8)
-        if tensor.is_complex() or (key in MOMENTS and not can_be_moment):
-            return f"its {key} cannot be {tensor.dtype}"
-        if key in MOMENTS and tensor.shape != param.shape:
-            return f"it has shape {tuple(param.shape)}, but its {key} has {tuple(tensor.shape)}"
-        if has_scales and (fault := find_fault_in_codes(state, key)):
-            return fault
-        if param_has_values and not has_values(local(tensor)):
-            return f"its {key} is a meta or fake tensor"
-    if is_new or not param_has_values or (not wait and _has_scalars_on_gpu(param, state)):
-        return None
-    if not 0 <= to_float(state["step"]) < 2**53:
-        return f"its step is {state['step']!r}, not a count"
-    if "entropy_state" in state and not _is_entropy_state(state["entropy_state"]):
-        return "its entropy_state is damaged"
-    return None
-
-
-def find_fault_in_codes(state: Mapping[str, Any], key: str) -> str | None:
-    """Return why a moment that has scales cannot be decoded."""
-    # The user may have put real values in place of the codes, but would not have cast the seed too.
-    if _is_dense(seed := state.get("seed")) and seed.is_floating_point():
-        return (
-            f"its 8-bit {key} was cast to {state[key].dtype} with the rest of optimizer.state. "
-            "Save and load the state with BGEAdam's own state_dict() and load_state_dict()"
-        )
-    if state[key].is_floating_point() or _are_scales_of(state[SCALE_KEYS[key]], local(state[key])):
-        return None
-    return (
-        f"its 8-bit {key} does not fit its {SCALE_KEYS[key]}, as happens if the codes are cut or "
-        "padded. Cut or pad the moments of an earlier state_dict() instead, and load the result"
-    )
-
-
-def _are_scales_of(scales: Any, codes: Tensor) -> bool:
-    shape = (blocks_of(0, codes.numel()).stop,)
-    return _is_dense(scales) and scales.dtype == torch.bfloat16 and scales.shape == shape
-
-
-def _has_scalars_on_gpu(param: Tensor, state: Mapping[str, Any]) -> bool:
-    scalars = state.get("entropy_state")
-    size = max(scalars.numel(), HISTORY_START) if isinstance(scalars, Tensor) else 0
-    rule = Rule(max_entropy_history=size - HISTORY_START)
-    fits = (_fits(key, state.get(key), param, rule) for key in ("step", "entropy_state"))
-    return device_of_scalars(param).type == "cuda" and all(fits)
-
-
-def _is_dense(value: Any) -> TypeGuard[Tensor]:
-    return (
-        isinstance(value, Tensor) and value.layout == torch.strided and not is_freed(local(value))
-    )
-
-
-def _is_entropy_state(value: Any) -> bool:
-    if not (_is_dense(value) and value.ndim == 1 and len(value) >= HISTORY_START):
-        return False
-    mean, *products = value[:HISTORY_START].tolist()
-    return math.isfinite(mean) and all(0 <= product <= 1 for product in products)
 
 
 def misfits(param: Tensor, state: Mapping[str, Any], rule: Rule) -> list[str]:
     """Return the keys for which ``fit_state`` would make a tensor."""
     own_keys = keys_of(param, rule)
-    unfit = {key for key in own_keys if not _fits(key, state.get(key), param, rule)}
+    unfit = {key for key in own_keys if not fits(key, state.get(key), param, rule)}
     for codes_and_scales in SCALE_KEYS.items():
         if not unfit.isdisjoint(codes_and_scales):  # The two are made together.
             unfit.update(codes_and_scales)
@@ -187,20 +86,20 @@ def _stale_keys(param: Tensor, state: Mapping[str, Any], rule: Rule) -> set[str]
         if not (isinstance(state.get(key), Tensor) and state[key].dtype in own_dtypes):
             stale |= state.keys() & {"entropy_state", "previous_sums"}
     for key, shape in ("previous_sums", (3,)), ("seed", ()):
-        if key in state and not (_is_dense(state[key]) and state[key].shape == shape):
+        if key in state and not (is_dense(state[key]) and state[key].shape == shape):
             stale.add(key)
     if "seed" in state.keys() - stale and state["seed"].is_floating_point():
         stale.add("seed")  # A cast has lost its bits.
     return stale
 
 
-def _fits(key: str, value: Any, param: Tensor, rule: Rule) -> bool:
+def fits(key: str, value: Any, param: Tensor, rule: Rule) -> bool:
     entry = STATE[key]
     if not isinstance(value, Tensor) or value.dtype != entry.dtype(param, rule):
         return False
     if entry.scales:
         is_in_place = value.device == local(param).device and value.is_contiguous()
-        return is_in_place and _are_scales_of(value, local(param))
+        return is_in_place and are_scales_of(value, local(param))
     if entry.initial:
         shape = (len(initial),) if isinstance(initial := entry.initial(rule), list) else ()
         is_in_place = value.device == device_of_scalars(param) and value.is_contiguous()
@@ -215,6 +114,17 @@ def _fits(key: str, value: Any, param: Tensor, rule: Rule) -> bool:
     return is_plain(tensor) and not tensor.is_neg() and same_order(tensor, dense_layout(param))
 
 
+def are_scales_of(scales: Any, codes: Tensor) -> bool:
+    shape = (blocks_of(0, codes.numel()).stop,)
+    return is_dense(scales) and scales.dtype == torch.bfloat16 and scales.shape == shape
+
+
+def is_dense(value: Any) -> TypeGuard[Tensor]:
+    return (
+        isinstance(value, Tensor) and value.layout == torch.strided and not is_freed(local(value))
+    )
+
+
 def _carry_over(key: str, param: Tensor, state: State, fitted: State) -> None:
     """Give a new entry the values of the present one."""
     old, new = state[key], fitted[key]
@@ -224,20 +134,34 @@ def _carry_over(key: str, param: Tensor, state: State, fitted: State) -> None:
         values = _with_new_history(old.tolist(), new.tolist(), int(state["step"]))
         new.copy_(torch.tensor(values, dtype=new.dtype, device="cpu"))
     elif key in MOMENTS:
-        shard, source = local(new), shard_like(param, moment_values(state, key))
-        if new.is_floating_point():
-            # AdamW lets its second moment overflow, and so may a narrower type. Ours is finite.
-            is_narrow = new.dtype == torch.bfloat16
-            largest = LARGEST_NARROW_MOMENT if is_narrow else torch.finfo(new.dtype).max
-            copy_values(shard, source).clamp_(-largest, largest)
-        else:
-            encode_moment(key, source, shard, fitted[SCALE_KEYS[key]])
+        _carry_over_moment(key, param, state, fitted)
     elif key == "residual":
         limits = torch.iinfo(new.dtype)
         for _, (piece, source) in in_slices([local(new), shard_like(param, old)]):
             copy_values(piece, source.int().clamp(limits.min, limits.max))
     elif not STATE[key].scales:
         copy_values(new, old)
+
+
+def _carry_over_moment(key: str, param: Tensor, state: State, fitted: State) -> None:
+    old, shard, scales = state[key], local(fitted[key]), SCALE_KEYS[key]
+    if not old.is_floating_point() and is_placed_like(old, param):
+        # Only codes that need new blocks go by way of a whole decoded copy.
+        if shard.is_floating_point():
+            decode_moment(key, local(old), state[scales], shard)
+            return
+        if same_order(local(old), shard):
+            shard.copy_(local(old))
+            fitted[scales].copy_(state[scales])
+            return
+    source = shard_like(param, moment_values(state, key))
+    if shard.is_floating_point():
+        # AdamW lets its second moment overflow, and so may a narrower type. Ours is finite.
+        is_narrow = shard.dtype == torch.bfloat16
+        largest = LARGEST_NARROW_MOMENT if is_narrow else torch.finfo(shard.dtype).max
+        copy_values(shard, source).clamp_(-largest, largest)
+    else:
+        encode_moment(key, source, shard, fitted[scales])
 
 
 def _is_readable(value: Any) -> TypeGuard[Any]:

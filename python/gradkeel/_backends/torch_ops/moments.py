@@ -19,13 +19,17 @@ def moment_values(state: State, key: str) -> Tensor:
     stored = state[key]
     if stored.is_floating_point():
         return stored
-    codes = local(stored)
-    values, scales = torch.empty_like(codes, dtype=torch.bfloat16), state[SCALE_KEYS[key]]
+    values = torch.empty_like(local(stored), dtype=torch.bfloat16)
+    decode_moment(key, local(stored), state[SCALE_KEYS[key]], values)
+    return distributed_like(stored, values) if is_distributed(stored) else values
+
+
+def decode_moment(key: str, codes: Tensor, scales: Tensor, values: Tensor) -> None:
+    """Write the values of this rank's codes, in any type and layout."""
     for first, (source, destination) in in_slices([codes, values]):
         own_scales = scales[blocks_of(first, source.numel())].to(source.device)
         decoded = CODECS[key].decode(source.reshape(-1), own_scales)
         destination.copy_(decoded.reshape(source.shape))
-    return distributed_like(stored, values) if is_distributed(stored) else values
 
 
 def encode_moment(key: str, values: Tensor, codes: Tensor, scales: Tensor) -> None:

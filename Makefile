@@ -11,7 +11,10 @@ CXX_SOURCES := $(NATIVE) $(shell find tests bench -name '*.cpp' -o -name '*.h' -
 # Without a GPU, the build in .venv has no use for the kernels. The tests compile their own.
 GRADKEEL_CUDA ?= $(if $(shell command -v nvidia-smi),AUTO,OFF)
 
-.PHONY: demo environment test bench convergence alerts graphs memory quality soak lint format
+# Installed, these would change what transformers and accelerate do in all other tests.
+WITH_PEERS := DS_ACCELERATOR=cpu PYTHONPATH=$(abspath $(VENV))/peers
+
+.PHONY: demo environment test deepspeed peers bench convergence alerts graphs memory quality soak spikes lint format
 
 demo: $(VENV)/.gradkeel
 	$(BIN)/gradkeel demo $(ARGS)
@@ -22,13 +25,19 @@ environment: $(VENV)/.gradkeel $(VENV)/.dev
 test: environment
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
+deepspeed: environment $(VENV)/.peers
+	$(WITH_PEERS) $(BIN)/pytest -m deepspeed tests/distributed $(ARGS)
+
+peers: $(VENV)/.bench $(VENV)/.peers
+	$(WITH_PEERS) $(BIN)/pytest bench -k beside --benchmark-quiet $(ARGS)
+
 bench: $(VENV)/.bench
 	$(BIN)/pytest bench --benchmark-quiet $(ARGS)
 
 convergence: $(VENV)/.bench
 	$(BIN)/python bench/convergence.py $(ARGS)
 
-alerts graphs memory quality soak: $(VENV)/.bench
+alerts graphs memory quality soak spikes: $(VENV)/.bench
 	$(BIN)/python -m bench.$@ $(ARGS)
 
 lint: environment
@@ -54,6 +63,10 @@ $(VENV)/.dev: requirements/dev.txt $(VENV)/.build
 
 $(VENV)/.bench: requirements/bench.txt $(VENV)/.gradkeel $(VENV)/.dev
 	$(PIP) -r requirements/bench.txt
+	touch $@
+
+$(VENV)/.peers: requirements/peers.txt $(VENV)/.dev
+	$(WITH_PEERS) $(PIP) --upgrade --no-build-isolation --no-deps --target $(VENV)/peers -r $<
 	touch $@
 
 $(VENV)/.gradkeel: pyproject.toml CMakeLists.txt cmake/cuda.cmake $(NATIVE) $(VENV)/.build

@@ -1,8 +1,9 @@
-"""The peak memory that three steps add to GPT-2's weights and gradients: `python -m bench.memory`.
+"""The peak memory of steps on GPT-2's shapes, and of training GPT-2: `python -m bench.memory`.
 
 It is what Linux counts as resident, each in a new process, so the kernels' own is included.
 """
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import transformers
 from torch.optim import AdamW
 
 from bench.shapes import GPT2, parameters_of
@@ -32,6 +34,11 @@ def peak_bytes():
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
+def reset_peak():
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_bytes()
+
+
 def added_megabytes(name, dtype, loads):
     OPTIMIZERS[name](parameters_of([(5000,)], dtype)).step()  # It imports what it needs.
     params = parameters_of(GPT2, dtype)
@@ -39,8 +46,7 @@ def added_megabytes(name, dtype, loads):
         source = BGEAdam(params)
         source.step()
         saved = source.state_dict()
-    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
-    before, optimizer = peak_bytes(), OPTIMIZERS[name](params)
+    before, optimizer = reset_peak(), OPTIMIZERS[name](params)
     if loads:
         optimizer.load_state_dict(saved)
     for _ in range(3):
@@ -48,8 +54,44 @@ def added_megabytes(name, dtype, loads):
     return (peak_bytes() - before) / 1e6
 
 
-def main():
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # Or freed tensors would stay, and be reused.
+def bytes_per_parameter(name, dtype, in_backward):
+    """Return the peak of whole training steps, on so few tokens that activations do not count."""
+
+    def train(**config):
+        config = transformers.GPT2Config(**config)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        optimizer, tokens = OPTIMIZERS[name](model.parameters()), torch.arange(4)[None]
+        for _ in range(3):
+            with optimizer.step_in_backward() if in_backward else contextlib.nullcontext():
+                model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.num_parameters()
+
+    transformers.logging.set_verbosity_error()
+    train(n_layer=1, n_embd=24)  # It imports what it needs.
+    before = reset_peak()
+    parameters = train()
+    return (peak_bytes() - before) / parameters
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def print_training_table():
+    columns = {"fused AdamW": ("fused AdamW", False)}
+    for name in "BGEAdam", "16 bits", "8 bits":
+        columns |= {name: (name, False), f"{name}, in backward": (name, True)}
+    print("| Peak bytes for each parameter | " + " | ".join(columns) + " |")
+    print("|---" * (len(columns) + 1) + "|")
+    for dtype in torch.float32, torch.bfloat16:
+        peaks = (in_new_process(bytes_per_parameter, x, dtype, y) for x, y in columns.values())
+        print(f"| `{dtype}` | " + " | ".join(f"{peak:.2f}" for peak in peaks) + " |", flush=True)
+
+
+def print_step_table():
     print("| Peak MB | " + " | ".join(OPTIMIZERS) + " |\n" + "|---" * (len(OPTIMIZERS) + 1) + "|")
     for dtype, loads in itertools.product((torch.float32, torch.bfloat16), (False, True)):
         cells = []
@@ -57,11 +99,13 @@ def main():
             if loads and "AdamW" in name:  # It would use the loaded tensors, and copy nothing.
                 cells.append("")
                 continue
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                cells.append(f"{pool.submit(added_megabytes, name, dtype, loads).result():,.0f}")
+            cells.append(f"{in_new_process(added_megabytes, name, dtype, loads):,.0f}")
         title = f"`{dtype}`" + (", with loading 32-bit state" if loads else "")
         print(f"| {title} | " + " | ".join(cells) + " |")
 
 
 if __name__ == "__main__":
-    main()
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # Or freed tensors would stay, and be reused.
+    print_training_table()
+    print()
+    print_step_table()

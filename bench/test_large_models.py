@@ -90,6 +90,7 @@ def test_beside_deepspeed(race, monkeypatch, name):
 def test_beside_torchao(race):
     from torchao.optim import AdamW8bit
 
-    params, name = parameters_of(GPT2), "single pass, 8 bits"
+    # It compiles a kernel for each shape, which takes too long for the whole model.
+    params, name = parameters_of(GPT2[2:14]), "single pass, 8 bits"
     peers = {"torchao's AdamW8bit": AdamW8bit(params).step}
-    race("GPT-2, optional peers", name, BGEAdam(params, **SETTINGS[name]).step, peers, rounds=3)
+    race("One block of GPT-2", name, BGEAdam(params, **SETTINGS[name]).step, peers, rounds=7)

@@ -18,7 +18,6 @@ DEFAULTS = {
     "entropy_weighting": True,
     "adaptive_parameters": True,
     "maximize": False,
-    "single_pass": False,
 }
 
 
@@ -32,26 +31,49 @@ def entropy(values):
     return float(-(q * np.log(q)).sum())
 
 
+class SpikeOracle:
+    def __init__(self):
+        self.mean, self.factors = 0.0, []
+        self.lead, self.cut_norms = 0, []
+
+    def factor(self, norm, ratio):
+        clipped = min(norm, ratio * self.mean) if len(self.factors) >= 10 else norm
+        self.factors.append(clipped / norm)
+        self.mean += (clipped - self.mean) * max(1 / len(self.factors), 0.05)
+        self.lead += 1 if clipped < norm else -1
+        self.cut_norms += [norm] if clipped < norm else []
+        if self.lead == 10:
+            self.mean = max(self.mean, min(self.cut_norms))
+        if not 0 < self.lead < 10:
+            self.lead, self.cut_norms = 0, []
+        return self.factors[-1]
+
+
 class Oracle:
     """One tensor's optimizer."""
 
     def __init__(self, param, **settings):
-        self.settings = DEFAULTS | settings
+        self.settings = DEFAULTS | {"single_pass": False, "spike_clip": None} | settings
         self.p = to_numpy(param)
         self.m, self.v = np.zeros_like(self.p), np.zeros_like(self.p)
         self.t, self.ubar = 0, 0.0
         self.betas, self.entropies = [], []
         self.previous = None
+        self.spikes = SpikeOracle()
 
     def step(self, grad, clip=1.0):
         s = self.settings
         g = to_numpy(grad) * (-clip if s["maximize"] else clip)
         lowest = s["eps"] if s["entropy_weighting"] or s["adaptive_parameters"] else 0
-        steering = self.previous if s["single_pass"] and self.previous is not None else g
+        is_single_pass = s["single_pass"] and not s["spike_clip"]
+        steering = self.previous if is_single_pass and self.previous is not None else g
         self.previous = g if 0 < np.abs(g).sum() < math.inf and np.abs(g).sum() >= lowest else None
         total = np.abs(steering).sum()
         if not lowest <= total < math.inf:
             return
+        if s["spike_clip"] and total:
+            cut = self.spikes.factor(np.linalg.norm(g.ravel()), s["spike_clip"])
+            g, total = g * cut, total * cut
         is_finite = np.isfinite(g)
         g = np.where(is_finite, g, 0)
         self.t += 1

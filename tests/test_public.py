@@ -19,7 +19,7 @@ PUBLIC = {
     ".cli": "main",
     ".graph": """AnalysisConfig Graph GraphAnalysis Node analyze_graph capture_graph measure_growth
         register_formula""",
-    ".integrations.lightning": "LossDebuggerCallback MonitorCallback",
+    ".integrations.lightning": "LossDebuggerCallback MonitorCallback StepInBackwardCallback",
     ".integrations.tensorboard": "write_to_tensorboard",
     ".integrations.transformers": "LossDebuggerCallback MonitorCallback bge_adam",
     ".losses": "Fault LogEntry LossDebugger LossReport TermHealth likelihood_terms",

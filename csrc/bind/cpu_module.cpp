@@ -92,7 +92,7 @@ class Batch : public SlotList {
     }
     step();
     if (table.shape(1) == kSumColumns) return py::none();
-    return make_table(size(), [&](size_t index) { return progress_[index].betas; });
+    return make_table(size(), [&](size_t index) { return progress_[index].applied; });
   }
 
  private:

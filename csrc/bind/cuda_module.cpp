@@ -133,9 +133,9 @@ PYBIND11_MODULE(_cuda, module) {
       .def(
           "update",
           [](const StepLayout& self, const Queue& queue, Strided table, Strided factors,
-             uintptr_t betas) {
+             uintptr_t applied) {
             update(self, queue, rows_at<Magnitudes>(table), rows_at<double>(factors),
-                   at<Betas>(betas));
+                   at<Applied>(applied));
           },
           unlocked)
       .def(

@@ -23,6 +23,7 @@ struct Names {
   py::handle exp_avg_sq_scales = intern("exp_avg_sq_scales");
   py::handle previous_sums = intern("previous_sums");
   py::handle seed = intern("seed");
+  py::handle spike_state = intern("spike_state");
 };
 
 py::object own(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
@@ -47,7 +48,7 @@ py::object lookup_in_order(py::handle state, py::handle param, Py_ssize_t& posit
   return own(value);
 }
 
-// A number that is a tensor on a GPU stays 0: the kernels read it there.
+// None stays 0. So does a number that is a tensor on a GPU: the kernels read it there.
 void read_setting(PyObject* value, double& setting) {
   if (PyFloat_Check(value)) setting = PyFloat_AS_DOUBLE(value);
 }
@@ -100,7 +101,8 @@ SlotList::Objects SlotList::collect(py::handle param, py::handle values, py::han
           lookup(state, names.exp_avg_scales),
           lookup(state, names.exp_avg_sq_scales),
           lookup(state, names.previous_sums),
-          lookup(state, names.seed)};
+          lookup(state, names.seed),
+          lookup(state, names.spike_state)};
 }
 
 bool SlotList::read_tensors(const Objects& objects, Slot& slot) const {
@@ -154,7 +156,9 @@ bool SlotList::read_optional_state(const Objects& objects, Slot& slot) const {
               slot.exp_avg_sq.scales) &&
          read(slot.width != Width::kFull, objects.seed, Integer::kInt32, 1, slot.scalars.seed) &&
          read(rules_.back().single_pass, objects.previous_sums, DType::kFloat64,
-              sizeof(Magnitudes) / sizeof(double), slot.scalars.previous_sums);
+              sizeof(Magnitudes) / sizeof(double), slot.scalars.previous_sums) &&
+         read(rules_.back().spike_clip > 0, objects.spike_state, DType::kFloat64,
+              sizeof(SpikeState) / sizeof(double), slot.scalars.spike_state);
 }
 
 bool SlotList::add_slot(Objects& objects, Slot slot) {

@@ -39,7 +39,7 @@ class SlotList {
   // The Python objects behind a slot, kept alive while the GIL is released.
   struct Objects {
     py::object param, values, grad, exp_avg, exp_avg_sq, step, entropy_state, residual;
-    py::object exp_avg_scales, exp_avg_sq_scales, previous_sums, seed;
+    py::object exp_avg_scales, exp_avg_sq_scales, previous_sums, seed, spike_state;
   };
 
   // Without this, a backward pass that saved the old weights would silently use the new ones.

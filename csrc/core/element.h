@@ -35,10 +35,15 @@ struct Plan {
   Dither dither;
 };
 
-// Those that a tensor was stepped with, or NaN if it was left alone.
-struct Betas {
-  double beta1 = kNaN, beta2 = kNaN;
+// What a tensor was stepped with, or NaN if it was left alone. The order is that of
+// APPLIED_COLUMNS in _backends/protocol.py.
+struct Applied {
+  double beta1 = kNaN, beta2 = kNaN, clip_factor = kNaN;
 };
+
+GK_DEVICE inline Applied applied_by(const Plan& plan) {
+  return {plan.beta1, plan.beta2, larger(plan.gain, -plan.gain) * plan.prescale};
+}
 
 // The update of an element, for each kind of gradient.
 template <class V>

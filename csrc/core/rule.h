@@ -8,6 +8,7 @@
 #include "core/inline.h"
 #include "core/magnitudes.h"
 #include "core/scalar.h"
+#include "core/spikes.h"
 
 // The per-tensor part of BGE-Adam: from a gradient's magnitudes to the plan for its elements.
 namespace gradkeel {
@@ -23,6 +24,7 @@ struct Rule {
   int64_t max_entropy_history;
   bool single_pass = false;
   int64_t state_bits = 32;
+  double spike_clip = 0;  // 0 for None
 
   GK_DEVICE bool centered() const { return entropy_mode == EntropyMode::kCentered; }
 
@@ -46,6 +48,7 @@ struct Rule {
     visit("max_entropy_history", max_entropy_history);
     visit("single_pass", single_pass);
     visit("state_bits", state_bits);
+    visit("spike_clip", spike_clip);
   }
 };
 
@@ -65,6 +68,7 @@ struct Scalars {
   double* entropy_state;
   Magnitudes* previous_sums = nullptr;  // with single_pass; zeros if they cannot steer a step
   const uint32_t* seed = nullptr;       // with narrow moments
+  SpikeState* spike_state = nullptr;    // with spike_clip
 
   GK_DEVICE double& mean_entropy() const {
     return entropy_state[0];

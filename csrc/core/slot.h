@@ -22,15 +22,23 @@ struct Slot : Arrays {
 // Advances the slot's scalars by a step that `sums` steer, and plans that step.
 GK_DEVICE inline Plan plan_step(const Rule& rule, const Slot& slot, const Magnitudes& sums,
                                 double factor) {
+  if (SpikeState* spikes = slot.scalars.spike_state) {
+    factor *= spikes->clip(sums.norm * factor, rule.spike_clip);
+  }
   Plan plan =
       advance(rule, slot.scalars, sums, slot.whole_numel, factor, slot.param.dtype, slot.width);
   plan.dither = plan.dither.from(slot.first_element);
   return plan;
 }
 
+// Clipping a spike needs the gradient's own norm first, so it rules out a single pass.
+GK_DEVICE inline bool wants_single_pass(const Slot& slot) {
+  return slot.scalars.previous_sums && !slot.scalars.spike_state;
+}
+
 // Whether the slot can be updated in the same pass that measures it.
 GK_DEVICE inline bool has_single_pass(const Rule& rule, const Slot& slot) {
-  return slot.scalars.previous_sums && can_steer(rule, *slot.scalars.previous_sums);
+  return wants_single_pass(slot) && can_steer(rule, *slot.scalars.previous_sums);
 }
 
 GK_DEVICE inline Plan plan_single_pass(const Rule& rule, const Slot& slot) {

@@ -39,7 +39,7 @@ std::vector<bool> choose_split(const std::vector<Slot>& slots,
 
 Plan noted(const Plan& plan, Progress& progress) {
   progress.updated = true;
-  progress.betas = {plan.beta1, plan.beta2};
+  progress.applied = applied_by(plan);
   return plan;
 }
 

@@ -14,7 +14,7 @@ namespace gradkeel {
 struct Progress {
   Magnitudes magnitudes;  // of the whole gradient, by the time of the update
   double factor = 1;      // for the gradient; NaN skips the slot
-  Betas betas;
+  Applied applied;
   bool measured = false;
   bool updated = false;
 };

@@ -182,15 +182,13 @@ __global__ void __launch_bounds__(kThreads)
 // A thread for each slot from `begin` to `end`.
 __global__ void __launch_bounds__(kThreads)
     decide_kernel(StepJob job, uint32_t begin, uint32_t end, Rows<Magnitudes> magnitudes,
-                  Rows<double> factors, Betas* betas) {
+                  Rows<double> factors, Applied* applied) {
   const uint32_t index = begin + blockIdx.x * kThreads + threadIdx.x;
   if (index >= end) return;
   const Decision decision = decide(job, index, magnitudes[index], factors.data ? factors[index] : 1,
                                    job.decisions[index] == kSinglePass);
   job.decisions[index] = decision;
-  if (!betas) return;
-  const Plan& plan = job.plans[index];
-  betas[index] = decision == kSkip ? Betas{} : Betas{plan.beta1, plan.beta2};
+  if (applied) applied[index] = decision == kSkip ? Applied{} : applied_by(job.plans[index]);
 }
 
 // A block for each chunk, backwards from `last_chunk`: what was measured last is still in L2.

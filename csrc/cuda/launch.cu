@@ -101,12 +101,12 @@ void conclude(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> tab
 }
 
 void update(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> table,
-            Rows<double> factors, Betas* betas) {
+            Rows<double> factors, Applied* applied) {
   const StepJob job = layout.job(queue.scratch);
   in_turns(layout, [&](uint32_t begin, uint32_t end) {
     const uint32_t first_chunk = layout.first_chunk(begin), end_chunk = layout.first_chunk(end);
     launch("decide_kernel", decide_kernel, blocks_for(end - begin), queue, job, begin, end, table,
-           factors, betas);
+           factors, applied);
     launch("update_kernel", update_kernel, end_chunk - first_chunk, queue, job, end_chunk - 1);
   });
 }

@@ -45,7 +45,7 @@ void conclude(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> tab
 // Steps each remaining slot on its gradient times its factor, or skips it if that is NaN. Factors
 // without data are 1.
 void update(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> table,
-            Rows<double> factors, Betas* betas = nullptr);
+            Rows<double> factors, Applied* applied = nullptr);
 
 // As single_pass() and then update() without factors. If no slot wants one, this is one launch.
 void measure_and_update(const StepLayout& layout, const Queue& queue, Magnitudes* table);

@@ -77,8 +77,7 @@ StepLayout::StepLayout(const std::vector<Slot>& slots, const std::vector<LiveRul
                        int64_t cache_bytes)
     : Layout(slots),
       parameters_overlap_(gradkeel::parameters_overlap(slots)),
-      wants_single_pass_(std::any_of(slots.begin(), slots.end(),
-                                     [](const Slot& slot) { return slot.scalars.previous_sums; })) {
+      wants_single_pass_(std::any_of(slots.begin(), slots.end(), gradkeel::wants_single_pass)) {
   const std::vector<Task> tasks = schedule(slots, cache_bytes);
   std::vector<uint32_t> ticket_starts{0};
   for (const Task& task : tasks) {

@@ -39,12 +39,15 @@ def test_each_parameter_may_have_its_own_factor(backend):
     for seed in range(2):
         set_grads(params, seed)
         batch = batch_of(optimizer, backend)
-        betas = batch.update(batch.measure(True).table, torch.tensor(factors, dtype=torch.float64))
-        for param, oracle, factor, used in zip(params, oracles, factors, betas, strict=True):
+        applied = batch.update(
+            batch.measure(True).table, torch.tensor(factors, dtype=torch.float64)
+        )
+        for param, oracle, factor, used in zip(params, oracles, factors, applied, strict=True):
             if not math.isnan(factor):
                 oracle.step(param.grad, factor)
             assert_matches(optimizer, param, oracle)
-            np.testing.assert_allclose(used, oracle.betas[-1] if oracle.t else math.nan, rtol=1e-6)
+            expected = (*oracle.betas[-1], factor) if oracle.t else math.nan
+            np.testing.assert_allclose(used, expected, rtol=1e-6)
 
 
 def test_statistics_come_with_the_same_sums(backend):

@@ -6,9 +6,14 @@ import lightning
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 
 from gradkeel import BGEAdam, GradkeelWarning, NonFiniteGradientError, RunLog
-from gradkeel.integrations.lightning import LossDebuggerCallback, MonitorCallback
+from gradkeel.integrations.lightning import (
+    LossDebuggerCallback,
+    MonitorCallback,
+    StepInBackwardCallback,
+)
 from tests.helpers import assert_identical, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
@@ -197,3 +202,63 @@ def test_the_loss_debugger_puts_back_what_its_terms_refer_to():
 
     fit_probed(callback := LossDebuggerCallback(terms, torch.randn(4, 8)))
     assert (len(callback.debugger.logs), counts) == (2, {"calls": 0})
+
+
+def fit_without_clipping(module, callbacks, **options):
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=2, barebones=True, callbacks=callbacks, **options
+    )
+    data = torch.randn(40, 8, generator=torch.Generator().manual_seed(1))
+    trainer.fit(module, torch.utils.data.DataLoader(data, 8))
+    return trainer
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_stepping_in_backward_changes_no_weight_and_no_log(tmp_path, accumulation):
+    class Counting(Regression):
+        def on_before_optimizer_step(self, optimizer):
+            counts.add(sum(param.grad is not None for param in self.parameters()))
+
+    runs = []
+    for extra in [StepInBackwardCallback()], []:
+        counts, folder = set(), tmp_path / str(len(extra))
+        callbacks = [*extra, MonitorCallback(log_dir=folder)]
+        trainer = fit_without_clipping(
+            Counting(BGEAdam), callbacks, accumulate_grad_batches=accumulation
+        )
+        assert counts == ({0} if extra else {4})
+        runs.append((snapshot(trainer.optimizers[0]), RunLog(folder)))
+    (ours, our_log), (ordinary, log) = runs
+    assert_identical(ours, ordinary)
+    assert our_log.steps.tolist() == log.steps.tolist()
+    for field in "norm", "entropy", "health":
+        np.testing.assert_array_equal(our_log[field], log[field], field)
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "options", "remedy"),
+    [
+        (BGEAdam, {"gradient_clip_val": 1.0}, "spike_clip"),
+        (partial(BGEAdam, max_grad_norm=1.0), {}, "spike_clip"),
+        (torch.optim.AdamW, {}, "must return a gradkeel.BGEAdam"),
+        (
+            BGEAdam,
+            {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))},
+            "bf16-mixed",
+        ),
+    ],
+)
+def test_stepping_in_backward_refuses_what_needs_all_gradients(make_optimizer, options, remedy):
+    module = Regression(make_optimizer)
+    with pytest.raises(RuntimeError, match=remedy):
+        fit_without_clipping(module, [StepInBackwardCallback()], **options)
+    assert_identical(module.state_dict(), Regression(make_optimizer).state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:step_in_backward.. was left:gradkeel.GradkeelWarning")
+def test_an_exception_in_the_backward_pass_leaves_no_hook():
+    module = Regression(BGEAdam)
+    module.layers[0].weight.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fit_without_clipping(module, [StepInBackwardCallback()])
+    assert not any(param._post_accumulate_grad_hooks for param in module.parameters())

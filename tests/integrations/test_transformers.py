@@ -183,3 +183,45 @@ def test_the_loss_debugger_stops_the_trainer_with_its_report(tmp_path):
         trainer.train()
     assert trainer.state.global_step == 2
     assert [(fault.term, fault.op) for fault in raised.value.report.faults] == [("gap", "sqrt")]
+
+
+def test_stepping_in_backward_changes_no_weight_norm_or_log_and_resumes(tmp_path):
+    runs = []
+    for is_early in True, False:
+        folder = tmp_path / str(is_early)
+        settings = {"step_in_backward": is_early, "spike_clip": 2}
+        trainer = make_trainer(folder, settings, max_grad_norm=0, logging_steps=1)
+        trainer.add_callback(MonitorCallback(log_dir=folder / "log"))
+        trainer.add_callback(watcher := GradientCounter())
+        trainer.train()
+        assert (set(watcher.counts) == {0}) == is_early
+        assert {"backward", "log"}.isdisjoint({*vars(trainer), *vars(trainer.accelerator)})
+        norms = [entry["grad_norm"] for entry in trainer.state.log_history[:6]]
+        runs.append((snapshot(trainer.optimizer), norms, RunLog(folder / "log")))
+    (ours, our_norms, our_log), (ordinary, norms, log) = runs
+    assert_identical(ours, ordinary)
+    assert our_norms == pytest.approx(norms, rel=1e-5)
+    assert our_log.steps.tolist() == list(range(6))
+    for field in log.fields:
+        np.testing.assert_array_equal(our_log[field], log[field], field)
+
+    resumed = make_trainer(tmp_path / "again", {"step_in_backward": True}, max_grad_norm=0)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "True/checkpoint-3"))
+    assert_identical(snapshot(resumed.optimizer), ours)
+
+
+class GradientCounter(TrainerCallback):
+    def __init__(self):
+        self.counts = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        self.counts.append(sum(param.grad is not None for param in model.parameters()))
+
+
+def test_stepping_in_backward_refuses_the_trainers_clipping(tmp_path):
+    with pytest.raises(ValueError, match=r"Set max_grad_norm=0 .* spike_clip"):
+        make_trainer(tmp_path, {"step_in_backward": True})
+    trainer = make_trainer(tmp_path, {"step_in_backward": True}, max_grad_norm=0)
+    trainer.args.max_grad_norm = 1.0
+    with pytest.raises(ValueError, match="Set max_grad_norm=0"):
+        trainer.train()

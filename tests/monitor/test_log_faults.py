@@ -15,7 +15,7 @@ from gradkeel.monitor import watcher_of
 from tests.monitor.test_log import Run, continues, full_disk, norms_in
 from tests.stored.test_stored import V1
 
-ROW_BYTES = 20 + 48 * 2
+ROW_BYTES = 20 + 52 * 2
 
 
 def gap(first, last):

@@ -19,6 +19,7 @@ import torch
 import gradkeel
 from gradkeel import FormatError, GradientMonitor, RunLog
 from gradkeel.monitor import TENSORBOARD_TAGS
+from gradkeel.monitor._results import FIRST_FIELDS
 from tests.helpers import ROOT
 from tests.monitor.helpers import told
 from tests.stored.subjects import LATER_STEPS, SAVED_STEPS, make_model, make_optimizer, train
@@ -148,7 +149,7 @@ def test_the_other_columns_are_those_of_an_unbroken_run(later, tmp_path):
     with GradientMonitor(model, optimizer, log_dir=tmp_path):
         train(model, optimizer, [*SAVED_STEPS, *LATER_STEPS])
     whole, log = RunLog(tmp_path), RunLog(later / "run")
-    for field in set(whole.fields) - {"health"}:
+    for field in set(FIRST_FIELDS) - {"health"}:
         np.testing.assert_allclose(log[field], whole[field], rtol=1e-4, atol=1e-6)
 
 

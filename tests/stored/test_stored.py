@@ -12,6 +12,7 @@ import torch
 import gradkeel
 from gradkeel import FormatError, GradientMonitor, Graph, RunLog
 from gradkeel.audit import AuditReport
+from gradkeel.monitor._results import FIRST_FIELDS
 from tests.stored.subjects import LATER_STEPS, SAVED_STEPS, make_model, make_optimizer, train
 
 V1 = Path(__file__).with_name("v1")
@@ -40,7 +41,9 @@ def test_a_run_resumes_as_if_it_had_never_stopped(tmp_path):
     assert (log.steps.tolist(), log.notes) == ([*SAVED_STEPS, *LATER_STEPS], [])
     assert len(log.alerts) == len(expected.alerts)
     for field in log.fields:
-        np.testing.assert_allclose(log[field], whole[field], rtol=1e-4, atol=1e-6)
+        start = 0 if field in FIRST_FIELDS else len(SAVED_STEPS)
+        assert np.isnan(log[field][:start]).all()
+        np.testing.assert_allclose(log[field][start:], whole[field][start:], rtol=1e-4, atol=1e-6)
 
 
 def test_the_graph_opens():

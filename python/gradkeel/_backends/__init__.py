@@ -19,7 +19,15 @@ from gradkeel._backends.cpu import (
 from gradkeel._backends.cuda import CudaBatch, describe_cuda_build, has_cuda_kernels
 from gradkeel._backends.download import Download, is_capturing
 from gradkeel._backends.measuring import measure, measure_in_place
-from gradkeel._backends.protocol import COLUMNS, Batch, GradSummary, LocalParam, State, Table
+from gradkeel._backends.protocol import (
+    APPLIED_COLUMNS,
+    COLUMNS,
+    Batch,
+    GradSummary,
+    LocalParam,
+    State,
+    Table,
+)
 from gradkeel._backends.rule import HISTORY_START, Rule
 from gradkeel._backends.state import (
     ELEMENT_KEYS,
@@ -45,6 +53,7 @@ from gradkeel._backends.torch_ops import (
 )
 
 __all__ = [
+    "APPLIED_COLUMNS",
     "COLUMNS",
     "ELEMENT_KEYS",
     "EXTRA_KEYS",

@@ -39,9 +39,9 @@ class CpuBatch(KernelBatch[_cpu.Batch]):
         if not isinstance(factors, float):
             # An empty batch must not wait for a GPU's factor.
             each = factors.cpu().expand(len(self)).numpy() if len(self) else 1.0
-        betas = self._batch.update(table, each)
+        applied = self._batch.update(table, each)
         self._write_back()
-        return betas
+        return applied
 
     def measure_and_update(self) -> GradSummary:
         fields = self._batch.measure_and_update()

@@ -10,7 +10,7 @@ from torch import Tensor
 from gradkeel._backends import _cpu
 from gradkeel._backends.download import is_capturing
 from gradkeel._backends.kernels import KernelBatch
-from gradkeel._backends.protocol import COLUMNS, SUM_COLUMNS, GradSummary, Table
+from gradkeel._backends.protocol import APPLIED_COLUMNS, COLUMNS, SUM_COLUMNS, GradSummary, Table
 
 try:
     import gradkeel._backends._cuda as _cuda
@@ -61,15 +61,16 @@ class CudaBatch(KernelBatch["_cuda.Batch"]):
     def update(self, table: Table, factors: float | Tensor) -> Table | None:
         assert isinstance(table, Tensor)
         with torch.cuda.device(self._device):
-            table, betas = table.contiguous(), _doubles(self._device, len(self), 2)
+            table = table.contiguous()
+            applied = _doubles(self._device, len(self), len(APPLIED_COLUMNS))
             if not isinstance(factors, Tensor):
-                factors = betas.new_full((), factors)
+                factors = applied.new_full((), factors)
             factors = factors.to(self._device).expand(len(self))
             self._layout.update(
-                _queue(self._scratch), _rows(table), _rows(factors), betas.data_ptr()
+                _queue(self._scratch), _rows(table), _rows(factors), applied.data_ptr()
             )
             self._finish_writing()
-        return betas if table.size(1) > len(SUM_COLUMNS) else None
+        return applied if table.size(1) > len(SUM_COLUMNS) else None
 
     def measure_and_update(self) -> GradSummary:
         with torch.cuda.device(self._device):

@@ -13,6 +13,8 @@ State = dict[str, Tensor]
 # mean_log is sum(|x| ln|x|) / l1. The order is that of Stats in csrc/core/summary.h.
 COLUMNS = ("l1", "norm", "mean_log", "mean", "std", "min", "max", "entropy", "zeros", "nonfinite")
 SUM_COLUMNS = COLUMNS[:3]
+# What an update tells of each parameter. The order is that of Applied in csrc/core/element.h.
+APPLIED_COLUMNS = ("beta1", "beta2", "clip_factor")
 
 
 class LocalParam(NamedTuple):
@@ -82,7 +84,7 @@ class Batch(Protocol):
             factors: One for all parameters, or a float64 vector with one for each.
 
         Returns:
-            If the table has statistics, the betas that each used, or NaN where it was skipped.
+            If the table has statistics, each one's APPLIED_COLUMNS, or NaN where it was skipped.
         """
 
     def measure_and_update(self) -> GradSummary:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gradkeel._arguments import check_choice, check_count, check_flag, check_nonnegative, to_float
 from gradkeel._backends.arrays import Array, columns_of, namespace_of
+from gradkeel._backends.spikes import clip_spikes
 
 # state["entropy_state"] holds the mean normalized entropy, the running products of both betas,
 # and then a ring of recent entropies.
@@ -31,6 +32,16 @@ def _check_state_bits(name: str, value: object) -> int:
     if to_float(value) not in (32, 16, 8):
         raise ValueError(f"{name} must be 32, 16 or 8; got {value!r}")
     return int(to_float(value))
+
+
+def _check_spike_clip(name: str, value: object) -> float | None:
+    # At 1 or below, the mean of the clipped norms could only fall.
+    if value is not None and not to_float(value) > 1:
+        raise ValueError(
+            f"{name} is a multiple of each tensor's usual gradient norm. It must be above 1, such "
+            f"as 2.0, or None not to clip; got {value!r}"
+        )
+    return None if value is None else to_float(value)
 
 
 class Rule(NamedTuple):
@@ -60,6 +71,7 @@ class Rule(NamedTuple):
     max_entropy_history: Annotated[int, partial(check_count, low=0, high=1_000_000)] = 100
     single_pass: _Flag = False
     state_bits: Annotated[int, _check_state_bits] = 32
+    spike_clip: Annotated[float | None, _check_spike_clip] = None
 
     @property
     def centered(self) -> bool:
@@ -132,8 +144,9 @@ def advance(
     sizes: Array,
     factors: Array,
     dtype: torch.dtype,
+    spike_states: Array = None,
 ) -> Plan:
-    """Advance the ``step`` and ``entropy_state`` of each tensor in place, and plan its update.
+    """Advance the scalars in the state of each tensor in place, and plan its update.
 
     Every argument but the rule and the moments' arithmetic type has a row for each tensor.
     """
@@ -145,6 +158,8 @@ def advance(
     is_stepped = xp.isfinite(scaled_l1)
     if rule.entropy_weighting or rule.adaptive_parameters:
         is_stepped &= scaled_l1 >= rule.eps if rule.eps else scaled_l1 > 0
+    if rule.spike_clip:
+        factor = factor * clip_spikes(rule.spike_clip, spike_states, norm * factor, is_stepped)
 
     log_numel = xp.log(xp.maximum(numel, 1))
     entropy = xp.maximum(entropy_of(l1, mean_log, log_numel), rule.min_entropy)

@@ -88,6 +88,12 @@ STATE = {
         saved_dtype=torch.float64,
         is_extra=True,
     ),
+    "spike_state": StateEntry(
+        lambda param, rule: _scalar_dtype(param, rule) if rule.spike_clip else None,
+        initial=lambda _: [0.0] * 4,
+        saved_dtype=torch.float64,
+        is_extra=True,
+    ),
 }
 SCALE_KEYS = {entry.scales: key for key, entry in STATE.items() if entry.scales}
 ELEMENT_KEYS = tuple(key for key, entry in STATE.items() if not (entry.initial or entry.scales))

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.jit._script import RecursiveScriptModule
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from gradkeel._compat.deepspeed import is_engine
+
 # Where torch.compile, FSDP1 and the checkpoint wrapper keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 # The attributes in which a module registers its children and its tensors.
@@ -25,7 +27,9 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             continue
         seen.add(id(module))
         yield name, module
-        is_parallel = isinstance(module, DataParallel | DistributedDataParallel)
+        is_parallel = isinstance(module, DataParallel | DistributedDataParallel) or is_engine(
+            module
+        )
         for key, child in reversed(list(module.named_children())):
             pending.append((name if is_parallel or key in _WRAPPED else _join(name, key), child))
 

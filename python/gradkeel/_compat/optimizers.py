@@ -58,6 +58,12 @@ def scale_in_gradients(scaler: GradScaler, optimizer: Optimizer | None) -> Tenso
     return None if is_unscaled else scaler._scale
 
 
+def has_scaled_a_pending_loss(scaler: GradScaler) -> bool:
+    """Whether a graph that has not been backpropagated yet holds on to the scale."""
+    scale = getattr(scaler, "_scale", None)
+    return scale is not None and scale._use_count() > 1
+
+
 def scaling_left_to(optimizer: Optimizer | None) -> tuple[bool, Tensor | None]:
     """In a step, return whether a scaler has left skipping to a fused optimizer, and the scale."""
     may_skip = getattr(optimizer, "found_inf", None) is not None

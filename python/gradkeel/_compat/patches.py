@@ -1,4 +1,4 @@
-"""Standing in, for the length of a trace, for parts of torch that a dispatch mode cannot see."""
+"""Standing in, for the length of a block, for parts of torch that have no hook."""
 
 import contextlib
 import importlib
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
@@ -67,6 +68,17 @@ def noticing_inner_backwards(notice: Callable[[Node | None, Any], None]) -> Iter
 
     with _replacing(torch.autograd, "backward", partial(backward, torch.autograd.backward)):
         yield
+
+
+def before_loss_scaling(notice: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """Call ``notice`` whenever an enabled GradScaler is about to scale a loss."""
+
+    def scale(method: Callable[..., Any], scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+        if scaler.is_enabled():
+            notice()
+        return method(scaler, *args, **kwargs)
+
+    return _replacing(GradScaler, "scale", partial(scale, GradScaler.scale))
 
 
 @contextlib.contextmanager

@@ -58,6 +58,18 @@ def distributed_like(model: Any, shard: Tensor) -> Tensor:
     return DTensor(shard, model._spec.shallow_copy_with_tensor_meta(meta), requires_grad=False)
 
 
+def uneven_shard(values: Tensor, whole_size: int, mesh: Any) -> Tensor:
+    """Return a vector that is sharded over the mesh, with any number of its values on each rank.
+
+    Torch's operators assume even shards, so it is for our own steps and reductions alone.
+    """
+    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(torch.Size([whole_size]), (1,), values.dtype)
+    return DTensor(values, DTensorSpec(mesh, (Shard(0),), meta), requires_grad=False)
+
+
 def collects_gradient(tensor: Tensor) -> bool:
     """Whether it is a leaf that requires a gradient. A weight's view under no_grad only says so."""
     base = tensor._base

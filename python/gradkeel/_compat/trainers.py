@@ -1,29 +1,37 @@
 """What accelerate, Lightning and the transformers Trainer do not tell their callbacks."""
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from types import FrameType
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
+
+from gradkeel._compat.deepspeed import is_zero_optimizer, note_host
+from gradkeel._compat.wrappers import calling_frames
 
 _Trainer = TypeVar("_Trainer")
 
 _TRAINER_MODULES = ("transformers.trainer", "pytorch.trainer.trainer", "lightning.trainer.trainer")
 
 
-def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
-    """Return the optimizer inside accelerate's or Lightning's wrapper."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+def unwrap_optimizer(optimizer: Any) -> Any:
+    """Return the optimizer inside accelerate's, Lightning's or DeepSpeed's wrappers."""
+    while isinstance(optimizer, Optimizer) or is_zero_optimizer(optimizer):
+        if (inner := getattr(optimizer, "optimizer", None)) is None:
+            break
+        if is_zero_optimizer(optimizer) and isinstance(inner, Optimizer):
+            note_host(optimizer)
+        elif not (isinstance(inner, Optimizer) or type(inner).__module__.startswith("deepspeed.")):
+            break
         optimizer = inner
     return optimizer
 
 
 def model_of_calling_trainer() -> nn.Module | None:
     """Return the model of the transformers or Lightning Trainer that is calling us, if one is."""
-    for frame in _calling_frames():
+    for frame in calling_frames():
         if frame.f_globals.get("__name__", "").endswith(_TRAINER_MODULES):
             trainer = frame.f_locals.get("self")
             model = getattr(trainer, "lightning_module", getattr(trainer, "model", None))
@@ -35,7 +43,7 @@ def model_of_calling_trainer() -> nn.Module | None:
 def calling_trainer(kind: type[_Trainer]) -> tuple[_Trainer | None, Path | None]:
     """Return the transformers Trainer that is calling us, and the checkpoint that it resumes."""
     trainer = None
-    for frame in _calling_frames():
+    for frame in calling_frames():
         if isinstance(owner := frame.f_locals.get("self"), kind):
             trainer = owner
             if isinstance(checkpoint := frame.f_locals.get("resume_from_checkpoint"), str | Path):
@@ -43,33 +51,37 @@ def calling_trainer(kind: type[_Trainer]) -> tuple[_Trainer | None, Path | None]
     return trainer, None
 
 
-def _calling_frames() -> Iterator[FrameType]:
-    # A frame that held itself in a local would keep all its callers' locals alive.
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame
-
-
 def after_last_backward(trainer: Any, function: Callable[[], object]) -> Callable[[], None]:
     """Have a transformers Trainer call a function before it clips. Return what undoes that.
 
     The Trainer calls no callback between a step's last backward pass and its clipping.
     """
-    training_step, own = trainer.training_step, vars(trainer).get("training_step")
 
-    def step_and_call(*args: Any, **kwargs: Any) -> Any:
+    def step_and_call(training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loss = training_step(*args, **kwargs)
         if trainer.accelerator.sync_gradients:
             function()
         return loss
 
-    def undo() -> None:
-        del trainer.training_step
-        if own:
-            trainer.training_step = own
+    return wrap_method(trainer, "training_step", step_and_call)
 
-    trainer.training_step = step_and_call
+
+def wrap_method(owner: object, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Have one object call ``wrapper(method, ...)`` for a method. Return what undoes that."""
+    own = vars(owner).get(name)
+
+    def undo() -> None:
+        delattr(owner, name)
+        if own:
+            setattr(owner, name, own)
+
+    setattr(owner, name, partial(wrapper, getattr(owner, name)))
     return undo
+
+
+def is_accumulating(trainer: Any) -> bool:
+    """Whether a Lightning Trainer will run another backward pass before its next step."""
+    return bool(trainer.fit_loop._should_accumulate())
 
 
 def lightning_callbacks(trainer: Any) -> list[Any]:

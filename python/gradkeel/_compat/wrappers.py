@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Iterator
+from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -21,19 +23,33 @@ class Peers(NamedTuple):
     device: torch.device
 
 
+def peers_in(group: ProcessGroup, preferred: torch.device) -> Peers:
+    """Return the group with the preferred device, or else with one that its back end takes."""
+    kinds = [device.type for device in group._device_types]
+    if preferred.type in kinds and (preferred.type == "cpu" or torch.accelerator.is_available()):
+        return Peers(group, preferred)
+    return Peers(group, torch.device("cpu" if "cpu" in kinds else kinds[0]))
+
+
+def calling_frames() -> Iterator[FrameType]:
+    # A frame that held itself in a local would keep all its callers' locals alive.
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
 def calling_zero_redundancy_optimizer() -> tuple[Optimizer, Peers] | None:
     """Return the ZeroRedundancyOptimizer that is calling us and its ranks, if there is one.
 
     It builds its inner optimizer on this rank's parameters and tells it nothing of the rest.
     """
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame = inspect.currentframe()
-    while module and frame:
+    if not (module := sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")):
+        return None
+    for frame in calling_frames():
         if frame.f_globals is vars(module):
             owner = frame.f_locals.get("self")
             if isinstance(owner, module.ZeroRedundancyOptimizer):
                 return owner, Peers(owner.process_group, owner._default_device)
-        frame = frame.f_back
     return None
 
 

@@ -1,5 +1,6 @@
 """Distributed tensors: this rank's shards, and reductions over ranks."""
 
+from gradkeel._distributed.partitions import partition_peers
 from gradkeel._distributed.reductions import reduce_norm, reduce_table
 from gradkeel._distributed.shards import (
     finish_reductions,
@@ -22,6 +23,7 @@ __all__ = [
     "is_placed_like",
     "layout_of",
     "local",
+    "partition_peers",
     "reduce_norm",
     "reduce_table",
     "shard_like",

@@ -39,8 +39,10 @@ from gradkeel._compat.storages import stored_values as stored_values
 from gradkeel._tracing.data_parallel import all_ranks as all_ranks
 from gradkeel._tracing.data_parallel import bypassing as bypassing
 from gradkeel._tracing.data_parallel import find_wrappers as find_wrappers
+from gradkeel._tracing.data_parallel import instances_of as instances_of
 from gradkeel._tracing.data_parallel import peers_of as peers_of
 from gradkeel._tracing.data_parallel import refuse_shards as refuse_shards
+from gradkeel._tracing.data_parallel import wrappers_around as wrappers_around
 from gradkeel._tracing.journal import Journal as Journal
 from gradkeel._tracing.journal import leaving_unchanged as leaving_unchanged
 from gradkeel._tracing.lineage import Cut as Cut

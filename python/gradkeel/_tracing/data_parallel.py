@@ -3,9 +3,9 @@
 import contextlib
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,8 @@ from gradkeel._compat.modules import is_joining
 from gradkeel._compat.wrappers import Peers, is_flattened_by_fsdp1
 from gradkeel._distributed import is_distributed
 
+_T = TypeVar("_T")
+
 
 def find_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
     """Return the DDP wrappers of any part of the model."""
@@ -24,10 +26,20 @@ def find_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
         return []
     if inside := [x for x in model.modules() if isinstance(x, DistributedDataParallel)]:
         return inside
-    # A module holds no reference to what wraps it.
-    own = set(map(id, model.parameters()))
-    every = [x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel)]
+    return wrappers_around(model.parameters())
+
+
+def wrappers_around(params: Iterable[torch.Tensor]) -> list[DistributedDataParallel]:
+    """Return the DDP wrappers of any of these parameters, which hold no reference to them."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return []
+    own, every = set(map(id, params)), instances_of(DistributedDataParallel)
     return [wrapper for wrapper in every if not own.isdisjoint(map(id, wrapper.parameters()))]
+
+
+def instances_of(kind: type[_T]) -> list[_T]:
+    """Search all of the process's objects, which is slow."""
+    return [x for x in gc.get_objects() if issubclass(type(x), kind)]
 
 
 def peers_of(model: nn.Module, wrappers: list[DistributedDataParallel]) -> Peers | None:

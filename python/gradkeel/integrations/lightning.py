@@ -1,4 +1,4 @@
-"""The gradient monitor and the loss debugger as Lightning callbacks."""
+"""The gradient monitor, the loss debugger and steps in the backward pass as Lightning callbacks."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from gradkeel._compat.trainers import call_first, lightning_callbacks, unwrap_optimizer
 from gradkeel._dry_run import is_dry_run
 from gradkeel._errors import needing_extra
+from gradkeel.integrations._lightning_in_backward import StepInBackwardCallback
 from gradkeel.integrations._probe import ProbeCallback
 from gradkeel.monitor import GradientMonitor, OfOptimizer, watcher_of
 
@@ -15,7 +16,7 @@ with needing_extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
     from lightning.pytorch.utilities.model_helpers import is_overridden
 
-__all__ = ["LossDebuggerCallback", "MonitorCallback"]
+__all__ = ["LossDebuggerCallback", "MonitorCallback", "StepInBackwardCallback"]
 
 
 class MonitorCallback(Callback):

@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from gradkeel._arguments import check_flag
 from gradkeel.optim import BGEAdam
 
 if TYPE_CHECKING:
@@ -65,7 +66,9 @@ def _keywords_of(args: TrainingArguments) -> dict[str, Any]:
     }
 
 
-def bge_adam(args: TrainingArguments, **settings: Any) -> tuple[type[BGEAdam], dict[str, Any]]:
+def bge_adam(
+    args: TrainingArguments, *, step_in_backward: bool = False, **settings: Any
+) -> tuple[type[BGEAdam], dict[str, Any]]:
     """Return what ``Trainer(optimizer_cls_and_kwargs=...)`` takes to train with BGEAdam.
 
     The Trainer passes none of its rate, betas and epsilon to such an optimizer, so they are read
@@ -74,10 +77,17 @@ def bge_adam(args: TrainingArguments, **settings: Any) -> tuple[type[BGEAdam], d
 
     Args:
         args: The Trainer's own arguments.
+        step_in_backward: Run each step's last backward pass in
+            :meth:`~gradkeel.BGEAdam.step_in_backward`. It needs ``max_grad_norm=0`` in ``args``.
         **settings: Further arguments of :class:`~gradkeel.BGEAdam`.
     """
     if "weight_decay" in settings:
         raise ValueError(
             "the Trainer would override weight_decay: set it in TrainingArguments instead"
         )
+    if check_flag("step_in_backward", step_in_backward):
+        from gradkeel.integrations._trainer_in_backward import InBackwardBGEAdam, refuse_clipping
+
+        refuse_clipping(args)
+        return InBackwardBGEAdam, _LiveKeywords(args, settings)
     return BGEAdam, _LiveKeywords(args, settings)

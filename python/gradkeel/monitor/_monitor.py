@@ -40,7 +40,8 @@ class GradientMonitor:
     Args:
         model: Its parameters are watched, also those that it gains or replaces later.
         optimizer: Its steps are watched. BGEAdam shares its own read of the gradients. Without
-            one, call :meth:`update` after each backward pass.
+            one, call :meth:`update` after each backward pass. It may be wrapped by accelerate,
+            Lightning or DeepSpeed's ZeRO.
         log_dir: A folder for the run log. A log that is already there is continued, with a
             warning unless :meth:`load_state_dict` is called.
         name_filter: Watch only the parameters whose name this regular expression is found in, or
@@ -90,10 +91,11 @@ class GradientMonitor:
         update_frequency: int = 1,
         history_window_size: int = 100,
     ) -> None:
+        optimizer = unwrap_optimizer(optimizer)
         _check_types(model, optimizer, on_alert, scaler)
         check_count("update_frequency", update_frequency, 1)
         check_flag("enable_real_time_monitoring", enable_real_time_monitoring)
-        layers = Layers(model, optimizer and unwrap_optimizer(optimizer), name_filter)
+        layers = Layers(model, optimizer, name_filter)
         settings = Settings(
             rules,
             enable_adaptive_thresholds,
@@ -125,7 +127,8 @@ class GradientMonitor:
         """Look at the gradients now, in place of the optimizer's next step. Return new alerts.
 
         Call it before ``clip_grad_norm_`` to see them unclipped. On a GPU this does not wait, so
-        the alerts are those of earlier steps.
+        the alerts are those of earlier steps. After ``step_in_backward()`` and under DeepSpeed,
+        where ``.grad`` has been freed, it leaves the looking to the optimizer's step.
         """
         return self._watcher.update()
 

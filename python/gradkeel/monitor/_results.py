@@ -110,6 +110,7 @@ class LayerHealth(Result):
     stability_score: float = math.nan
     is_stable: bool = False
     is_oscillating: bool = False
+    clip_factor: float = _measured("Clip factor", tensorboard="gradient_clip_factor")
 
 
 NUMBERS = tuple(x.name for x in fields(LayerHealth) if x.default is math.nan)

@@ -37,12 +37,19 @@ _FIRST_ARRAYS = """clock is_watched idle_steps last_norm last_velocity windows d
 
 
 def save_engine(engine: RuleEngine) -> dict[str, Any]:
+    # torch.distributed.checkpoint refuses a checkpoint that lacks a key of the state that it loads
+    # into. So a newer column has no key until it has a value.
+    arrays = {
+        key: array
+        for key, array in engine.arrays().items()
+        if key in _FIRST_ARRAYS or not (key.startswith("fields.") and np.isnan(array).all())
+    }
     return {
         "format_version": len(_MIGRATIONS) + 1,
         "names": list(engine.names),
         "rules": engine.settings.rules,
         "history_window_size": int(engine.settings.history_window_size),
-        "arrays": save_arrays(engine.arrays()),
+        "arrays": save_arrays(arrays),
         **{key: list(labels) for key, labels in _LABELS.items() if labels != _FIRST_LABELS[key]},
     }
 

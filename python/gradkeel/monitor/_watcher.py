@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from gradkeel._arguments import check_count
 from gradkeel._backends import is_capturing
+from gradkeel._compat.deepspeed import partitioning_of
 from gradkeel._compat.optimizers import scale_in_gradients, scaling_left_to
 from gradkeel._distributed import is_distributed
 from gradkeel._dry_run import is_dry_run
@@ -24,6 +26,7 @@ from gradkeel.monitor.collect.layers import Layers
 from gradkeel.monitor.collect.registry import make_collectors
 from gradkeel.monitor.collect.sample import Batches, Sample
 from gradkeel.monitor.rules.engine import RuleEngine
+from gradkeel.optim import has_stepped_in_backward
 
 
 class Watcher:
@@ -50,7 +53,9 @@ class Watcher:
         self._has_seen_next_step = self._is_closed = False
         self._step_hook = self._stall_hook = None
         if self.optimizer is not None:
-            self._step_hook = StepHook(self.optimizer, self._wants_step, self._see_step)
+            self._step_hook = StepHook(
+                self.optimizer, self._wants_step, self._see_step, self._see_gradient
+            )
             self._stall_hook = StallHook(layers.params, self._see_stall)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,7 +86,7 @@ class Watcher:
 
     def hold(self) -> None:
         """Read the gradients before a trainer changes them. The step to come gets this sample."""
-        if not is_dry_run():
+        if not (is_dry_run() or self._is_left_to_step()):
             self._held = self._look_ahead()
 
     def drop_held(self) -> None:
@@ -89,7 +94,7 @@ class Watcher:
 
     def commit(self) -> list[Alert]:
         """Count a step now, in place of the optimizer's next one."""
-        if is_dry_run():
+        if is_dry_run() or self._is_left_to_step():
             return []
         sample = self._take_held(self._count) or self._look_ahead()
         self._has_seen_next_step = True
@@ -112,6 +117,13 @@ class Watcher:
             if step == 0:
                 log.start_again()
             log.resume_after(-1, self._frequency)
+
+    def _is_left_to_step(self) -> bool:
+        """Whether ``.grad`` does not have the gradients, so that only the step can show them."""
+        optimizer = self.optimizer
+        if optimizer is None:
+            return False
+        return has_stepped_in_backward(optimizer) or partitioning_of(optimizer) is not None
 
     def _look_ahead(self) -> Sample | None:
         """Read the gradients for the next step, if it is one to look at, without counting it."""
@@ -137,13 +149,22 @@ class Watcher:
         has_seen, self._has_seen_next_step = self._has_seen_next_step, False
         return not has_seen and self._count_step()
 
+    def _see_gradient(self, param: Tensor) -> None:
+        self._held = None  # It is from an earlier micro-batch.
+        if (layer := self._layers.places.get(id(param))) is not None:
+            for collector in self._collectors:
+                collector.see_gradient(layer, param)
+
     def _see_step(self, batches: Batches) -> None:
         if sample := self._take_held(self._count - 1):
             for collector in self._collectors:
                 collector.see_step(sample, batches)
         else:
             sample = self._collect(batches, self._count - 1)
-            sample.note_scaling(*scaling_left_to(self.optimizer))
+            if self.optimizer and (partitioning := partitioning_of(self.optimizer)):
+                sample.note_clipping(partitioning.clip_factor())
+            else:
+                sample.note_scaling(*scaling_left_to(self.optimizer))
         self._pending.append(sample)
         self.take_in(wait=False)
 
@@ -151,6 +172,8 @@ class Watcher:
         """Gradients that get no step are of unknown scale, so they count only if not finite."""
         if is_capturing() or any(map(is_distributed, self._layers.params)):
             return  # A collective could cross one of the backward pass's own.
+        if self._is_left_to_step():
+            return
         sample = self._collect((), self._count)
         sample.wait()
         if has_any(is_nonfinite := sample.columns["nonfinite"] > 0):

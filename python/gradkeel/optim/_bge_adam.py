@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import torch
@@ -11,9 +12,6 @@ from torch.optim import Optimizer
 
 from gradkeel._arguments import check_flag
 from gradkeel._backends import (
-    HISTORY_START,
-    MOMENTS,
-    SCALE_KEYS,
     State,
     check_gpus_of,
     check_isa,
@@ -22,28 +20,40 @@ from gradkeel._backends import (
     thread_count,
     why_no_kernel,
 )
+from gradkeel._compat.deepspeed import Partitioning, partitioning_of
 from gradkeel._compat.optimizers import run_eagerly, wrap_step
-from gradkeel._compat.tensors import has_values
 from gradkeel._compat.wrappers import (
     Peers,
     calling_zero_redundancy_optimizer,
     is_flattened_by_fsdp1,
 )
-from gradkeel._distributed import local
+from gradkeel._distributed import local, partition_peers
 from gradkeel._dry_run import is_dry_run
+from gradkeel._errors import UnusableError, warn
 from gradkeel._interrupts import STOP_SIGNALS, deferring_interrupts
 from gradkeel._tensors import is_on_gpu
 from gradkeel.optim import _checkpoint, _fsdp1
 from gradkeel.optim._capture import check_capturable
-from gradkeel.optim._driver import run_step
+from gradkeel.optim._driver import StepResult, run_step
+from gradkeel.optim._in_parts.backward import BackwardHooks
+from gradkeel.optim._in_parts.open_step import OpenStep
+from gradkeel.optim._in_parts.partitions import step_partitions
+from gradkeel.optim._in_parts.refusals import Surroundings, accumulated_twice, refuse_unclosed
 from gradkeel.optim._observers import Observer, observed_batches
-from gradkeel.optim._reports import EntropyStats, MemoryUsage, PerformanceStats
+from gradkeel.optim._reports import (
+    EntropyStats,
+    MemoryUsage,
+    PerformanceStats,
+    entropy_in,
+    memory_of,
+)
 from gradkeel.optim._router import route
-from gradkeel.optim._settings import SETTINGS, Policy, read_policy, read_rule
+from gradkeel.optim._settings import SETTINGS, Group, Policy, read_policy, read_rule
 from gradkeel.optim._skips import SkipLog
 from gradkeel.optim._step_log import StepLog
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
     from torch.optim.optimizer import ParamsT
     from typing_extensions import Self
 
@@ -98,9 +108,14 @@ class BGEAdam(Optimizer):
             ``"skip_step"`` and ``"raise"`` still measure all gradients first.
         state_bits: The size of each moment: 32, 16 or 8. Narrow moments, and 16-bit weights beside
             them, are rounded stochastically and reproducibly.
+        spike_clip: Scale a gradient down to this many times the running mean of its tensor's own
+            clipped norms, after 10 steps of warm-up. It needs no other tensor's gradient, so it
+            works with :meth:`step_in_backward`.
+        process_group: The ranks that each optimize other parameters of the model, such as pipeline
+            stages. The norm and the decision to skip then cover them all. All must call ``step()``.
 
-    ``max_grad_norm``, ``nonfinite``, ``backend``, ``max_consecutive_skips`` and ``capturable`` hold
-    for the whole optimizer. All other options may differ between groups.
+    ``max_grad_norm``, ``nonfinite``, ``backend``, ``max_consecutive_skips``, ``capturable`` and
+    ``process_group`` hold for the whole optimizer. All other options may differ between groups.
 
     On a GPU, ``step()`` does not wait for the device unless ``nonfinite="raise"``. A warning or
     an error about a step then comes from a later one.
@@ -121,7 +136,9 @@ class BGEAdam(Optimizer):
     _log: StepLog
     _observers: tuple[Observer, ...] = ()
     _partition_peers: Peers | None = None
-    _has_fsdp1_hooks = False
+    _has_fsdp1_hooks = _has_process_group = False
+    _open_step: OpenStep | None = None
+    _surroundings: Surroundings | None = None
 
     def __init__(
         self,
@@ -148,6 +165,8 @@ class BGEAdam(Optimizer):
         capturable: bool = False,
         single_pass: bool = False,
         state_bits: Literal[32, 16, 8] = 32,
+        spike_clip: float | None = None,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in SETTINGS}
         defaults = _checkpoint.without_new_defaults(given)
@@ -161,6 +180,11 @@ class BGEAdam(Optimizer):
         if caller := calling_zero_redundancy_optimizer():
             wrapper, self._partition_peers = caller
             wrapper.register_load_state_dict_pre_hook(_checkpoint.keep_own_width)
+        if process_group is not None:
+            if caller:
+                raise ValueError("give process_group to ZeroRedundancyOptimizer, not to BGEAdam")
+            self._partition_peers = partition_peers(process_group, self._params())
+            self._has_process_group = True
 
     @classmethod
     def for_large_models(cls, params: ParamsT, **overrides: Any) -> Self:
@@ -187,6 +211,8 @@ class BGEAdam(Optimizer):
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
         """Update every parameter that has a gradient, and return the closure's result.
 
+        After :meth:`step_in_backward`, it updates those that are left, and closes the step.
+
         Raises:
             NonFiniteGradientError: Under ``nonfinite="raise"``, or after too many skips in a row.
             RuntimeError: A parameter, gradient or state cannot be stepped. Nothing was written.
@@ -208,9 +234,86 @@ class BGEAdam(Optimizer):
             result = run_step(route(groups, self.state, policy.backend), policy, peers)
             if isinstance(result.norm, Tensor):
                 self._log.tallies.capture(result, policy)
+        elif partitioning := partitioning_of(self):
+            self._step_partitions(partitioning, policy)
+        elif self._open_step:
+            self._finish_step_in_backward(self._open_step, policy)
         else:
             self._step_and_record(policy)
         return loss
+
+    @run_eagerly
+    def step_in_backward(self) -> AbstractContextManager[None]:
+        """Within the block, update each parameter when its gradient is ready, and free that.
+
+        So the gradients never all exist at once. The weights get the bits of an ordinary step.
+        Call :meth:`step` after the block, which counts the step, warns, and runs hooks and
+        monitors. To accumulate gradients, wrap only the last micro-batch.
+
+        Raises:
+            RuntimeError: Before any write, with ``max_grad_norm``, ``nonfinite="skip_step"`` or
+                ``"raise"``, an enabled GradScaler, DDP, FSDP1 or DeepSpeed. During the backward
+                pass, if a gradient is accumulated twice. Any exception that leaves the block gets
+                a note on which parameters were stepped.
+
+        Example:
+            >>> model = torch.nn.Linear(4, 1)
+            >>> optimizer = BGEAdam(model.named_parameters(), spike_clip=2.0)
+            >>> with optimizer.step_in_backward():
+            ...     model(torch.ones(2, 4)).sum().backward()
+            >>> optimizer.step()
+            >>> model.weight.grad is None, round(optimizer.grad_norm, 3)
+            (True, 4.472)
+        """
+        return BackwardHooks(self, self._begin_step_in_backward, self._opened_step)
+
+    def _begin_step_in_backward(self) -> None:
+        self._surroundings = self._surroundings or Surroundings()
+        self._surroundings.check(self)
+        if (step := self._open_step) and step.failure:
+            # The user has given that step up, so the parameters that it did not reach miss it.
+            self._close_step(step, self.param_groups, read_policy(self.param_groups))
+        elif step:
+            refuse_unclosed(step)
+
+    def _opened_step(self) -> OpenStep:
+        self._open_step = self._open_step or OpenStep(self._observers)
+        return self._open_step
+
+    def _finish_step_in_backward(self, step: OpenStep, policy: Policy) -> None:
+        groups = self.param_groups
+        if again := [param for param in step.stepped.values() if param.grad is not None]:
+            if not step.failure:
+                step.failure = accumulated_twice(groups, again[0])
+            raise UnusableError(accumulated_twice(groups, again[0]))
+        with deferring_interrupts(STOP_SIGNALS):
+            step.take(route(groups, self.state, policy.backend), policy)
+            self._close_step(step, groups, policy)
+
+    def _step_partitions(self, partitioning: Partitioning, policy: Policy) -> None:
+        """DeepSpeed may call step() for each of its partitions. Together they are one step."""
+        if not (handed := partitioning.handed_to(self)):
+            return
+        is_first, is_last = partitioning.place_of(handed)
+        if is_first:
+            self._drop_open_step()
+        norm = None if is_first and is_last else partitioning.whole_norm()
+        with deferring_interrupts(STOP_SIGNALS):
+            step_partitions(step := self._opened_step(), handed, self.state, policy, norm)
+            if is_last:
+                self._close_step(step, partitioning.param_groups, policy)
+
+    def _close_step(self, step: OpenStep, groups: Sequence[Group], policy: Policy) -> None:
+        self._open_step = None
+        observers = [observer for observer in step.observers if observer in self._observers]
+        self._record(step.close(self._partition_peers), observers, groups, policy)
+        if step.failure:
+            warn(f"the step that has just been closed was incomplete: {step.failure}")
+
+    def _drop_open_step(self) -> None:
+        if self._open_step:
+            self._open_step.is_closed = True
+        self._open_step = None
 
     def _step_and_record(self, policy: Policy) -> None:
         """Ctrl-C leaves the step either undone, or done and counted."""
@@ -229,11 +332,20 @@ class BGEAdam(Optimizer):
             return
         with deferring_interrupts(STOP_SIGNALS):
             result = run_step(batches, policy, peers, with_stats=bool(observers))
-            try:
-                for observer in observers:
-                    observer.see_step(observed_batches(result))
-            finally:
-                log.record(result, groups, policy)
+            self._record(result, observers, groups, policy)
+
+    def _record(
+        self,
+        result: StepResult,
+        observers: Sequence[Observer],
+        groups: Sequence[Group],
+        policy: Policy,
+    ) -> None:
+        try:
+            for observer in observers:
+                observer.see_step(observed_batches(result))
+        finally:
+            self._log.record(result, groups, policy)
 
     @property
     def grad_norm(self) -> float | None:
@@ -247,31 +359,19 @@ class BGEAdam(Optimizer):
         self._log.catch_up(self.param_groups)
         return self._log
 
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
     def _local_params(self) -> list[Tensor]:
-        return [local(param) for group in self.param_groups for param in group["params"]]
+        return list(map(local, self._params()))
 
     def entropy_stats(self) -> EntropyStats:
         """Return min, max and mean entropy in each tensor's last ``max_entropy_history`` steps."""
-        scalars = [state.get("entropy_state") for state in self.state.values()]
-        rings = [s[HISTORY_START:].cpu() for s in scalars if s is not None and has_values(s)]
-        entropies = [value for ring in rings for value in ring.tolist() if value >= 0]
-        if not entropies:
-            return EntropyStats(None, None, None)
-        return EntropyStats(min(entropies), max(entropies), sum(entropies) / len(entropies))
+        return entropy_in(self.state)
 
     def memory_usage(self) -> MemoryUsage:
         """Return the size of this rank's state, which the first step allocates."""
-        states = {param: state for param, state in self.state.items() if state}
-        entries = [item for state in states.values() for item in state.items()]
-        moment_keys = {*MOMENTS, *SCALE_KEYS.values()}
-        return MemoryUsage(
-            tensors=len(states),
-            parameters=sum(local(param).numel() for param in states),
-            moment_bytes=sum(local(value).nbytes for key, value in entries if key in moment_keys),
-            total_bytes=sum(
-                local(value).nbytes for _, value in entries if isinstance(value, Tensor)
-            ),
-        )
+        return memory_of(self.state)
 
     def performance_stats(self) -> PerformanceStats:
         """Return the counts of steps and skips, and what the steps run on."""
@@ -295,6 +395,7 @@ class BGEAdam(Optimizer):
     def reset_state(self) -> None:
         """Forget moments, step counts, entropy history and counters. Settings stay."""
         self._log.leave_state_behind(self.param_groups)
+        self._drop_open_step()
         self.state.clear()
         self._log = StepLog()
 
@@ -349,9 +450,12 @@ class BGEAdam(Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
         ):
             super().load_state_dict(state_dict)
+        self._drop_open_step()
         self._log.leave_state_behind(self.param_groups)
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._has_process_group:
+            warn("a copy of BGEAdam has no process_group: save its state_dict() instead")
         log = self._log
         log.catch_up(self.param_groups, may_raise=False)
         counters = (log.steps, log.grad_norm, log.skips.total, log.skips.consecutive)
@@ -381,6 +485,12 @@ def _preset(scaling: float, adaptation: float, history: int, **others: float) ->
 def add_observer(optimizer: BGEAdam, observer: Observer) -> None:
     """Let an observer share the optimizer's read of the gradients."""
     optimizer._observers += (observer,)
+
+
+def has_stepped_in_backward(optimizer: Optimizer) -> bool:
+    """Whether a backward pass has freed gradients that the next ``step()`` will tell about."""
+    step = optimizer._open_step if isinstance(optimizer, BGEAdam) else None
+    return bool(step and step.stepped)
 
 
 def remove_observer(optimizer: BGEAdam, observer: Observer) -> None:

@@ -25,7 +25,7 @@ from gradkeel._tensors import has_float64
 from gradkeel.optim._matching import match_parameters
 from gradkeel.optim._parameters import ParameterFault, describe, positions_in
 from gradkeel.optim._settings import DEFAULTS, SETTINGS, Group, read_policy, read_rule
-from gradkeel.optim._state import fit_state
+from gradkeel.optim._state import PIECES_KEY, fit_state
 from gradkeel.optim._state_checks import check_moment_values, check_state, find_fault_in_codes
 
 # It is kept in every group, because torch.distributed.checkpoint drops top-level keys.
@@ -201,7 +201,7 @@ def _copy_state(
         # torch's keys because BGEAdam was built from AdamW's groups.
         kinds = [getattr(saved.get(key), "dtype", None) for key in ("entropy_state", "exp_avg")]
         if kinds[0] != torch.float64 or kinds[1] == torch.float64:
-            dropped |= set(EXTRA_KEYS)
+            dropped |= {*EXTRA_KEYS, PIECES_KEY}
     if isinstance(saved, Mapping):
         # A flattened distributed checkpoint gives an empty dict for each key that it lacks.
         dropped |= {key for key in EXTRA_KEYS if isinstance(saved.get(key), dict)}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import methodcaller
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
@@ -23,20 +23,26 @@ _measure_and_update = methodcaller("measure_and_update")
 _CPU = torch.device("cpu")
 
 
+class HasParams(Protocol):
+    """All that is asked of a batch once it has been stepped."""
+
+    def params(self) -> list[Tensor]: ...
+
+
 @dataclass(slots=True)
 class StepResult:
     """What a step found. The totals are scalars on a GPU if one took part, as in GradSummary.
 
     Attributes:
         summaries: One for each batch. Shards have the rows of their whole tensors.
-        betas: A table for each batch, if the step took statistics.
+        applied: A table of APPLIED_COLUMNS for each batch, if the step took statistics.
         norm: That of all gradients on all ranks.
     """
 
     backend: str | None
-    batches: Sequence[Batch]
+    batches: Sequence[HasParams]
     summaries: Sequence[GradSummary]
-    betas: Sequence[Table | None]
+    applied: Sequence[Table | None]
     norm: Any
     nonfinite: Any
     invalid: Any
@@ -51,32 +57,41 @@ class StepResult:
 
 
 def run_step(
-    routed: Batches, policy: Policy, partition_peers: Peers | None, with_stats: bool = False
+    routed: Batches,
+    policy: Policy,
+    partition_peers: Peers | None,
+    with_stats: bool = False,
+    whole_norm: Tensor | None = None,
 ) -> StepResult:
     """Step the batches as far as the policy allows. Only a decision for the host waits for a GPU.
 
     Args:
         routed: Any of the optimizer's parameters. Clipping goes by their norm.
         policy: The optimizer's.
-        partition_peers: The ranks that step the rest of the model, under ZeroRedundancyOptimizer.
+        partition_peers: The ranks that step the rest of the model, if any do.
         with_stats: Whether the read of the gradients should fill in all columns.
+        whole_norm: The norm to clip and skip by, if other calls step the rest of the model.
     """
     whole, sharded = routed.whole, routed.sharded
     if not (policy.skips_whole_step or sharded or with_stats):
         # No tensor's update depends on another's sums.
         summaries = [*map(_measure_and_update, whole)]
         return StepResult(
-            routed.backend, whole, summaries, (), *_totals(summaries, partition_peers)
+            routed.backend, whole, summaries, (), *totals_of(summaries, partition_peers)
         )
 
     batches = [*whole, *sharded]
     summaries = [batch.measure(with_stats, not policy.skips_whole_step) for batch in batches]
     if sharded:
         summaries[len(whole) :] = _reduce_shards(sharded, summaries)
-    norm, nonfinite, invalid = _totals(summaries, partition_peers, bool(sharded))
-    factor = _decide(norm, nonfinite, policy)
-    betas = [batch.update(summaries[i].table, factor) for i, batch in enumerate(batches)]
-    return StepResult(routed.backend, batches, summaries, betas, norm, nonfinite, invalid)
+    norm, nonfinite, invalid = totals_of(summaries, partition_peers, bool(sharded))
+    if whole_norm is None:
+        factor = _decide(norm, nonfinite, policy)
+    else:
+        whole_norm = whole_norm.to(_device_of(summaries), torch.float64)
+        factor = _decide(whole_norm, ~whole_norm.isfinite() + nonfinite, policy)
+    applied = [batch.update(summaries[i].table, factor) for i, batch in enumerate(batches)]
+    return StepResult(routed.backend, batches, summaries, applied, norm, nonfinite, invalid)
 
 
 def _decide(norm: Any, nonfinite: Any, policy: Policy) -> float | Tensor:
@@ -108,7 +123,7 @@ def _reduce_shards(sharded: Sequence[Batch], summaries: Sequence[GradSummary]) -
     return reduced
 
 
-def _totals(
+def totals_of(
     summaries: Sequence[GradSummary], peers: Peers | None, has_shards: bool = False
 ) -> tuple[Any, ...]:
     """Return the norm, ``nonfinite`` and ``invalid`` of all batches, and of the peers'."""
@@ -126,7 +141,11 @@ def _totals(
 
 def _device_of(summaries: Sequence[GradSummary]) -> torch.device:
     """Return where decisions are taken: on the first GPU that takes part, or else on the host."""
-    return next((x.table.device for x in summaries if isinstance(x.table, Tensor)), _CPU)
+    return next((x.norm.device for x in summaries if _is_on_device(x.norm)), _CPU)
+
+
+def _is_on_device(scalar: Any) -> TypeGuard[Tensor]:
+    return isinstance(scalar, Tensor) and scalar.device != _CPU
 
 
 def _as_tensor(table: Table) -> Tensor:
@@ -136,6 +155,8 @@ def _as_tensor(table: Table) -> Tensor:
 def _stack(scalars: Sequence[Any], device: torch.device) -> Tensor:
     """Return a float64 vector. Numbers are filled in, because a copy to a GPU would wait."""
     options: dict[str, Any] = {"dtype": torch.float64, "device": device}
+    if device == _CPU:
+        return torch.tensor(list(map(float, scalars)), **options)
     return torch.stack(
         [
             x.to(**options) if isinstance(x, Tensor) else torch.full((), x, **options)

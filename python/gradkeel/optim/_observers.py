@@ -14,17 +14,20 @@ class ObservedBatch(NamedTuple):
 
     Attributes:
         table: All COLUMNS of the whole, unclipped gradients.
-        betas: Those that the step used, or NaN where it skipped a parameter.
+        applied: The APPLIED_COLUMNS that the step used, or NaN where it skipped a parameter.
     """
 
     params: list[Tensor]
     table: Table
-    betas: Table
+    applied: Table
 
 
 class Observer(Protocol):
     def wants_step(self) -> bool:
         """Whether the step that is starting should be observed. Asked once for each."""
+
+    def see_gradient(self, param: Tensor) -> None:
+        """Look at a gradient of a wanted step now, because it will be freed before ``see_step``."""
 
     def see_step(self, batches: Sequence[ObservedBatch]) -> None:
         """Take a step that was wanted, before the optimizer warns or raises about it."""
@@ -32,9 +35,9 @@ class Observer(Protocol):
 
 def observed_batches(result: StepResult) -> list[ObservedBatch]:
     return [
-        ObservedBatch(batch.params(), summary.table, betas)
-        for batch, summary, betas in zip(
-            result.batches, result.summaries, result.betas, strict=True
+        ObservedBatch(batch.params(), summary.table, applied)
+        for batch, summary, applied in zip(
+            result.batches, result.summaries, result.applied, strict=True
         )
-        if betas is not None and len(betas)
+        if applied is not None and len(applied)
     ]

@@ -12,6 +12,11 @@ from gradkeel._tensors import KERNEL_DTYPES, is_freed, overlaps_itself
 from gradkeel._tracing import named_tensors
 from gradkeel.optim._settings import Group
 
+_COMPLEX = (
+    "it or its gradient is complex: keep it as a real parameter and use torch.view_as_complex() "
+    "in the model, or give it to torch.optim.AdamW"
+)
+
 
 class ParameterFault(Exception):
     """What is wrong with a parameter and the remedy. The catcher adds the name, which is slow."""
@@ -40,30 +45,40 @@ def describe(groups: Sequence[Group], param: Tensor) -> str:
     return f"parameter {index} of group {group_index}{shape}"
 
 
+def names_of(groups: Sequence[Group], params: Sequence[Tensor], limit: int) -> str:
+    """Describe the first few parameters, and say how many more there are."""
+    rest = f" and {len(params) - limit} more" if len(params) > limit else ""
+    return ", ".join(describe(groups, param) for param in params[:limit]) + rest
+
+
 def positions_in(groups: Sequence[Group]) -> dict[int, int]:
     """Return each parameter's place among those of all groups, by its id."""
     params = (param for group in groups for param in group["params"])
     return {id(param): position for position, param in enumerate(params)}
 
 
-def check_steppable(param: Tensor, grad: Tensor) -> None:
-    """Raise ParameterFault unless some back end can step the parameter on this gradient."""
+def check_parameter(param: Tensor) -> None:
+    """Raise ParameterFault if no back end can step this kind of parameter."""
     if param.is_nested:
         raise ParameterFault("it is a nested tensor: make each part a parameter of its own")
     if param.layout != torch.strided:
         raise ParameterFault(f"it is sparse ({param.layout}): store it with to_dense()")
+    if param.is_complex():
+        raise ParameterFault(_COMPLEX)
+    if param.dtype not in KERNEL_DTYPES:
+        raise ParameterFault(f"it is {param.dtype}: convert it with float(), or freeze it")
+
+
+def check_steppable(param: Tensor, grad: Tensor) -> None:
+    """Raise ParameterFault unless some back end can step the parameter on this gradient."""
+    check_parameter(param)
     if grad.layout != torch.strided:
         raise ParameterFault(
             "its gradient is sparse: build the layer with sparse=False, or give this parameter "
             "to torch.optim.SparseAdam"
         )
-    if param.is_complex() or grad.is_complex():
-        raise ParameterFault(
-            "it or its gradient is complex: keep it as a real parameter and use "
-            "torch.view_as_complex() in the model, or give it to torch.optim.AdamW"
-        )
-    if param.dtype not in KERNEL_DTYPES:
-        raise ParameterFault(f"it is {param.dtype}: convert it with float(), or freeze it")
+    if grad.is_complex():
+        raise ParameterFault(_COMPLEX)
     if grad.shape != param.shape or grad.device != param.device:
         raise ParameterFault(
             f"it is {tuple(param.shape)} on {param.device}, but its gradient is "

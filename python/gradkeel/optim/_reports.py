@@ -1,8 +1,16 @@
 """What BGEAdam tells about itself."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from torch import Tensor
+
+from gradkeel._backends import HISTORY_START, MOMENTS, SCALE_KEYS
+from gradkeel._compat.tensors import has_values
+from gradkeel._distributed import local
 from gradkeel._results import Result
+from gradkeel.optim._state import PIECES_KEY
 
 
 @dataclass(frozen=True)
@@ -50,3 +58,30 @@ class PerformanceStats(Result):
     backend: str
     instruction_set: str | None
     threads: int
+
+
+def entropy_in(states: Mapping[Tensor, Any]) -> EntropyStats:
+    scalars = [value for key, value in _tensors_in(states) if key == "entropy_state"]
+    rings = [each[HISTORY_START:].cpu() for each in scalars if has_values(each)]
+    entropies = [value for ring in rings for value in ring.tolist() if value >= 0]
+    if not entropies:
+        return EntropyStats(None, None, None)
+    return EntropyStats(min(entropies), max(entropies), sum(entropies) / len(entropies))
+
+
+def memory_of(states: Mapping[Tensor, Any]) -> MemoryUsage:
+    params = [param for param, state in states.items() if state]
+    sizes = [(key, local(value).nbytes) for key, value in _tensors_in(states)]
+    moment_keys = {*MOMENTS, *SCALE_KEYS.values()}
+    return MemoryUsage(
+        tensors=len(params),
+        parameters=sum(local(param).numel() for param in params),
+        moment_bytes=sum(size for key, size in sizes if key in moment_keys),
+        total_bytes=sum(size for _, size in sizes),
+    )
+
+
+def _tensors_in(states: Mapping[Tensor, Any]) -> Iterator[tuple[str, Tensor]]:
+    for state in states.values():
+        for part in (state, *state.get(PIECES_KEY, ())):
+            yield from ((key, value) for key, value in part.items() if isinstance(value, Tensor))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradkeel._errors import SEE_LOSS_DEBUGGER, NonFiniteGradientError, warn
-from gradkeel.optim._parameters import describe
+from gradkeel.optim._parameters import names_of
 from gradkeel.optim._settings import Group, Policy
 
 _MAX_NAMES_SHOWN = 3
@@ -50,10 +50,7 @@ class SkipLog:
             return None
         passes_power_of_ten = len(str(self.total + outcome.skips)) > len(str(self.total))
         self.total += outcome.skips
-        culprits = outcome.culprits
-        names = ", ".join(describe(groups, param) for param in culprits[:_MAX_NAMES_SHOWN])
-        if len(culprits) > _MAX_NAMES_SHOWN:
-            names += f" and {len(culprits) - _MAX_NAMES_SHOWN} more"
+        names = names_of(groups, outcome.culprits, _MAX_NAMES_SHOWN)
         found = f"NaN or inf in the gradient of {names or 'a parameter on another rank'}"
 
         if policy.nonfinite == "raise":

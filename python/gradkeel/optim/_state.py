@@ -30,6 +30,9 @@ from gradkeel._compat.tensors import has_values, is_plain
 from gradkeel._distributed import is_placed_like, local, shard_like
 from gradkeel._tensors import copy_values, dense_layout, is_freed, same_order
 
+# Under DeepSpeed, a flat partition's state has a list here, with a state for each parameter.
+PIECES_KEY = "parameter_states"
+
 
 def misfits(param: Tensor, state: Mapping[str, Any], rule: Rule) -> list[str]:
     """Return the keys for which ``fit_state`` would make a tensor."""
@@ -84,8 +87,8 @@ def _stale_keys(param: Tensor, state: Mapping[str, Any], rule: Rule) -> set[str]
     for key in "step", "entropy_state":
         own_dtypes = STATE[key].dtype(param, rule), STATE[key].saved_dtype
         if not (isinstance(state.get(key), Tensor) and state[key].dtype in own_dtypes):
-            stale |= state.keys() & {"entropy_state", "previous_sums"}
-    for key, shape in ("previous_sums", (3,)), ("seed", ()):
+            stale |= state.keys() & {"entropy_state", "previous_sums", "spike_state"}
+    for key, shape in ("previous_sums", (3,)), ("spike_state", (4,)), ("seed", ()):
         if key in state and not (is_dense(state[key]) and state[key].shape == shape):
             stale.add(key)
     if "seed" in state.keys() - stale and state["seed"].is_floating_point():

@@ -20,7 +20,7 @@ from gradkeel._compat.tensors import copy_all, is_plain
 from gradkeel._distributed import reduce_norm
 from gradkeel._dry_run import is_dry_run
 
-_SCALAR_KEYS = "step", "entropy_state", "previous_sums"
+_SCALAR_KEYS = "step", "entropy_state", "previous_sums", "spike_state"
 
 
 class TorchBatch:
@@ -64,7 +64,10 @@ class TorchBatch:
             l1, norms = table[:, :2].T.tolist()
             norm = math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
             return GradSummary(table, norm, not all(map(math.isfinite, l1)), False)
-        valid = [is_in_range(run[0].rule, *_stack_scalars(run)[:2]) for _, run in self._each_run()]
+        valid = [
+            is_in_range(run[0].rule, *(_stacked(run, key) for key in _SCALAR_KEYS[:2]))
+            for _, run in self._each_run()
+        ]
         nonfinite = ~table[:, 0].isfinite().all()
         return GradSummary(
             table, reduce_norm(table[:, 1], None), nonfinite, ~torch.cat(valid).all()
@@ -86,7 +89,7 @@ class TorchBatch:
                 for rows, run in self._each_run()
             ]
         has_stats = table.shape[1] > len(SUM_COLUMNS)
-        return join([(rows, _betas_of(plan)) for rows, plan in plans]) if has_stats else None
+        return join([(rows, _applied_by(plan)) for rows, plan in plans]) if has_stats else None
 
     def measure_and_update(self) -> GradSummary:
         summary = self.measure(with_stats=False, allows_single_pass=True)
@@ -99,15 +102,17 @@ class TorchBatch:
     def _update_run(self, run: list[LocalParam], table: Array, factors: Array) -> Plan:
         """Step parameters that share a rule and a type, and return their plan."""
         rule = run[0].rule
-        is_single_pass = rule.single_pass and self._allows_single_pass
-        with self._scalars_of(run) as (steps, scalars, *previous_sums):
+        is_single_pass = rule.single_pass and self._allows_single_pass and not rule.spike_clip
+        with self._scalars_of(run) as state:
+            steps, scalars = state["step"], state["entropy_state"]
             if self._gpu:
                 factors = torch.where(is_in_range(rule, steps, scalars), factors, torch.nan)
             sizes = vector_like(table, [local.param.numel() for local in run])
             if rule.single_pass:
-                steering = exchange_sums(rule, previous_sums[0], table, factors)
+                steering = exchange_sums(rule, state["previous_sums"], table, factors)
                 table = steering if is_single_pass else table
-            plan = advance(rule, steps, scalars, table, sizes, factors, moment_arithmetic(run[0]))
+            dtype, spikes = moment_arithmetic(run[0]), state.get("spike_state")
+            plan = advance(rule, steps, scalars, table, sizes, factors, dtype, spikes)
 
         plans = namespace_of(plan.is_stepped).table(plan)
         # The host knows which parameters are skipped. A GPU runs their plans, which do nothing.
@@ -122,30 +127,28 @@ class TorchBatch:
         return plan
 
     @contextlib.contextmanager
-    def _scalars_of(self, run: Sequence[LocalParam]) -> Iterator[list[Array]]:
-        """Yield the parameters' scalars, with a row for each parameter, to be changed."""
-        first = [run[0].state[key] for key in _scalar_keys(run)]
+    def _scalars_of(self, run: Sequence[LocalParam]) -> Iterator[dict[str, Array]]:
+        """Yield the parameters' scalars by key, with a row for each parameter, to be changed."""
+        first = {key: run[0].state[key] for key in _SCALAR_KEYS if key in run[0].state}
+        is_float64 = first["entropy_state"].dtype == torch.float64
         # A dry run can undo only what torch's operations write.
-        if len(run) == 1 and not (self._gpu or is_dry_run()) and first[1].dtype == torch.float64:
-            yield [tensor.numpy()[None] for tensor in first]
+        if len(run) == 1 and is_float64 and not (self._gpu or is_dry_run()):
+            yield {key: tensor.numpy()[None] for key, tensor in first.items()}
             return
-        stacks = _stack_scalars(run)
-        yield stacks if self._gpu else [stack.numpy() for stack in stacks]
-        for key, stack in zip(_scalar_keys(run), stacks, strict=True):
+        stacks = {key: _stacked(run, key) for key in first}
+        yield stacks if self._gpu else {key: stack.numpy() for key, stack in stacks.items()}
+        for key, stack in stacks.items():
             copy_all([local.state[key] for local in run], stack.unbind())
 
 
-def _betas_of(plan: Plan) -> Array:
-    xp, rests = namespace_of(plan.is_stepped), (plan.one_minus_beta1, plan.one_minus_beta2)
-    return xp.table([xp.where(plan.is_stepped > 0, 1 - rest, math.nan) for rest in rests])
+def _applied_by(plan: Plan) -> Array:
+    xp = namespace_of(plan.is_stepped)
+    columns = 1 - plan.one_minus_beta1, 1 - plan.one_minus_beta2, abs(plan.gain) * plan.prescale
+    return xp.table([xp.where(plan.is_stepped > 0, column, math.nan) for column in columns])
 
 
-def _scalar_keys(run: Sequence[LocalParam]) -> Sequence[str]:
-    return _SCALAR_KEYS if run[0].rule.single_pass else _SCALAR_KEYS[:2]
-
-
-def _stack_scalars(run: Sequence[LocalParam]) -> list[Tensor]:
-    return [torch.stack([local.state[key] for local in run]).double() for key in _scalar_keys(run)]
+def _stacked(run: Sequence[LocalParam], key: str) -> Tensor:
+    return torch.stack([local.state[key] for local in run]).double()
 
 
 def _kinds_of(run: Sequence[LocalParam]) -> list[Hashable]:

@@ -60,7 +60,9 @@ def update_block(block: Sequence[LocalParam], plans: Array, is_single_pass: bool
     largest = torch.finfo(own_dtype).max
     descent = weights.clamp(-largest, largest).mul_(plan.decay)
     denominator = exp_avg_sq.sqrt().add_(plan.eps)
-    if isinstance(plan.step_size, Tensor) or plan.step_size > largest:
+    if isinstance(plan.step_size, Tensor):
+        descent.addcdiv_(exp_avg * plan.step_size, denominator)
+    elif plan.step_size > largest:
         descent.add_((exp_avg / denominator).mul_(plan.step_size))
     else:
         descent.addcdiv_(exp_avg, denominator, value=plan.step_size)

@@ -22,6 +22,7 @@ from gradkeel._tracing import (
     trainable,
 )
 from gradkeel.losses._debugger.diagnosis import Diagnosis, Gradients, diagnose, unattributed_fault
+from gradkeel.losses._debugger.early_steps import EarlySteps
 from gradkeel.losses._debugger.fixes import SUM_OVERFLOWS
 from gradkeel.losses._debugger.log import add_entry, last_outputs, with_copies
 from gradkeel.losses._debugger.norms import norms_of, total_norm
@@ -34,6 +35,7 @@ from gradkeel.losses._debugger.replay import (
 )
 from gradkeel.losses._debugger.results import LogEntry, LossReport
 from gradkeel.losses._debugger.terms import TermsFunction, evaluate
+from gradkeel.optim import screening_steps_in_backward
 
 
 class LossDebugger:
@@ -108,7 +110,8 @@ class LossDebugger:
         """Add the gradient of the terms' sum to ``.grad``, and return that sum, detached.
 
         Only if a gradient or a term is then not finite is ``terms`` called again, from the same
-        random state, for a diagnosis. Under DDP, all ranks must call this together.
+        random state, for a diagnosis. Under DDP, all ranks must call this together. It may be
+        called inside ``BGEAdam.step_in_backward()``.
 
         Raises:
             NonFiniteGradientError: With the diagnosis as its ``report``, on every rank. A term
@@ -123,10 +126,12 @@ class LossDebugger:
                 "no term has a gradient: each is None, or is cut from the graph, or autograd is "
                 "off. LossDebugger.check() tells which"
             )
-        (self._scaler.scale(loss) if self._scaler else loss).backward()
+        early = EarlySteps(self._model, evaluated, self._keep_grads)
+        with screening_steps_in_backward(early.may_step):
+            (self._scaler.scale(loss) if self._scaler else loss).backward()
 
         grads = [param.grad for param in self._model.parameters() if param.grad is not None]
-        norm = total_norm(norms_of(grads).tolist())
+        norm = total_norm([*norms_of(grads).tolist(), *early.norms()])
         values = evaluated.values()
         bad_values = {name: value for name, value in values.items() if not math.isfinite(value)}
         # The search is slow. A model that was wrapped since then fails on all ranks at once.
@@ -138,10 +143,14 @@ class LossDebugger:
             diagnosis = explain_failure(
                 self._model, terms, start, self._wrappers, norm, bad_values, is_scaled=is_scaled
             )
+        if diagnosis and (notes := early.notes()):
+            report = dataclasses.replace(diagnosis.report, notes=diagnosis.report.notes + notes)
+            diagnosis = diagnosis._replace(report=report)
 
         scale = self._scaler.get_scale() if self._scaler else 1.0
         named = trainable(self._model) if self._keep_grads else {}
         kept = {name: x.grad / scale for name, x in named.items() if x.grad is not None}
+        kept |= early.grads
         entry = LogEntry(self._number(step), epoch, values, norm / scale)
         self._record(entry, diagnosis, kept, outputs, peers)
         if diagnosis:

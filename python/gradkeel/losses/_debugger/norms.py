@@ -12,12 +12,23 @@ from gradkeel._backends import COLUMNS, measure
 from gradkeel._distributed import local
 
 _NORM, _NONFINITE = COLUMNS.index("norm"), COLUMNS.index("nonfinite")
+# Some gradients' places with their table, for the host and for each GPU.
+Readings = list[tuple[list[int], Tensor]]
 
 
 def norms_of(grads: Sequence[Tensor]) -> NDArray[np.float64]:
     """Return each norm from one native read: NaN or inf just where an element is."""
-    norms = np.zeros(len(grads))
-    for indices, table in measure(tuple(map(local, grads))):
+    return norms_in(read_norms(grads))
+
+
+def read_norms(grads: Sequence[Tensor]) -> Readings:
+    """Start that read, without waiting for a GPU."""
+    return measure(tuple(map(local, grads)))
+
+
+def norms_in(readings: Readings) -> NDArray[np.float64]:
+    norms = np.zeros(sum(len(indices) for indices, _ in readings))
+    for indices, table in readings:
         rows = table.cpu().numpy()
         # The norm of finite float64 values can overflow.
         in_range = np.minimum(rows[:, _NORM], np.finfo(np.float64).max)

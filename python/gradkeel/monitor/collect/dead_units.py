@@ -35,22 +35,33 @@ class DeadUnits(Collector):
         self._steps = 0
         # For each suspect: how many samples were taken, and for how many each unit has been zero.
         self._streaks: dict[int, tuple[int, Tensor]] = {}
+        self._seen_early: dict[int, Tensor | None] = {}
         self.memory = {"dead_share": np.zeros(len(params))}
+
+    def see_gradient(self, layer: int, param: Tensor) -> None:
+        if self._is_suspect[layer] and not (self._steps + 1) % _STEPS_BETWEEN_SAMPLES:
+            self._seen_early[layer] = self._zero_units(layer, param.grad)
+
+    def _zero_units(self, layer: int, grad: Tensor | None) -> Tensor | None:
+        dimension = self._dimensions[layer]
+        if grad is None or dimension is None or grad.layout != torch.strided:
+            return None
+        # A rank's own shard is as good a sample as any, and takes no collective.
+        values = local(grad).detach()
+        others = [d for d in range(values.ndim) if d != dimension]
+        return ~values.any(dim=others) if values.numel() else None
 
     def collect(self, sample: Sample, batches: Batches) -> None:
         self._steps += 1
         if self._steps % _STEPS_BETWEEN_SAMPLES:
             return
         earlier, self._streaks = self._streaks, {}
+        seen, self._seen_early = self._seen_early, {}
         for layer in np.flatnonzero(self._is_suspect & sample.has_gradient).tolist():
-            grad, dimension = sample.params[layer].grad, self._dimensions[layer]
-            if grad is None or dimension is None or grad.layout != torch.strided:
+            if layer not in seen:
+                seen[layer] = self._zero_units(layer, sample.params[layer].grad)
+            if (is_zero := seen[layer]) is None:
                 continue
-            # A rank's own shard is as good a sample as any, and takes no collective.
-            values = local(grad).detach()
-            if not values.numel():
-                continue
-            is_zero = ~values.any(dim=[d for d in range(values.ndim) if d != dimension])
             samples, streak = earlier.get(layer, (0, torch.zeros_like(is_zero, dtype=torch.int32)))
             if streak.shape != is_zero.shape or streak.device != is_zero.device:
                 continue  # The model was changed, so this starts afresh.

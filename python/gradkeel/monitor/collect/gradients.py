@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradkeel._backends import COLUMNS, measure
+from gradkeel._backends import APPLIED_COLUMNS, COLUMNS, measure
+from gradkeel._compat.deepspeed import Partition, whole_numel
 from gradkeel._compat.tensors import has_values
 from gradkeel._distributed import (
     finish_reductions,
@@ -18,18 +19,19 @@ from gradkeel._distributed import (
     reduce_table,
 )
 from gradkeel.monitor.collect.sample import Batches, Collector, Sample
+from gradkeel.optim import ObservedBatch
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-# One table holds both the statistics and the betas, because making each takes time.
-_TABLE = *COLUMNS, "beta1", "beta2"
-_STATS, _BETAS = slice(len(COLUMNS)), slice(len(COLUMNS), None)
+# One table holds both the statistics and what BGEAdam applied, because making each takes time.
+_TABLE = *COLUMNS, *APPLIED_COLUMNS
+_STATS, _APPLIED = slice(len(COLUMNS)), slice(len(COLUMNS), None)
 _SCALED_COLUMNS = "norm", "l1", "mean", "std", "min", "max"
 
 
 class GradientStats(Collector):
-    """The columns of ``tensor_stats`` for each gradient, its zero fraction, and BGEAdam's betas."""
+    """Each gradient's ``tensor_stats`` and zero fraction, and BGEAdam's betas and clip factor."""
 
     def collect(self, sample: Sample, batches: Batches) -> None:
         table = sample.table(*_TABLE)
@@ -37,7 +39,7 @@ class GradientStats(Collector):
             layers = sample.layers_of(batch.params)
             sample.has_gradient[layers[layers >= 0]] = True
             sample.receive(batch.table, table, (layers, _STATS))
-            sample.receive(batch.betas, table, (layers, _BETAS))
+            sample.receive(batch.applied, table, (layers, _APPLIED))
         if unread := (sample.is_watched & ~sample.has_gradient).nonzero()[0].tolist():
             _read_gradients(sample, unread)
         self._count_elements(sample)
@@ -45,7 +47,7 @@ class GradientStats(Collector):
     def see_step(self, sample: Sample, batches: Batches) -> None:
         for batch in batches:
             sample.receive(
-                batch.betas, sample.table(*_TABLE), (sample.layers_of(batch.params), _BETAS)
+                batch.applied, sample.table(*_TABLE), (sample.layers_of(batch.params), _APPLIED)
             )
 
     def finish(self, sample: Sample) -> None:
@@ -54,6 +56,8 @@ class GradientStats(Collector):
             with np.errstate(all="ignore"):
                 for name in _SCALED_COLUMNS:
                     columns[name] /= sample.loss_scale
+            if sample.is_scale_a_clip:
+                columns["clip_factor"] *= sample.loss_scale
         columns["zero_fraction"] = columns["zeros"] / np.maximum(columns["size"], 1)
 
     def _count_elements(self, sample: Sample) -> None:
@@ -63,8 +67,25 @@ class GradientStats(Collector):
             is_needed = (columns["zeros"] > 0) | (columns["norm"] == 0)
         columns["size"] = sizes = sample.layers.values_per_element.copy()
         if layers := is_needed.nonzero()[0].tolist():
-            sizes[is_needed] *= [sample.params[layer].numel() for layer in layers]
+            sizes[is_needed] *= [whole_numel(sample.params[layer]) for layer in layers]
             sample.is_watched &= sizes > 0
+
+
+def read_partition(partition: Partition, grad_scale: float | None) -> ObservedBatch:
+    """Return the rows of the whole gradients that a DeepSpeed partition has pieces of.
+
+    ``grad_scale`` is the unscaling and clipping that DeepSpeed has left to its own CPU Adam.
+    """
+    flat, pieces = partition
+    assert flat.grad is not None
+    grads = tuple(flat.grad[piece.span] for piece in pieces)
+    ((_, rows),) = measure(grads)
+    shards: list[Any] = [piece.as_shard(grad) for piece, grad in zip(pieces, grads, strict=True)]
+    table, _ = reduce_table(rows, shards)
+    if grad_scale is not None:
+        table[:, [COLUMNS.index(name) for name in _SCALED_COLUMNS]] *= grad_scale
+    unknown = np.full((len(pieces), len(APPLIED_COLUMNS)), np.nan)
+    return ObservedBatch([piece.param for piece in pieces], table, unknown)
 
 
 @torch.no_grad()

@@ -9,26 +9,34 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from gradkeel._compat.deepspeed import Partitioning, partitioning_of
 from gradkeel._compat.optimizers import after_backward, run_eagerly
 from gradkeel._compat.tensors import is_plain
 from gradkeel._dry_run import is_dry_run
+from gradkeel.monitor.collect.gradients import read_partition
 from gradkeel.monitor.collect.sample import Batches
-from gradkeel.optim import BGEAdam, add_observer, remove_observer
+from gradkeel.optim import BGEAdam, ObservedBatch, add_observer, remove_observer
 
 # A GradScaler that halves its scale this often in a row is not just finding its level.
 MAX_ROUTINE_OVERFLOWS = 20
 
 
 class StepHook:
-    """Asks ``wants_step`` at each step, and if so calls ``see_step`` while gradients are intact."""
+    """Asks ``wants_step`` at each step, and if so calls ``see_step`` while gradients are intact.
+
+    ``see_gradient`` gets each parameter whose gradient a backward pass frees before that.
+    """
 
     def __init__(
         self,
         optimizer: Optimizer,
         wants_step: Callable[[], bool],
         see_step: Callable[[Batches], None],
+        see_gradient: Callable[[Tensor], None],
     ) -> None:
         self._optimizer, self.wants_step, self.see_step = optimizer, wants_step, see_step
+        self.see_gradient = see_gradient
+        self._partitions: list[ObservedBatch] | None = None
         self._handle = None
         if isinstance(optimizer, BGEAdam):
             add_observer(optimizer, self)
@@ -43,9 +51,22 @@ class StepHook:
             remove_observer(optimizer, self)
 
     @run_eagerly
-    def _look(self) -> None:
-        if self.wants_step():
+    def _look(self, grad_scale: float | None = None) -> None:
+        if partitioning := partitioning_of(self._optimizer):
+            self._look_at_partitions(partitioning, grad_scale)
+        elif self.wants_step():
             self.see_step(())
+
+    def _look_at_partitions(self, partitioning: Partitioning, grad_scale: float | None) -> None:
+        """DeepSpeed may call step() for each of its partitions. Together they are one step."""
+        handed = partitioning.handed_to(self._optimizer)
+        is_first, is_last = partitioning.place_of(handed)
+        if is_first:
+            self._partitions = [] if self.wants_step() else None
+        if self._partitions is not None:
+            self._partitions += [read_partition(partition, grad_scale) for _, partition in handed]
+            if is_last:
+                self.see_step(self._partitions)
 
     def _before_step(
         self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -54,7 +75,7 @@ class StepHook:
             return args, kwargs | {"closure": self._looking_after(kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._looking_after(args[1]), *args[2:]), kwargs
-        self._look()
+        self._look(kwargs.get("grad_scale"))
         return args, kwargs
 
     def _looking_after(self, closure: Callable[[], Any]) -> Callable[[], Any]:

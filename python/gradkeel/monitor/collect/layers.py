@@ -4,12 +4,14 @@ import itertools
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradkeel._compat.deepspeed import partitioning_of
 from gradkeel._compat.modules import ModuleStructure, named_tensors, names_with_wrappers
 from gradkeel._compat.wrappers import is_flattened_by_fsdp1
 from gradkeel._distributed import is_distributed, is_elsewhere
@@ -85,15 +87,14 @@ class Layers:
         self._members = self._list_members()
 
     def _groups(self) -> list[list[Tensor]]:
-        groups = self.optimizer.param_groups if self.optimizer else ()
-        return [group["params"] for group in groups]
+        return [group["params"] for group in _param_groups(self.optimizer)]
 
     def _outside(
         self, in_model: dict[str, Tensor], known: set[str]
     ) -> Iterator[tuple[str, Tensor]]:
         """Yield the optimizer's parameters that are to be watched although the model lacks them."""
         model_ids, taken = set(map(id, in_model.values())), set(in_model)
-        for number, group in enumerate(self.optimizer.param_groups if self.optimizer else ()):
+        for number, group in enumerate(_param_groups(self.optimizer)):
             given_names = dict(enumerate(group.get("param_names", ())))
             for index, param in enumerate(group["params"]):
                 if id(param) in model_ids:
@@ -104,6 +105,11 @@ class Layers:
                 taken.add(name)
                 if name in known or id(param) not in self._seen:
                     yield name, param
+
+
+def _param_groups(optimizer: Optimizer | None) -> list[dict[str, Any]]:
+    """Return the groups with the model's parameters, where DeepSpeed has put its flat ones."""
+    return (partitioning_of(optimizer) or optimizer).param_groups if optimizer else []
 
 
 def compile_filter(

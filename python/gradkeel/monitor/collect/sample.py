@@ -28,6 +28,7 @@ class Sample:
         columns: By name, a value for each layer, or NaN where it is not known.
         may_overflow: Whether a GradScaler is in use, to which an overflow is routine.
         loss_scale: The factor that the gradients carried when they were read, if any.
+        is_scale_a_clip: Whether that factor is from DeepSpeed's clipping.
     """
 
     def __init__(self, step: int, layers: Layers) -> None:
@@ -38,7 +39,7 @@ class Sample:
         self.is_watched &= layers.is_here
         self.has_gradient = np.zeros(len(params), dtype=bool)
         self.columns: Columns = {"is_watched": self.is_watched, "has_gradient": self.has_gradient}
-        self.may_overflow = False
+        self.may_overflow = self.is_scale_a_clip = False
         self.loss_scale: Floats | None = None
         self.downloads: list[tuple[Download, Floats, Any]] = []
         self._tables: dict[tuple[str, ...], Floats] = {}
@@ -70,6 +71,10 @@ class Sample:
             self.loss_scale = np.ones(1)
             self.receive(scale.double(), self.loss_scale, slice(None))
 
+    def note_clipping(self, factor: Tensor | None) -> None:
+        self.is_scale_a_clip = factor is not None
+        self.note_scaling(False, factor)
+
     def has_arrived(self) -> bool:
         return all(download.has_arrived() for download, _, _ in self.downloads)
 
@@ -88,6 +93,9 @@ class Collector:
 
     def __init__(self, layers: Layers) -> None:
         self.memory: dict[str, Floats] = {}
+
+    def see_gradient(self, layer: int, param: Tensor) -> None:
+        """Look at a gradient that the backward pass will free before the next ``collect``."""
 
     def collect(self, sample: Sample, batches: Batches) -> None:
         """Start measuring, without waiting for a GPU. Only BGEAdam's own step has batches."""

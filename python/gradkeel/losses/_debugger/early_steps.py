@@ -1,0 +1,66 @@
+"""Checking the gradients that ``BGEAdam.step_in_backward`` frees before the pass is over."""
+
+import functools
+import math
+
+from torch import Tensor, nn
+
+from gradkeel._distributed import is_distributed
+from gradkeel._tracing import trainable
+from gradkeel.losses._debugger.norms import Readings, norms_in, read_norms
+from gradkeel.losses._debugger.terms import Terms
+
+
+class EarlySteps:
+    """Reads each gradient that is about to be freed, and stops the stepping at the first fault.
+
+    So the replay finds the weights that led to the fault as they were. The optimizer's ``step()``
+    takes the parameters that were held back, with the same result.
+
+    Attributes:
+        grads: Those that were freed, by name, if they are to be kept.
+    """
+
+    def __init__(self, model: nn.Module, terms: Terms, keeps_grads: bool) -> None:
+        self._model, self._terms, self._keeps_grads = model, terms, keeps_grads
+        self.grads: dict[str, Tensor] = {}
+        self._readings: list[Readings] = []
+        self._has_fault = False
+
+    def may_step(self, param: Tensor) -> bool:
+        if param.grad is None or id(param) not in self._names:
+            return True
+        if self._may_hold_back and (self._has_fault or self._has_bad_term):
+            return False
+        readings = read_norms([param.grad])
+        # Asking a GPU about each gradient would stall the backward pass.
+        if self._may_hold_back and param.is_cpu and not math.isfinite(norms_in(readings)[0]):
+            self._has_fault = True
+            return False
+        self._readings.append(readings)
+        if self._keeps_grads:
+            self.grads[self._names[id(param)]] = param.grad
+        return True
+
+    def norms(self) -> list[float]:
+        return [norms_in(readings)[0] for readings in self._readings]
+
+    def notes(self) -> tuple[str, ...]:
+        note = (
+            f"The backward pass had already stepped {len(self._readings)} of the parameters, so "
+            "the replay ran on their new values."
+        )
+        return (note,) if self._readings else ()
+
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        return {id(param): name for name, param in trainable(self._model).items()}
+
+    @functools.cached_property
+    def _has_bad_term(self) -> bool:
+        return not all(map(math.isfinite, self._terms.values().values()))
+
+    @functools.cached_property
+    def _may_hold_back(self) -> bool:
+        """Ranks must step their shards together, and one rank's fault is unknown to the others."""
+        return not any(map(is_distributed, self._model.parameters()))

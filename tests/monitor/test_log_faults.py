@@ -81,7 +81,8 @@ def test_a_checkpoint_that_is_ahead_of_the_log_leaves_a_gap(tmp_path):
 def test_a_gap_in_an_old_log_shows(tmp_path):
     path = shutil.copytree(V1 / "run", tmp_path / "run") / "steps.bin"
     data = path.read_bytes()
-    path.write_bytes(data[: 26 * ROW_BYTES] + data[29 * ROW_BYTES :])
+    row_bytes = len(data) // len(RunLog(path.parent).steps)
+    path.write_bytes(data[: 26 * row_bytes] + data[29 * row_bytes :])
     for _ in range(2):
         (note,) = RunLog(path.parent).notes
         assert "lacks 3 of its steps, the first after step 25" in note

@@ -54,7 +54,7 @@ def added_megabytes(name, dtype, loads):
     return (peak_bytes() - before) / 1e6
 
 
-def bytes_per_parameter(name, dtype, in_backward):
+def bytes_per_parameter(name, in_backward, dtype, is_tied):
     """Return the peak of whole training steps, on so few tokens that activations do not count."""
 
     def train(**config):
@@ -71,7 +71,7 @@ def bytes_per_parameter(name, dtype, in_backward):
     transformers.logging.set_verbosity_error()
     train(n_layer=1, n_embd=24)  # It imports what it needs.
     before = reset_peak()
-    parameters = train()
+    parameters = train(tie_word_embeddings=is_tied)
     return (peak_bytes() - before) / parameters
 
 
@@ -86,9 +86,10 @@ def print_training_table():
         columns |= {name: (name, False), f"{name}, in backward": (name, True)}
     print("| Peak bytes for each parameter | " + " | ".join(columns) + " |")
     print("|---" * (len(columns) + 1) + "|")
-    for dtype in torch.float32, torch.bfloat16:
-        peaks = (in_new_process(bytes_per_parameter, x, dtype, y) for x, y in columns.values())
-        print(f"| `{dtype}` | " + " | ".join(f"{peak:.2f}" for peak in peaks) + " |", flush=True)
+    for dtype, is_tied in (torch.float32, True), (torch.bfloat16, True), (torch.bfloat16, False):
+        peaks = (in_new_process(bytes_per_parameter, *x, dtype, is_tied) for x in columns.values())
+        title = f"`{dtype}`" + ("" if is_tied else ", untied head")
+        print(f"| {title} | " + " | ".join(f"{peak:.2f}" for peak in peaks) + " |", flush=True)
 
 
 def print_step_table():

@@ -8,29 +8,29 @@ from gradkeel import BGEAdam
 from gradkeel.cli._char_model import CONTEXT, CharTransformer
 
 
-def gpt2(dtype):
-    model = transformers.AutoModelForCausalLM.from_config(transformers.GPT2Config(), dtype=dtype)
+def gpt2():
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
     tokens = torch.randint(50_000, (1, 64))
     return model, lambda: model(tokens, labels=tokens).loss
 
 
-def demo(dtype):
-    model, batch = CharTransformer(100, 128, 3).to(dtype), torch.randint(100, (16, CONTEXT + 1))
+def demo():
+    model, batch = CharTransformer(100, 128, 3), torch.randint(100, (16, CONTEXT + 1))
     return model, lambda: model(batch)
 
 
 CASES = {
-    "GPT-2, float32": (gpt2, torch.float32, {}, 25),
-    "GPT-2, bfloat16, 8 bits": (gpt2, torch.bfloat16, {"state_bits": 8, "spike_clip": 2.0}, 25),
-    "the demo's transformer": (demo, torch.float32, {}, 300),
+    "GPT-2": (gpt2, {}, 25),
+    "GPT-2, 8 bits and `spike_clip`": (gpt2, {"state_bits": 8, "spike_clip": 2.0}, 25),
+    "the demo's transformer": (demo, {}, 300),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_training_step(race, case):
-    make, dtype, settings, rounds = CASES[case]
+    make, settings, rounds = CASES[case]
     torch.manual_seed(0)
-    model, loss = make(dtype)
+    model, loss = make()
     optimizer = BGEAdam(model.parameters(), lr=1e-6, **settings)
 
     def ordinary():

@@ -6,9 +6,14 @@
 
 namespace {
 
+// GCC would move a vector that is wider than a register through the stack.
+typedef uint32_t Vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__), aligned(1)));
+
 // A cache line. Loops advance by 64 elements, so an array has as many lines as an element has
 // bytes.
-typedef uint32_t Line __attribute__((vector_size(64), aligned(1)));
+struct Line {
+  Vector parts[64 / sizeof(Vector)];
+};
 constexpr int64_t kBlock = 64;
 constexpr int64_t kAhead = 16;
 
@@ -17,21 +22,23 @@ volatile uint32_t sink, zero;
 bool prefetches;
 
 template <int lines>
-void rewrite(Line* array, int64_t block, int stream, Line nothing) {
+void rewrite(Line* array, int64_t block, int stream, Vector nothing) {
 #pragma GCC unroll 4
   for (Line* line = array + block * lines; line < array + (block + 1) * lines; ++line) {
     if (prefetches) __builtin_prefetch(line + stream * kAhead);
-    *line += nothing;
+#pragma GCC unroll 4
+    for (Vector& part : line->parts) part += nothing;
   }
 }
 
 template <int lines>
-Line read(const Line* array, int64_t block) {
-  Line sum{};
+Vector read(const Line* array, int64_t block) {
+  Vector sum{};
 #pragma GCC unroll 4
   for (const Line* line = array + block * lines; line < array + (block + 1) * lines; ++line) {
     if (prefetches) __builtin_prefetch(line + 4 * kAhead);
-    sum += *line;
+#pragma GCC unroll 4
+    for (const Vector& part : line->parts) sum += part;
   }
   return sum;
 }
@@ -39,14 +46,14 @@ Line read(const Line* array, int64_t block) {
 template <int weight_bytes, int moment_bytes>
 void touch(Line* const* arrays, int64_t begin, int64_t end, bool read_first) {
   Line *param = arrays[0], *grad = arrays[1], *exp_avg = arrays[2], *exp_avg_sq = arrays[3];
-  Line sum{};
+  Vector sum{};
   for (int64_t block = begin; read_first && block < end; ++block) {
     sum += read<weight_bytes>(grad, block);
   }
   sink = sum[0];
   const uint32_t mask = zero;
   for (int64_t block = begin; block < end; ++block) {
-    const Line nothing = read<weight_bytes>(grad, block) & mask;
+    const Vector nothing = read<weight_bytes>(grad, block) & mask;
     rewrite<weight_bytes>(param, block, 1, nothing);
     rewrite<moment_bytes>(exp_avg, block, 2, nothing);
     rewrite<moment_bytes>(exp_avg_sq, block, 3, nothing);

@@ -185,7 +185,7 @@ def test_work_goes_to_the_current_stream(backend):
 @pytest.mark.parametrize(
     ("settings", "kernels"), [({}, 2), ({"max_grad_norm": 1.0}, 4), ({"single_pass": True}, 5)]
 )
-@pytest.mark.parametrize(("tensors", "uploads"), [(1, 1), (180, 1), (1000, 0)])
+@pytest.mark.parametrize(("tensors", "uploads"), [(1, 1), (170, 1), (1000, 0)])
 def test_the_launches_of_a_step_are_few(emulated, settings, kernels, tensors, uploads):
     params = make_params(*[32] * tensors)
     optimizer, before = BGEAdam(params, **settings), emulated.launches

@@ -15,7 +15,7 @@ SICK_STEPS = 300
 
 
 def print_row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |")
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 def print_healthy_runs():

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import transformers
 from sklearn.datasets import load_diabetes, load_digits
 from torch import nn
 from torch.nn import functional
@@ -150,6 +151,51 @@ def group_norm_cnn():
     return nn.Sequential(nn.Unflatten(1, (1, 8, 8)), *stages, nn.Flatten(), nn.Linear(64, 10))
 
 
+def tiny_bert():
+    config = transformers.BertConfig(
+        vocab_size=corpus().vocabulary,
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=64,
+    )
+    return transformers.BertForSequenceClassification(config)
+
+
+def classify_text(model):
+    """Tell text from common characters. Once that is learnt, the rare mistakes dominate."""
+    windows, labels = corpus().sample(8, torch.default_generator)[:, :32], torch.randint(2, (8,))
+    noise = corpus().sample(8, torch.default_generator)[:, :32] % 20
+    return model(torch.where(labels[:, None] == 1, windows, noise), labels=labels).loss
+
+
+class Mixture(nn.Module):
+    """Top-1 routing with no balancing loss, so that experts are often idle."""
+
+    def __init__(self, width=32, experts=8):
+        super().__init__()
+        self.norm, self.router = nn.LayerNorm(width), nn.Linear(width, experts)
+        self.experts = nn.ModuleList(mlp(width, width, width) for _ in range(experts))
+
+    def forward(self, x):
+        hidden = self.norm(x)
+        weights, choices = self.router(hidden).softmax(-1).max(-1)
+        output = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            if (rows := choices == number).any():
+                output[rows] = weights[rows, None] * expert(hidden[rows])
+        return x + output
+
+
+def mixture():
+    return nn.Sequential(nn.Linear(64, 32), Mixture(), Mixture(), nn.Linear(32, 10))
+
+
+def deep_narrow():
+    blocks = [nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.ReLU()) for _ in range(12)]
+    return nn.Sequential(nn.Linear(64, 16), *blocks, nn.Linear(16, 10))
+
+
 def warm_cosine(step):
     return min((step + 1) / 100, (1 + math.cos(math.pi * step / STEPS)) / 2)
 
@@ -177,6 +223,9 @@ HEALTHY = {
     "regression": Run(lambda: mlp(10, 32, 32, 1), regress, using(SGD, 0.01, momentum=0.9)),
     "lora": Run(lora, classify, using(AdamW, 1e-3)),
     "warmed_lm": Run(transformer, predict_text, using(BGEAdam, 3e-3), warm_cosine),
+    "bert": Run(tiny_bert, classify_text, using(AdamW, 1e-3)),
+    "mixture": Run(mixture, classify, using(AdamW, 1e-3)),
+    "deep_narrow": Run(deep_narrow, functools.partial(classify, size=8), using(AdamW, 1e-3)),
 }
 # The rules' constants were not tuned on these.
 HELD_OUT = {
@@ -205,9 +254,11 @@ def start(run, seed=0):
     optimizer = run.optimizer([param for param in model.parameters() if param.requires_grad])
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, run.schedule)
 
-    def step():
+    def step(monitor=None):
         optimizer.zero_grad()
         loss = run.loss(model)
+        if monitor:
+            monitor.record(loss=loss)
         loss.backward()
         optimizer.step()
         scheduler.step()
@@ -222,7 +273,7 @@ def record(name, run, folder, seed):
     losses, norms = [], []
     for _ in range(STEPS):
         losses.append(step())
-        norms.append([param.grad.norm().item() for param in params.values()])
+        norms.append([0 if x.grad is None else x.grad.norm().item() for x in params.values()])
     np.savez_compressed(folder / name, names=list(params), norms=np.float32(norms))
     print(f"{name}: loss {np.mean(losses[:20]):.3g} -> {np.mean(losses[-100:]):.3g}")
 
@@ -231,7 +282,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--runs", nargs="+", default=list(HEALTHY | HELD_OUT))
     args = parser.parse_args()
     torch.set_num_threads(1)
-    for name, run in (HEALTHY | HELD_OUT).items():
-        record(name, run, args.folder, args.seed)
+    for name in args.runs:
+        record(name, (HEALTHY | HELD_OUT)[name], args.folder, args.seed)

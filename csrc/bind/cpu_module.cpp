@@ -73,7 +73,7 @@ class Batch : public SlotList {
   }
 
   py::tuple measure_and_update() {
-    step();
+    step(Watch::kNothing);
     // On cold caches, making an array would take a tenth of a small step. This is never destroyed.
     static const auto* no_rows = new py::array(make_table(0, [](size_t) { return Magnitudes{}; }));
     const auto is_finite = [](const Progress& slot) { return slot.magnitudes.finite(); };
@@ -90,16 +90,17 @@ class Batch : public SlotList {
       const Array each = py::reinterpret_borrow<py::object>(factors);
       for (size_t index = 0; index < size(); ++index) progress_[index].factor = each.at(index);
     }
-    step();
-    if (table.shape(1) == kSumColumns) return py::none();
+    const Watch watch{table.shape(1) > kSumColumns};
+    step(watch);
+    if (watch == Watch::kNothing) return py::none();
     return make_table(size(), [&](size_t index) { return progress_[index].applied; });
   }
 
  private:
-  void step() {
+  void step(Watch watch) {
     if (!is_updated_) {
       const py::gil_scoped_release unlocked;
-      gradkeel::update(slots_, rules_, progress_, torch_thread_pool());
+      gradkeel::update(slots_, rules_, progress_, torch_thread_pool(), watch);
       is_updated_ = true;
     }
     mark_written([&](size_t index) { return progress_[index].updated; });

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/changes.h"
 #include "core/codecs.h"
 #include "core/inline.h"
 #include "core/math.h"
@@ -35,14 +36,15 @@ struct Plan {
   Dither dither;
 };
 
-// What a tensor was stepped with, or NaN if it was left alone. The order is that of
-// APPLIED_COLUMNS in _backends/protocol.py.
+// What a tensor was stepped with, or NaN if it was left alone, and what that did to it. The order
+// is that of APPLIED_COLUMNS in _backends/protocol.py.
 struct Applied {
   double beta1 = kNaN, beta2 = kNaN, clip_factor = kNaN;
+  Changes changes;
 };
 
 GK_DEVICE inline Applied applied_by(const Plan& plan) {
-  return {plan.beta1, plan.beta2, larger(plan.gain, -plan.gain) * plan.prescale};
+  return {plan.beta1, plan.beta2, larger(plan.gain, -plan.gain) * plan.prescale, {}};
 }
 
 // The update of an element, for each kind of gradient.

@@ -101,6 +101,39 @@ class SummaryAccumulator {
   int64_t padding_ = 0;
 };
 
+// For an update that has no sums beside it.
+template <class T>
+struct NoSums {
+  GK_INLINE void add(Vec<T>, Log) {}
+  GK_INLINE void end_stretch() {}
+  GK_INLINE Vec<T> square_bound() const { return Vec<T>(kInfinity); }
+};
+
+// Takes the weights before and after their update. Zeros that pad a tail stay zeros.
+template <class T>
+class ChangeAccumulator {
+ public:
+  GK_INLINE void add(Vec<T> before, Vec<T> after) {
+    const Vec<T> update = after - before;
+    weights_.add_product(after, after);
+    updates_.add_product(update, update);
+    changed_ = after.raw != before.raw ? changed_ + 1 : changed_;
+  }
+  GK_INLINE void end_stretch() {
+    weights_.end_stretch();
+    updates_.end_stretch();
+  }
+  GK_INLINE Changes result() const {
+    Changes changes{weights_.total(), updates_.total(), 0};
+    for (int lane = 0; lane < Vec<T>::kLanes; ++lane) changes.changed += changed_[lane];
+    return changes;
+  }
+
+ private:
+  Sum<T> weights_, updates_;
+  typename Vec<T>::Bits changed_{};
+};
+
 template <class T>
 class DeviationAccumulator {
  public:

@@ -28,6 +28,7 @@ class ChunkList {
     numel_ += numel;
   }
 
+  size_t size() const { return chunks_.size(); }
   int64_t numel() const { return numel_; }
 
   const Chunk& operator[](size_t index) const { return chunks_[index]; }

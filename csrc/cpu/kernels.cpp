@@ -57,9 +57,26 @@ GK_INLINE void add_block(Accumulator& accumulator, DType dtype, const void* data
   }
 }
 
-template <class T>
+// Only the loops of a monitored step add up their changes.
+template <class T, class Accumulator>
+constexpr bool kIsWatched = !std::is_same_v<Accumulator, MagnitudeAccumulator<T>>;
+
+template <class T, bool is_watched>
+using Watch = std::conditional_t<is_watched, ChangeAccumulator<T>, Unwatched>;
+
+template <class Seen>
+GK_INLINE void report(Seen watch, const UpdateSpan& span) {
+  if constexpr (!std::is_same_v<Seen, Unwatched>) {
+    watch.end_stretch();
+    span.changes->merge(watch.result());
+  }
+}
+
+template <class T, bool is_watched>
 __attribute__((noinline)) void update_any_block(const UpdateSpan& span, int64_t at) {
-  Updater<T>(span, span.arrays->formats()).block(at, false);
+  Watch<T, is_watched> watch;
+  Updater<T>(span, span.arrays->formats()).block(at, false, watch);
+  report(watch, span);
 }
 
 // Updates whole blocks from `at` on, and sums the shared elements alongside. It returns at a block
@@ -72,6 +89,7 @@ GK_INLINE int64_t update_ordinary_blocks(Formats formats, const UpdateSpan& span
   const Regime regime = span.plan->regime;
   const Vec<float> limit(span.plan->ordinary_limit * span.plan->ordinary_limit);
   Accumulator accumulator = so_far;
+  Watch<T, kIsWatched<T, Accumulator>> watch;
   for (; at + kBlockSize <= range.size; at += kBlockSize) {
     bool is_ordinary = regime == Regime::kOrdinary;
     if (at < shared.size) {
@@ -88,8 +106,10 @@ GK_INLINE int64_t update_ordinary_blocks(Formats formats, const UpdateSpan& span
       }
     }
     if (!is_ordinary) break;
-    updater.block(range.begin + at, true);
+    if (at % kStretch<T> == 0) watch.end_stretch();
+    updater.block(range.begin + at, true, watch);
   }
+  report(watch, span);
   so_far = accumulator;
   return at;
 }
@@ -100,16 +120,16 @@ __attribute__((noinline)) int64_t loop_for_any_formats(const UpdateSpan& span, i
   return update_ordinary_blocks<T>(span.arrays->formats(), span, at, shared, accumulator);
 }
 
-template <DType dtype, Width width>
-int64_t loop_for(const UpdateSpan& span, int64_t at, Shared shared,
-                 MagnitudeAccumulator<float>& accumulator) {
+template <class Accumulator, DType dtype, Width width>
+int64_t loop_for(const UpdateSpan& span, int64_t at, Shared shared, Accumulator& accumulator) {
   return update_ordinary_blocks<float>({dtype, dtype, width}, span, at, shared, accumulator);
 }
 
-template <DType dtype>
+template <class Accumulator, DType dtype>
 auto loop_for_width(Width width) {
-  if (width == Width::kFull) return loop_for<dtype, Width::kFull>;
-  return width == Width::k16 ? loop_for<dtype, Width::k16> : loop_for<dtype, Width::k8>;
+  if (width == Width::kFull) return loop_for<Accumulator, dtype, Width::kFull>;
+  if (width == Width::k16) return loop_for<Accumulator, dtype, Width::k16>;
+  return loop_for<Accumulator, dtype, Width::k8>;
 }
 
 // The usual formats have loops of their own, without branches on them, which are up to a quarter
@@ -117,10 +137,13 @@ auto loop_for_width(Width width) {
 template <class T, class Accumulator>
 auto choose_loop([[maybe_unused]] Formats formats) {
 #if (defined(__AVX2__) || defined(__aarch64__)) && !defined(GK_ONE_LOOP)
-  if constexpr (std::is_same_v<Accumulator, MagnitudeAccumulator<float>>) {
-    if (formats.param == DType::kFloat32) return loop_for_width<DType::kFloat32>(formats.width);
-    if (formats.grad == DType::kBFloat16) return loop_for_width<DType::kBFloat16>(formats.width);
-    if (formats.grad == DType::kFloat16) return loop_for_width<DType::kFloat16>(formats.width);
+  if constexpr (std::is_same_v<T, float> && !std::is_same_v<Accumulator, SummaryAccumulator<T>>) {
+    if (formats.param == DType::kFloat32)
+      return loop_for_width<Accumulator, DType::kFloat32>(formats.width);
+    if (formats.grad == DType::kBFloat16)
+      return loop_for_width<Accumulator, DType::kBFloat16>(formats.width);
+    if (formats.grad == DType::kFloat16)
+      return loop_for_width<Accumulator, DType::kFloat16>(formats.width);
   }
 #endif
   return loop_for_any_formats<T, Accumulator>;
@@ -131,12 +154,13 @@ void update_blocks(const UpdateSpan& span, Shared shared, Accumulator& accumulat
   const auto loop = choose_loop<T, Accumulator>(span.arrays->formats());
   for (int64_t at = 0; at + kBlockSize <= span.range.size; at += kBlockSize) {
     at = loop(span, at, shared, accumulator);
-    if (at + kBlockSize <= span.range.size) update_any_block<T>(span, span.range.begin + at);
+    if (at + kBlockSize <= span.range.size)
+      update_any_block<T, kIsWatched<T, Accumulator>>(span, span.range.begin + at);
   }
 }
 
 // Updates what is left after the whole blocks, in copies that zeros fill up to a block.
-template <class T>
+template <class T, bool is_watched>
 __attribute__((noinline)) void update_tail(const UpdateSpan& span) {
   const int64_t count = span.range.size % kBlockSize;
   const int64_t at = span.range.begin + span.range.size - count;
@@ -168,11 +192,23 @@ __attribute__((noinline)) void update_tail(const UpdateSpan& span) {
   }
   Plan plan = *span.plan;
   plan.dither = plan.dither.from(at);
-  MagnitudeAccumulator<T> unused;
-  update_blocks<T>({&padded, {0, kBlockSize}, &plan, span.caching}, {}, unused);
+  std::conditional_t<is_watched, NoSums<T>, MagnitudeAccumulator<T>> unused;
+  update_blocks<T>({&padded, {0, kBlockSize}, &plan, span.caching, span.changes}, {}, unused);
   for (int i = 1; i < arrays; ++i) {  // The gradient is not written.
     std::memcpy(copies[i].home, copies[i].values, count * copies[i].bytes);
   }
+}
+
+template <class T, class Accumulator>
+GK_INLINE void update_span(const UpdateSpan& span, Shared shared, Accumulator& accumulator) {
+  if (span.range.size >= kBlockSize) update_blocks<T>(span, shared, accumulator);
+  if (span.range.size % kBlockSize != 0) update_tail<T, kIsWatched<T, Accumulator>>(span);
+}
+
+template <class T>
+void update_alone(const UpdateSpan& span) {
+  NoSums<T> none;
+  update_span<T>(span, {}, none);
 }
 
 template <class Stored, template <class> class Accumulator>
@@ -180,8 +216,7 @@ auto sum_and_update(const void* data, int64_t size, const UpdateSpan& update) {
   using T = Arithmetic<Stored>;
   Accumulator<T> accumulator;
   const int64_t shared = smaller(size, update.range.size) / kBlockSize * kBlockSize;
-  if (update.range.size >= kBlockSize) update_blocks<T>(update, {data, shared}, accumulator);
-  if (update.range.size % kBlockSize != 0) update_tail<T>(update);
+  update_span<T>(update, {data, shared}, accumulator);
   return accumulate(accumulator, static_cast<const Stored*>(data), shared, size);
 }
 
@@ -193,7 +228,8 @@ DeviationSums deviations(const void* data, int64_t size, double pivot) {
 
 template <class Stored>
 constexpr Kernels kKernels{sum_and_update<Stored, MagnitudeAccumulator>,
-                           sum_and_update<Stored, SummaryAccumulator>, deviations<Stored>};
+                           sum_and_update<Stored, SummaryAccumulator>,
+                           update_alone<Arithmetic<Stored>>, deviations<Stored>};
 
 }  // namespace
 

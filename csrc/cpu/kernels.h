@@ -20,6 +20,7 @@ struct UpdateSpan {
   Range range;
   const Plan* plan = nullptr;
   Caching caching = Caching::kKeep;
+  Changes* changes = nullptr;  // `summarize` and `update` add to it, and `sum` does not
 };
 
 // Those that take an update carry it out in the same loop as their sums, so that its memory traffic
@@ -28,6 +29,7 @@ struct UpdateSpan {
 struct Kernels {
   MagnitudeSums (*sum)(const void* data, int64_t size, const UpdateSpan& update);
   SummarySums (*summarize)(const void* data, int64_t size, const UpdateSpan& update);
+  void (*update)(const UpdateSpan& update);
   DeviationSums (*deviations)(const void* data, int64_t size, double pivot);
 };
 

@@ -49,8 +49,10 @@ std::optional<Plan> plan_update(const Slot& slot, const Rule& rule, Progress& pr
   return noted(plan_step(rule, slot, progress.magnitudes, progress.factor), progress);
 }
 
-void update_range(const Slot& slot, const Plan& plan, Range range, Caching caching) {
-  kernels_for(slot.grad.dtype).sum(nullptr, 0, {&slot, range, &plan, caching});
+void update_alone(const UpdateSpan& span) {
+  const Kernels& kernels = kernels_for(span.arrays->grad.dtype);
+  if (span.changes) return kernels.update(span);
+  kernels.sum(nullptr, 0, span);
 }
 
 // Steps whole tensors on one thread. Each is measured inside the update loop of the one before,
@@ -58,7 +60,7 @@ void update_range(const Slot& slot, const Plan& plan, Range range, Caching cachi
 // first, every tensor's sums fit inside the loop before.
 class Pipeline {
  public:
-  explicit Pipeline(Caching caching) : caching_(caching) {}
+  Pipeline(Caching caching, Watch watch) : caching_(caching), watch_(watch) {}
 
   void push(const Slot& slot, const Rule& rule, Progress& progress) {
     __builtin_prefetch(slot.scalars.step);
@@ -68,12 +70,13 @@ class Pipeline {
     if (const auto plan = plan_update(slot, rule, progress)) {
       current_ = &slot;
       plan_ = *plan;
+      changes_ = watch_ == Watch::kChanges ? &progress.applied.changes : nullptr;
       left_ = {0, slot.numel};
     }
   }
 
   void drain() {
-    if (left_.size > 0) update_range(*current_, plan_, take(left_.size), caching_);
+    if (left_.size > 0) update_alone({current_, take(left_.size), &plan_, caching_, changes_});
   }
 
  private:
@@ -97,7 +100,9 @@ class Pipeline {
   }
 
   Caching caching_;
+  Watch watch_;
   const Slot* current_ = nullptr;
+  Changes* changes_ = nullptr;
   Plan plan_{};
   Range left_;
 };
@@ -138,11 +143,20 @@ class Read {
     const Caching caching = caching_for(chunks_.numel());
     const auto read = [&](const ChunkList::Chunk& chunk) {
       const Slot& slot = slots_[chunk.tensor];
-      if (plans_.empty() || !plans_[chunk.tensor]) return measure(slot.grad, chunk.range, {});
+      Changes changes;
+      if (plans_.empty() || !plans_[chunk.tensor]) {
+        return std::pair(measure(slot.grad, chunk.range, {}), changes);
+      }
       const ScopedDenormals mode(Denormals::kFlush);
-      return measure(slot.grad, chunk.range, {&slot, chunk.range, &*plans_[chunk.tensor], caching});
+      const UpdateSpan span{&slot, chunk.range, &*plans_[chunk.tensor], caching, &changes};
+      const auto sums = measure(slot.grad, chunk.range, span);
+      return std::pair(sums, changes);
     };
-    chunks_.reduce(takes_turns ? one_thread : pool, denormals, read, merge);
+    chunks_.reduce(takes_turns ? one_thread : pool, denormals, read,
+                   [&](size_t index, const auto& part) {
+                     merge(index, part.first);
+                     progress_[index].applied.changes.merge(part.second);
+                   });
   }
 
   void measure(const ThreadPool& pool) const {
@@ -160,7 +174,7 @@ class Read {
 
 // Updates the slots that are left, each of which needs its own sums first.
 void update_after_measuring(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
-                            std::vector<Progress>& progress, const ThreadPool& pool) {
+                            std::vector<Progress>& progress, const ThreadPool& pool, Watch watch) {
   int64_t total = 0;
   for (size_t index = 0; index < slots.size(); ++index) {
     if (!progress[index].updated) total += slots[index].numel;
@@ -176,7 +190,7 @@ void update_after_measuring(const std::vector<Slot>& slots, const std::vector<Ru
 
   std::vector<size_t> whole;
   std::vector<int64_t> whole_sizes;
-  std::vector<std::pair<const Slot*, Plan>> split;
+  std::vector<std::pair<size_t, Plan>> split;
   ChunkList split_chunks;
   for (size_t index = 0; index < slots.size(); ++index) {
     const Slot& slot = slots[index];
@@ -189,17 +203,18 @@ void update_after_measuring(const std::vector<Slot>& slots, const std::vector<Ru
     const ScopedDenormals mode(Denormals::kFlush);
     if (const auto plan = plan_update(slot, rules[slot.rule], progress[index])) {
       split_chunks.add(split.size(), slot.numel);
-      split.emplace_back(&slot, *plan);
+      split.emplace_back(index, *plan);
     }
   }
 
   const Caching caching = caching_for(total);
   WorkQueue whole_queue(whole_sizes, workers);
   WorkQueue chunk_queue = split_chunks.queue(workers);
+  std::vector<Changes> changes(watch == Watch::kChanges ? split_chunks.size() : 0);
   pool.run(workers, [&](int worker) {
     // The moments of an unused embedding row decay into denormals, which are slow.
     const ScopedDenormals mode(Denormals::kFlush);
-    Pipeline pipeline(caching);
+    Pipeline pipeline(caching, watch);
     while (const auto claimed = whole_queue.claim(worker)) {
       const size_t index = whole[*claimed];
       pipeline.push(slots[index], rules[slots[index].rule], progress[index]);
@@ -208,9 +223,26 @@ void update_after_measuring(const std::vector<Slot>& slots, const std::vector<Ru
     // Chunks come last: they are small enough to even out the finish.
     while (const auto index = chunk_queue.claim(worker)) {
       const auto& [slot, plan] = split[split_chunks[*index].tensor];
-      update_range(*slot, plan, split_chunks[*index].range, caching);
+      update_alone({&slots[slot], split_chunks[*index].range, &plan, caching,
+                    changes.empty() ? nullptr : &changes[*index]});
     }
   });
+  for (size_t index = 0; index < changes.size(); ++index) {
+    progress[split[split_chunks[index].tensor].first].applied.changes.merge(changes[index]);
+  }
+}
+
+// No update has passed over these weights, and a NaN among them may be why they were skipped.
+void measure_skipped_weights(const std::vector<Slot>& slots, std::vector<Progress>& progress,
+                             const ThreadPool& pool) {
+  ChunkList chunks;
+  for (size_t index = 0; index < slots.size(); ++index) {
+    if (!progress[index].updated) chunks.add(index, slots[index].numel);
+  }
+  chunks.reduce(
+      pool, Denormals::kFlush,
+      [&](const auto& chunk) { return measure_chunk(slots[chunk.tensor].param, chunk.range).norm; },
+      [&](size_t index, double norm) { progress[index].applied.changes.merge({norm * norm}); });
 }
 
 }  // namespace
@@ -237,7 +269,7 @@ std::vector<Summary> summarize(const std::vector<Slot>& slots, const std::vector
 }
 
 void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
-            std::vector<Progress>& progress, const ThreadPool& pool) {
+            std::vector<Progress>& progress, const ThreadPool& pool, Watch watch) {
   Read read(slots, rules, progress);
   for (size_t index = 0; index < slots.size(); ++index) {
     if (!progress[index].measured && has_single_pass(rules[slots[index].rule], slots[index])) {
@@ -245,7 +277,8 @@ void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
     }
   }
   read.measure(pool);
-  update_after_measuring(slots, rules, progress, pool);
+  update_after_measuring(slots, rules, progress, pool, watch);
+  if (watch == Watch::kChanges) measure_skipped_weights(slots, progress, pool);
   for (size_t index = 0; index < slots.size(); ++index) {
     const Slot& slot = slots[index];
     keep_sums(rules[slot.rule], slot, progress[index].magnitudes, progress[index].factor);

@@ -32,9 +32,12 @@ std::vector<Summary> summarize(const std::vector<Slot>& slots, const std::vector
                                std::vector<Progress>& progress, const ThreadPool& pool,
                                SinglePass single_pass);
 
+// Whether to add up the changes of each slot. They must all have been through summarize().
+enum class Watch : bool { kNothing, kChanges };
+
 // Steps every slot that is not yet updated on its gradient times its factor. It measures those that
 // are not yet measured, in a single pass where they have one.
 void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
-            std::vector<Progress>& progress, const ThreadPool& pool);
+            std::vector<Progress>& progress, const ThreadPool& pool, Watch watch = Watch::kNothing);
 
 }  // namespace gradkeel

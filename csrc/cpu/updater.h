@@ -38,7 +38,8 @@ class Updater {
         dither_(span.plan->dither),
         caching_(span.caching) {}
 
-  GK_INLINE void block(int64_t at, bool is_ordinary) const {
+  template <class Watch>
+  GK_INLINE void block(int64_t at, bool is_ordinary, Watch& watch) const {
     caching_ == Caching::kKeep ? prefetch<Caching::kKeep>(at) : prefetch<Caching::kBypass>(at);
     Pending first, second;
     const Words random = Words{} + dither_.of_block_at(at);
@@ -49,7 +50,7 @@ class Updater {
       Values exp_avg_sq = load_moment<SecondMomentCodec>(arrays_.exp_avg_sq, place);
       Values weights = load_weights(place);
       descend(is_ordinary, Values::load_as(formats_.grad, arrays_.grad.data, place), weights,
-              exp_avg, exp_avg_sq);
+              exp_avg, exp_avg_sq, watch);
       if (formats_.width == Width::kFull) {
         exp_avg.store_to(arrays_.exp_avg.data, place);
         exp_avg_sq.store_to(arrays_.exp_avg_sq.data, place);
@@ -119,13 +120,20 @@ class Updater {
 
   GK_INLINE bool has_16_bit_weights() const { return sizeof(T) == 4 && is_16_bit(formats_.param); }
 
+  template <class Watch>
   GK_INLINE void descend(bool is_ordinary, const Values& grad, Values& weights, Values& exp_avg,
-                         Values& exp_avg_sq) const {
+                         Values& exp_avg_sq, Watch& watch) const {
     grad.each([&](int i, Vec<T> g) GK_LAMBDA {
       Vec<T>&p = weights.vectors[i], &m = exp_avg.vectors[i], &v = exp_avg_sq.vectors[i];
-      if (!is_ordinary) return descent_.on_any(g, p, m, v);
-      if (formats_.width == Width::kFull || !kHasFma) return descent_.on_ordinary(g, p, m, v);
-      descent_.roughly_on_ordinary(g, p, m, v);
+      const Vec<T> before = p;
+      if (!is_ordinary) {
+        descent_.on_any(g, p, m, v);
+      } else if (formats_.width == Width::kFull || !kHasFma) {
+        descent_.on_ordinary(g, p, m, v);
+      } else {
+        descent_.roughly_on_ordinary(g, p, m, v);
+      }
+      watch.add(before, p);
     });
   }
 

@@ -56,6 +56,7 @@ struct StepJob {
   const LiveRule* rules;
   Reduction<Magnitudes> reduction;
   Reduction<Summary> summaries;  // in its place, for a single pass with statistics
+  Reduction<Changes> changes;    // for a step with statistics
   uint32_t* decisions;           // for each slot, from kPending
   Plan* plans;                   // for each slot
 

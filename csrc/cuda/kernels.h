@@ -15,7 +15,7 @@ namespace gradkeel::gpu {
 
 // Leaves the kernels that move the memory 96 registers a thread, and 40 KB in flight on an SM.
 inline constexpr int kBlocksPerSm = 5;
-// A single pass also holds its sums, in 128 registers.
+// A single pass or a monitored step also holds its sums, in 128 registers.
 inline constexpr int kSinglePassBlocksPerSm = 4;
 
 struct Place {
@@ -72,10 +72,11 @@ __device__ inline bool measure_slot(const StepJob& job, Place place, Magnitudes*
   return true;
 }
 
-__device__ inline void update_slot(const StepJob& job, Place place) {
+template <bool is_watched = false>
+__device__ Changes update_slot(const StepJob& job, Place place) {
   const Slot& slot = job.slots[place.item];
-  update_chunk(slot, job.plans[place.item], GpuChunking(slot.numel)[place.offset],
-               [](const auto&, int) {});
+  return update_chunk<is_watched>(slot, job.plans[place.item],
+                                  GpuChunking(slot.numel)[place.offset], [](const auto&, int) {});
 }
 
 // Measures and updates all slots in the order of the job's tasks, so that an update finds its
@@ -123,6 +124,10 @@ __global__ void __launch_bounds__(kThreads)
   job.decisions[index] = kSinglePass;
 }
 
+__device__ inline Changes& changes_of(const StepJob& job, Place place) {
+  return job.changes.partials[job.changes.chunks.starts[place.item] + place.offset];
+}
+
 // Measures a chunk, and updates it on the way if its slot has a single pass. True in one thread of
 // one block for each slot, which has the whole slot's `result`.
 template <template <class> class Totals, class Result>
@@ -130,9 +135,10 @@ __device__ bool pass_over(const StepJob& job, const Reduction<Result>& reduction
                           Result& result) {
   const Slot& slot = job.slots[place.item];
   const Range chunk = GpuChunking(slot.numel)[place.offset];
-  const Totals<double> totals = job.decisions[place.item] == kSinglePass
-                                    ? update_and_sum<Totals>(slot, job.plans[place.item], chunk)
-                                    : fast_totals<Totals>(slot.grad, chunk);
+  const Totals<double> totals =
+      job.decisions[place.item] == kSinglePass
+          ? update_and_sum<Totals>(slot, job.plans[place.item], chunk, changes_of(job, place))
+          : fast_totals<Totals>(slot.grad, chunk);
   result = conclude_chunk(slot.grad, chunk, totals.sums());
   return merge_chunks(reduction, place.item, place.offset, result) && threadIdx.x == 0;
 }
@@ -196,6 +202,26 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     update_kernel(StepJob job, uint32_t last_chunk) {
   const Place place = locate(job.reduction.chunks, last_chunk - blockIdx.x);
   if (job.decisions[place.item] == kUpdate) update_slot(job, place);
+}
+
+// As update_kernel, and adds up the changes of each slot, also those of its single pass.
+__global__ void __launch_bounds__(kThreads, kSinglePassBlocksPerSm)
+    update_with_stats_kernel(StepJob job, uint32_t last_chunk, Applied* applied) {
+  const Place place = locate(job.reduction.chunks, last_chunk - blockIdx.x);
+  const Slot& slot = job.slots[place.item];
+  Changes changes;
+  if (job.decisions[place.item] == kUpdate) {
+    changes = block_reduce(update_slot<true>(job, place));
+  } else if (job.decisions[place.item] == kSkip) {
+    // A NaN among these weights may be why they were skipped.
+    const Range chunk = GpuChunking(slot.numel)[place.offset];
+    changes.weight_squares = fast_totals<MagnitudeTotals>(slot.param, chunk).squares;
+  } else if (threadIdx.x == 0) {
+    changes = changes_of(job, place);
+  }
+  if (merge_chunks(job.changes, place.item, place.offset, changes) && threadIdx.x == 0) {
+    applied[place.item].changes = changes;
+  }
 }
 
 // A block for each chunk.

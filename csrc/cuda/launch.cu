@@ -107,7 +107,12 @@ void update(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> table
     const uint32_t first_chunk = layout.first_chunk(begin), end_chunk = layout.first_chunk(end);
     launch("decide_kernel", decide_kernel, blocks_for(end - begin), queue, job, begin, end, table,
            factors, applied);
-    launch("update_kernel", update_kernel, end_chunk - first_chunk, queue, job, end_chunk - 1);
+    if (applied) {
+      launch("update_with_stats_kernel", update_with_stats_kernel, end_chunk - first_chunk, queue,
+             job, end_chunk - 1, applied);
+    } else {
+      launch("update_kernel", update_kernel, end_chunk - first_chunk, queue, job, end_chunk - 1);
+    }
   });
 }
 

@@ -43,7 +43,7 @@ void conclude(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> tab
               GradSummary* summary);
 
 // Steps each remaining slot on its gradient times its factor, or skips it if that is NaN. Factors
-// without data are 1.
+// without data are 1. With `applied`, any single pass before must have taken statistics.
 void update(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> table,
             Rows<double> factors, Applied* applied = nullptr);
 

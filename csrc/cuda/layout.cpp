@@ -87,19 +87,24 @@ StepLayout::StepLayout(const std::vector<Slot>& slots, const std::vector<LiveRul
   slots_ = put(slots);
   rules_ = put(rules);
   decisions_ = put(std::vector<uint32_t>(slots.size(), kPending));
+  change_arrivals_ = put(std::vector<uint32_t>(slots.size()));
   tasks_ = put(tasks);
   ticket_starts_ = put(ticket_starts);
   next_ticket_ = put(std::vector<uint32_t>{0});
   partials_ = reserve<Magnitudes>(chunk_count());
   summaries_ = reserve<Summary>(wants_single_pass_ ? chunk_count() : 0);
+  changes_ = reserve<Changes>(chunk_count());
   plans_ = reserve<Plan>(slots.size());
 }
 
 StepJob StepLayout::job(void* scratch) const {
+  Reduction<Changes> changes = reduction(scratch, changes_);
+  changes.arrivals = change_arrivals_.in(scratch);  // A single pass has used up the others.
   return {slots_.in(scratch),
           rules_.in(scratch),
           reduction(scratch, partials_),
           reduction(scratch, summaries_),
+          changes,
           decisions_.in(scratch),
           plans_.in(scratch),
           tasks_.in(scratch),

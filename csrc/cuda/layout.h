@@ -62,10 +62,11 @@ class StepLayout : public Layout {
   bool wants_single_pass_;
   Offset<Slot> slots_;
   Offset<LiveRule> rules_;
-  Offset<uint32_t> decisions_, ticket_starts_, next_ticket_;
+  Offset<uint32_t> decisions_, change_arrivals_, ticket_starts_, next_ticket_;
   Offset<Task> tasks_;
   Offset<Magnitudes> partials_;
   Offset<Summary> summaries_;
+  Offset<Changes> changes_;
   Offset<Plan> plans_;
 };
 

@@ -12,12 +12,29 @@
 #include "core/slot.h"
 #include "cuda/job.h"
 #include "cuda/lane.h"
+#include "cuda/measure.h"
 #include "cuda/reduce.h"
 #include "cuda/storage.h"
 
 // A thread block's update of one chunk. One loop serves all types: its branches on them are the
 // same in every thread, and cost little beside the memory traffic.
 namespace gradkeel::gpu {
+
+// A thread's share of a chunk's Changes. Elements past the end stay zeros.
+template <class T>
+struct ChangeTotals {
+  T weight_squares = 0, update_squares = 0;
+  uint32_t changed = 0;
+
+  __device__ void add(T before, T after) {
+    weight_squares = std::fma(after, after, weight_squares);
+    update_squares = std::fma(after - before, after - before, update_squares);
+    changed += after != before;
+  }
+  __device__ Changes result() const {
+    return {weight_squares, update_squares, static_cast<double>(changed)};
+  }
+};
 
 // A thread's `size` consecutive elements of every array, with arithmetic in T.
 template <class T, int size>
@@ -47,8 +64,9 @@ class PackUpdate {
   // Elements past the end are zeros.
   __device__ Values gradient() const { return widened(grad_, formats_.grad); }
 
+  template <class Watch>
   __device__ void run(const Values& grad, const Descent<Lane<T>>& descent, bool is_ordinary,
-                      const Dither& dither) const {
+                      const Dither& dither, Watch& watch) const {
     const uint32_t scales =
         formats_.width == Width::k8 ? from_lane(scales_, threadIdx.x / kSharers * kSharers) : 0;
     Values exp_avg = decode<FirstMomentCodec>(exp_avg_, {static_cast<uint16_t>(scales)});
@@ -60,6 +78,7 @@ class PackUpdate {
       for (int i = 0; i < size; ++i) {
         Lane<T> p(weights.values[i]), m(exp_avg.values[i]), v(exp_avg_sq.values[i]);
         on_element(Lane<T>(grad.values[i]), p, m, v);
+        watch.add(weights.values[i], p.raw);
         weights.values[i] = p.raw, exp_avg.values[i] = m.raw, exp_avg_sq.values[i] = v.raw;
       }
     };
@@ -227,9 +246,10 @@ class PackUpdate {
 };
 
 // Calls `see` with each of this thread's packs of the gradient, and how many elements it has.
-template <class T, int size, class See>
-__device__ void update_packs(const Slot& slot, Formats formats, const Plan& plan, Range chunk,
-                             See see) {
+// Returns this thread's changes, if they are watched.
+template <class T, int size, bool is_watched, class See>
+__device__ Changes update_packs(const Slot& slot, Formats formats, const Plan& plan, Range chunk,
+                                See see) {
   // In registers, these would leave too few for the loads in flight.
   struct Constants {
     Arrays arrays;
@@ -243,6 +263,7 @@ __device__ void update_packs(const Slot& slot, Formats formats, const Plan& plan
     return Constants{slot, Descent<Lane<T>>(plan), plan.dither, limit};
   });
   const int64_t end = chunk.begin + chunk.size;
+  std::conditional_t<is_watched, ChangeTotals<T>, Unwatched> watch;
 #pragma unroll 1
   for (int64_t first = chunk.begin; first < end; first += kThreads * size) {
     const int64_t at = smaller<int64_t>(first + threadIdx.x * size, end);
@@ -253,28 +274,32 @@ __device__ void update_packs(const Slot& slot, Formats formats, const Plan& plan
     bool is_ordinary = true;
 #pragma unroll
     for (int i = 0; i < size; ++i) is_ordinary &= std::fabs(grad.values[i]) < shared.ordinary_limit;
-    update.run(grad, shared.descent, is_ordinary, shared.dither);
+    update.run(grad, shared.descent, is_ordinary, shared.dither, watch);
   }
+  return watch.result();
 }
 
 // A thread takes 16 bytes of the weights at once, or of narrow moments beside float32 ones.
-template <class See>
-__device__ void update_chunk(const Slot& slot, const Plan& plan, Range chunk, See see) {
+template <bool is_watched, class See>
+__device__ Changes update_chunk(const Slot& slot, const Plan& plan, Range chunk, See see) {
   const Formats formats = slot.formats();
   if (formats.param == DType::kFloat64)
-    return update_packs<double, 2>(slot, formats, plan, chunk, see);
+    return update_packs<double, 2, is_watched>(slot, formats, plan, chunk, see);
   if (formats.param == DType::kFloat32 && formats.width == Width::kFull) {
     constexpr Formats kFloats{DType::kFloat32, DType::kFloat32, Width::kFull};
-    return update_packs<float, 4>(slot, kFloats, plan, chunk, see);
+    return update_packs<float, 4, is_watched>(slot, kFloats, plan, chunk, see);
   }
-  update_packs<float, 8>(slot, formats, plan, chunk, see);
+  return update_packs<float, 8, is_watched>(slot, formats, plan, chunk, see);
 }
 
-// Also gives every thread the totals of the chunk's gradient, from the same read.
+// Also gives every thread the totals of the chunk's gradient, from the same read. With
+// statistics, it leaves the chunk's `changes` as well.
 template <template <class> class Totals>
-__device__ Totals<double> update_and_sum(const Slot& slot, const Plan& plan, Range chunk) {
+__device__ Totals<double> update_and_sum(const Slot& slot, const Plan& plan, Range chunk,
+                                         [[maybe_unused]] Changes& changes) {
+  constexpr bool kIsWatched = std::is_same_v<Totals<double>, SummaryTotals<double>>;
   Totals<double> totals;
-  update_chunk(slot, plan, chunk, [&](const auto& grad, int count) {
+  const Changes own = update_chunk<kIsWatched>(slot, plan, chunk, [&](const auto& grad, int count) {
     using T = std::decay_t<decltype(grad.values[0])>;
     Totals<T> recent;
 #pragma unroll
@@ -283,6 +308,10 @@ __device__ Totals<double> update_and_sum(const Slot& slot, const Plan& plan, Ran
     }
     totals.merge(recent);
   });
+  if constexpr (kIsWatched) {
+    const Changes all = block_reduce(own);
+    if (threadIdx.x == 0) changes = all;
+  }
   return block_reduce(totals);
 }
 

@@ -47,7 +47,7 @@ def test_each_parameter_may_have_its_own_factor(backend):
                 oracle.step(param.grad, factor)
             assert_matches(optimizer, param, oracle)
             expected = (*oracle.betas[-1], factor) if oracle.t else math.nan
-            np.testing.assert_allclose(used, expected, rtol=1e-6)
+            np.testing.assert_allclose(used[:3], expected, rtol=1e-6)
 
 
 def test_statistics_come_with_the_same_sums(backend):

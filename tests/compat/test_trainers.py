@@ -40,7 +40,8 @@ def test_the_stack_tells_the_trainer_its_model_and_its_checkpoint(tmp_path):
 def test_the_last_backward_pass_of_a_step_is_seen_before_clipping(tmp_path):
     trainer, norms = make_trainer(tmp_path, None, max_steps=2), []
 
-    def look():
+    def look(loss):
+        assert loss.shape == ()
         norms.append(nn.utils.get_total_norm([x.grad for x in trainer.model.parameters()]))
 
     undo = after_last_backward(trainer, look)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._composable import replicate
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 
-from gradkeel import GradientMonitor, GradkeelWarning, RunLog
+from gradkeel import BGEAdam, GradientMonitor, GradkeelWarning, RunLog
 from tests.distributed import setups
 from tests.helpers import assert_identical
 
@@ -91,3 +92,21 @@ def _refuses_ddp():
 
 def test_ddp_is_refused(ranks):
     ranks.run(2, _refuses_ddp)
+
+
+def _refuses_ddp_that_comes_later(is_composable):
+    wrap = replicate if is_composable else torch.nn.parallel.DistributedDataParallel
+    model, x = setups.make_model(), torch.ones(2, 7)
+    optimizer = BGEAdam(model.parameters())
+    with optimizer.step_in_backward():
+        model(x).sum().backward()
+    optimizer.step()
+    before, wrapped = copy.deepcopy(model.state_dict()), wrap(model)
+    with pytest.raises(RuntimeError, match=r"DDP.*Use FSDP2"), optimizer.step_in_backward():
+        wrapped(x).sum().backward()
+    assert_identical(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("is_composable", [False, True])
+def test_ddp_that_comes_after_the_first_step_is_refused(ranks, is_composable):
+    ranks.run(2, _refuses_ddp_that_comes_later, is_composable)

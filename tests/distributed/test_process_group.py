@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
-from gradkeel import BGEAdam, GradkeelWarning, NonFiniteGradientError
+from gradkeel import BGEAdam, GradientMonitor, GradkeelWarning, NonFiniteGradientError, RunLog
 from tests.distributed import setups
 from tests.helpers import assert_identical, make_params, set_grads, snapshot
 
@@ -34,6 +34,23 @@ def _trains_a_pipeline():
 
 def test_a_pipeline_is_clipped_as_one_model(ranks):
     ranks.run(2, _trains_a_pipeline)
+
+
+def _logs_each_stage(folder):
+    stage = torch.nn.ModuleDict({f"part{dist.get_rank()}": torch.nn.Linear(2, 2, bias=False)})
+    optimizer = BGEAdam(stage.parameters(), process_group=dist.group.WORLD)
+    with GradientMonitor(stage, optimizer, log_dir=folder) as monitor:
+        set_grads(list(stage.parameters()), 0)
+        optimizer.step()
+    monitor.save_report(folder / "run.html")
+
+
+def test_each_stage_has_a_log_and_a_report(ranks, tmp_path):
+    ranks.run(2, _logs_each_stage, tmp_path)
+    assert RunLog(tmp_path).names == ("part0.weight",)
+    assert RunLog(tmp_path / "stage-1").names == ("part1.weight",)
+    assert "part1" in (tmp_path / "run-stage-1.html").read_text()
+    assert "part1" not in (tmp_path / "run.html").read_text()
 
 
 def _skips_together(policy):

@@ -91,7 +91,12 @@ def test_the_monitor_sees_accumulated_gradients_before_clipping(tmp_path, settin
     assert log.steps.tolist() == list(range(6))
     assert min(reported) > 0.1
     np.testing.assert_allclose(np.linalg.norm(log["norm"], axis=1), reported, rtol=1e-5)
-    assert np.isnan(log["beta1"]).all() == bool(max_grad_norm)
+    assert np.isnan(log["beta1"]).all() == (settings is None)
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    np.testing.assert_allclose(log["loss"], losses, rtol=1e-4)
+    np.testing.assert_allclose(log["global_norm"], reported, rtol=1e-5)
+    factors = np.divide(max_grad_norm, reported) if max_grad_norm else 1
+    np.testing.assert_allclose(log["global_clip_factor"], factors, rtol=1e-4)
     assert callback.monitor.alerts == []
     assert "training_step" not in vars(trainer)
 

@@ -15,7 +15,7 @@ from gradkeel.monitor import watcher_of
 from tests.monitor.test_log import Run, continues, full_disk, norms_in
 from tests.stored.test_stored import V1
 
-ROW_BYTES = 20 + 52 * 2
+ROW_BYTES = 20 + 4 * len(RunLog.fields) * 2
 
 
 def gap(first, last):
@@ -25,7 +25,7 @@ def gap(first, last):
     )
 
 
-@pytest.mark.parametrize(("room", "first"), [(0, 0), (400, 3)])
+@pytest.mark.parametrize(("room", "first"), [(0, 0), (3 * ROW_BYTES, 3)])
 def test_after_a_full_disk_the_alerts_are_written_and_the_gap_shows(tmp_path, room, first):
     with full_disk(room):
         (run := Run(tmp_path)).steps(1, 2, 3, 4, torch.nan, 6)

@@ -85,7 +85,11 @@ def test_lbfgs_counts_once_for_all_its_evaluations():
 def test_bgeadam_shares_its_read_and_trains_to_the_same_bits(
     backend, monkeypatch, tmp_path, max_grad_norm
 ):
-    monkeypatch.setattr(cpu, "measure", None)
+    def measure(tensors, real=cpu.measure):
+        assert all(isinstance(tensor, nn.Parameter) for tensor in tensors)  # and no gradient
+        return real(tensors)
+
+    monkeypatch.setattr(cpu, "measure", measure)
     results = []
     for is_watched in (False, True):
         model = make_model()
@@ -222,7 +226,7 @@ def test_dead_units_are_blamed_on_a_relu_only_if_one_follows(activation):
     train(model, optimizer, 40)
     (alert,) = [x for x in monitor.alerts if (x.kind, x.layer) == ("dead_units", "0.weight")]
     assert ("ReLU" in alert.advice) == (activation is nn.ReLU)
-    assert alert.advice == monitor.results()["0.weight"].advice
+    assert alert.advice in monitor.results()["0.weight"].advice
 
 
 @pytest.mark.parametrize("kind", [BGEAdam, optim.AdamW])

@@ -52,9 +52,9 @@ def test_nothing_depends_on_scale(scale):
 
 
 @pytest.mark.parametrize("layers", [1, 2, 8])
-def test_a_spike_is_critical_for_its_step_and_passes_its_threshold(layers):
+def test_a_large_spike_is_critical_for_its_step_and_passes_its_threshold(layers):
     tracker, rows = NormTracker(NAMES[:layers]), noise(102, layers)
-    rows[100, 0] *= 30
+    rows[100, 0] *= 100
     assert not any([tracker.update(row) for row in rows[:100]])  # noqa: C419
     (alert,) = tracker.update(rows[100])
     layer = tracker.results()[NAMES[0]]
@@ -211,8 +211,9 @@ def test_bad_input_is_named(make, message):
 @pytest.mark.parametrize("factor", [1.5, 10])
 def test_a_runaway_from_the_first_step(layers, factor):
     rows = noise(60, layers) * float(factor) ** np.arange(60)[:, None]
-    (alert,) = false_alerts(NAMES[:layers], rows)
-    assert alert.kind == "exploding"
+    *warnings, alert = false_alerts(NAMES[:layers], rows)
+    assert [x.severity for x in warnings] in ([], ["warning"])
+    assert (alert.kind, alert.severity) == ("exploding", "critical")
     assert factor**alert.step < 1e8
 
 

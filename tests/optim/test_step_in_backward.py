@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import os
 import signal
 import sys
@@ -138,6 +139,41 @@ def test_weights_that_are_tied_through_data_wait_for_step():
     assert_same_run(run(True), run(False))
 
 
+def test_an_alias_is_found_if_it_is_frozen_or_not_the_next_in_memory():
+    whole = nn.Parameter(torch.ones(9))
+    first, last, alone, twinned = (nn.Parameter(torch.ones(2)) for _ in range(4))
+    first.data, last.data = whole.data[1:3], whole.data[6:8]
+    params = [whole, first, last, alone, twinned]
+    optimizer = BGEAdam([*params, nn.Parameter(twinned.data, requires_grad=False)])
+    with optimizer.step_in_backward():
+        torch.cat(params).sum().backward()
+    assert [param.grad is None for param in params] == [False, False, False, True, False]
+
+
+def test_step_frees_the_gradients_that_were_left_for_it():
+    model = Model()
+    optimizer = BGEAdam(model.parameters())
+    loss_of(model, 0).backward()  # Only this micro-batch uses the rare layer.
+    with optimizer.step_in_backward():
+        loss_of(model, 1).backward()
+    optimizer.step()
+    assert optimizer.state[model.rare.weight]["step"] == 1
+    assert all(param.grad is None for param in model.parameters())
+    loss_of(model, 0).backward()
+    optimizer.step()
+    assert model.rare.weight.grad is not None
+
+
+def test_a_lazy_model_needs_no_zero_grad():
+    model = nn.LazyLinear(2)
+    optimizer = BGEAdam(model.parameters())
+    for _ in range(2):
+        with optimizer.step_in_backward():
+            model(torch.ones(3)).sum().backward()
+        optimizer.step()
+        assert optimizer.grad_norm == pytest.approx(8**0.5)
+
+
 def test_the_block_may_hold_a_closure_or_the_whole_loop():
     model = Model()
     optimizer = BGEAdam(model.parameters())
@@ -263,6 +299,22 @@ def test_an_enabled_scaler_is_refused_before_any_write(scales_first):
         (scaled or scaler.scale(model(x).sum())).backward()
     assert_identical(snapshot(optimizer), before)
     assert not has_hooks(model)
+
+
+def test_a_scaler_that_is_made_later_is_refused_and_the_search_is_not_repeated_before(monkeypatch):
+    model, optimizer, x = small()
+    searches, search = [], gc.get_objects
+    monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or search())
+    gc.collect()
+    for _ in range(3):
+        with optimizer.step_in_backward():
+            model(x).sum().backward()
+        optimizer.step()
+    assert len(searches) == 1
+    scaler = torch.amp.GradScaler("cpu")
+    scaled = scaler.scale(model(x).sum())
+    with pytest.raises(RuntimeError, match="GradScaler"), optimizer.step_in_backward():
+        scaled.backward()
 
 
 def test_a_disabled_scaler_and_one_that_is_no_longer_used_do_not_matter():

@@ -25,10 +25,10 @@ from tests.monitor.helpers import told
 from tests.stored.subjects import LATER_STEPS, SAVED_STEPS, make_model, make_optimizer, train
 from tests.stored.test_stored import V1, stored
 
-WEIGHT_NORMS = """class WeightNorms(Collector):
+HEFTS = """class Hefts(Collector):
     def collect(self, sample, batches):
         for layer, param in enumerate(sample.params):
-            sample.receive(param.detach().double().norm(), sample.table("weight_norm"), layer)
+            sample.receive(param.detach().double().norm(), sample.table("heft"), layer)
 
 
 """
@@ -38,26 +38,24 @@ HEAVY_WEIGHTS = """class HeavyWeights(Rule):
 
     def check(self, columns):
         steps = self.memory["heavy_steps"]
-        steps += columns["weight_norm"] > 2
-        return [Finding(Cause.HEAVY, steps >= 3, columns["weight_norm"], 2.0)]
+        steps += columns["heft"] > 2
+        return [Finding(Cause.HEAVY, steps >= 3, columns["heft"], 2.0)]
 
 
 """
 # For each file, what is inserted before which text. The kind and the cause come first, so that all
 # others change places.
 NEW_COLUMN = {
-    "_results.py": {
-        "    velocity:": '    weight_norm: float = _measured("Weight norm", "weights")\n'
-    },
+    "_results.py": {"    velocity:": '    heft: float = _measured("Heft", "weights")\n'},
     "collect/registry.py": {
-        "class OptimizerMembership": WEIGHT_NORMS,
-        "OptimizerMembership(layers)": "WeightNorms(layers), ",
+        "class OptimizerMembership": HEFTS,
+        "OptimizerMembership(layers)": "Hefts(layers), ",
     },
 }
 NEW_KIND = {
     "_causes.py": {
-        '    "nonfinite": Kind': '    "heavy": Kind("critical", "No tool is needed."),\n',
-        "    NONFINITE =": '    HEAVY = "heavy", "the weights are {value:.1f}", "Add decay."\n',
+        '    "nonfinite": Kind': '    "heavy": Kind("critical", 1, "No tool is needed."),\n',
+        "    NONFINITE =": '    HEAVY = Wording("heavy", "heavy", "{value:.1f}", "Add decay.")\n',
     },
     "rules/registry.py": {
         "class NotOptimized": HEAVY_WEIGHTS,
@@ -68,13 +66,13 @@ NEW_KIND = {
 
 def resume_the_stored_run(folder):
     """The later release runs this, and leaves in the folder what it made of the old files."""
-    assert TENSORBOARD_TAGS["weight_norm"] == "weights"
+    assert TENSORBOARD_TAGS["heft"] == "weights"
     old_results = pickle.loads((V1 / "results.pkl").read_bytes())
     for log in (RunLog(V1 / "run"), old_results["run_log"]):
         assert log.notes == []
-        assert np.isnan(log["weight_norm"]).all()
+        assert np.isnan(log["heft"]).all()
         assert np.isfinite(log["norm"]).all()
-    assert np.isnan(old_results["monitor_results"]["wide"].weight_norm)
+    assert np.isnan(old_results["monitor_results"]["wide"].heft)
 
     optimizer = make_optimizer(model := make_model())
     with GradientMonitor(model) as monitor:
@@ -87,9 +85,9 @@ def resume_the_stored_run(folder):
     with GradientMonitor(model, optimizer, log_dir=folder / "run") as monitor:
         for name, part in {"model": model, "optimizer": optimizer, "monitor": monitor}.items():
             part.load_state_dict(stored(name))
-        assert np.isnan(monitor.results()["wide"].weight_norm)
+        assert np.isnan(monitor.results()["wide"].heft)
         train(model, optimizer, LATER_STEPS)
-    assert monitor.results()["wide"].weight_norm == pytest.approx(model["wide"].norm().item())
+    assert monitor.results()["wide"].heft == pytest.approx(model["wide"].norm().item())
     torch.save(state := monitor.state_dict(), folder / "monitor.pt")
     (again := GradientMonitor(model)).load_state_dict(state)
     assert again.results().to_json() == monitor.results().to_json()
@@ -133,14 +131,14 @@ def test_the_continued_log_has_the_column_and_the_kind_in_its_exports_and_page(l
     exported = json.loads((later / "run.json").read_text())
     assert exported["notes"] == []
     assert [step["step"] for step in exported["steps"]] == [*SAVED_STEPS, *LATER_STEPS]
-    is_known = [step["weight_norm"] != ["nan", "nan"] for step in exported["steps"]]
+    is_known = [step["heft"] != ["nan", "nan"] for step in exported["steps"]]
     assert is_known == [step in LATER_STEPS for step in range(35)]
     alerts = [(alert["kind"], alert["step"]) for alert in exported["alerts"]]
     assert alerts == [("exploding", 25), ("exploding", 25), ("heavy", 32)]
     with (later / "run.csv").open(newline="") as file:
-        assert float([*csv.DictReader(file)][-1]["weight_norm"]) > 2
+        assert float([*csv.DictReader(file)][-1]["heft"]) > 2
     page = (later / "page.html").read_text("utf-8")
-    assert ">Weight norm</th>" in page
+    assert ">Heft</th>" in page
     assert "Add decay." in page
 
 

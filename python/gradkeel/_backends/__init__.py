@@ -21,6 +21,7 @@ from gradkeel._backends.download import Download, is_capturing
 from gradkeel._backends.measuring import measure, measure_in_place
 from gradkeel._backends.protocol import (
     APPLIED_COLUMNS,
+    CHANGE_COLUMNS,
     COLUMNS,
     Batch,
     GradSummary,
@@ -54,6 +55,7 @@ from gradkeel._backends.torch_ops import (
 
 __all__ = [
     "APPLIED_COLUMNS",
+    "CHANGE_COLUMNS",
     "COLUMNS",
     "ELEMENT_KEYS",
     "EXTRA_KEYS",

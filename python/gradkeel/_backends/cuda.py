@@ -62,15 +62,15 @@ class CudaBatch(KernelBatch["_cuda.Batch"]):
         assert isinstance(table, Tensor)
         with torch.cuda.device(self._device):
             table = table.contiguous()
-            applied = _doubles(self._device, len(self), len(APPLIED_COLUMNS))
+            has_stats = table.size(1) > len(SUM_COLUMNS)
+            applied = _doubles(self._device, len(self), len(APPLIED_COLUMNS)) if has_stats else None
             if not isinstance(factors, Tensor):
-                factors = applied.new_full((), factors)
+                factors = table.new_full((), factors)
             factors = factors.to(self._device).expand(len(self))
-            self._layout.update(
-                _queue(self._scratch), _rows(table), _rows(factors), applied.data_ptr()
-            )
+            address = 0 if applied is None else applied.data_ptr()
+            self._layout.update(_queue(self._scratch), _rows(table), _rows(factors), address)
             self._finish_writing()
-        return applied if table.size(1) > len(SUM_COLUMNS) else None
+        return applied
 
     def measure_and_update(self) -> GradSummary:
         with torch.cuda.device(self._device):

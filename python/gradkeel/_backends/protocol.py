@@ -14,7 +14,9 @@ State = dict[str, Tensor]
 COLUMNS = ("l1", "norm", "mean_log", "mean", "std", "min", "max", "entropy", "zeros", "nonfinite")
 SUM_COLUMNS = COLUMNS[:3]
 # What an update tells of each parameter. The order is that of Applied in csrc/core/element.h.
-APPLIED_COLUMNS = ("beta1", "beta2", "clip_factor")
+# The last three add up over shards. They count 16-bit weights before those are rounded.
+CHANGE_COLUMNS = ("weight_squares", "update_squares", "changed")
+APPLIED_COLUMNS = ("beta1", "beta2", "clip_factor", *CHANGE_COLUMNS)
 
 
 class LocalParam(NamedTuple):
@@ -84,7 +86,8 @@ class Batch(Protocol):
             factors: One for all parameters, or a float64 vector with one for each.
 
         Returns:
-            If the table has statistics, each one's APPLIED_COLUMNS, or NaN where it was skipped.
+            If the table has statistics, each one's APPLIED_COLUMNS. The betas and the clip factor
+            of a skipped parameter are NaN.
         """
 
     def measure_and_update(self) -> GradSummary:

@@ -156,3 +156,14 @@ class ModuleStructure:
     def has_changed(self) -> bool:
         """Whether anything has changed that ``parameter_views`` would not show."""
         return self._children != self._children_before or any(self._empty_dicts)
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether it only stands for the module inside it."""
+    is_parallel = isinstance(module, DataParallel | DistributedDataParallel) or is_engine(module)
+    return is_parallel or any(key in _WRAPPED for key, _ in module.named_children())
+
+
+def replicated_by(wrapper: DistributedDataParallel) -> list[nn.Parameter]:
+    """Return the parameters that DDP keeps the same, without those that it was told to ignore."""
+    return list(wrapper._module_parameters)

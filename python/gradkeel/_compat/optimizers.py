@@ -58,6 +58,12 @@ def scale_in_gradients(scaler: GradScaler, optimizer: Optimizer | None) -> Tenso
     return None if is_unscaled else scaler._scale
 
 
+def loss_scale_of(scaler: GradScaler | None) -> Tensor | float:
+    """As ``get_scale()``, without its wait for a GPU."""
+    scale = scaler._scale if scaler is not None and scaler.is_enabled() else None
+    return 1.0 if scale is None else scale
+
+
 def has_scaled_a_pending_loss(scaler: GradScaler) -> bool:
     """Whether a graph that has not been backpropagated yet holds on to the scale."""
     scale = getattr(scaler, "_scale", None)

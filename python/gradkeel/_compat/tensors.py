@@ -23,6 +23,11 @@ def has_values(tensor: Tensor) -> bool:
     return not tensor.is_meta and (is_plain(tensor) or not is_fake(tensor))
 
 
+def version_of(tensor: Tensor) -> int:
+    """Return the count of in-place writes, which a tensor made in inference mode does not keep."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def copy_all(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(destinations), list(sources))
 

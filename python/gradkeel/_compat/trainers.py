@@ -51,16 +51,19 @@ def calling_trainer(kind: type[_Trainer]) -> tuple[_Trainer | None, Path | None]
     return trainer, None
 
 
-def after_last_backward(trainer: Any, function: Callable[[], object]) -> Callable[[], None]:
-    """Have a transformers Trainer call a function before it clips. Return what undoes that.
+def after_last_backward(trainer: Any, function: Callable[[Any], object]) -> Callable[[], None]:
+    """Have a transformers Trainer pass a step's loss to a function. Return what undoes that.
 
     The Trainer calls no callback between a step's last backward pass and its clipping.
     """
+    losses = []  # Each is its micro-batch's share of the step's.
 
     def step_and_call(training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        loss = training_step(*args, **kwargs)
+        losses.append(loss := training_step(*args, **kwargs))
         if trainer.accelerator.sync_gradients:
-            function()
+            total = sum(share.detach().float().mean() for share in losses)
+            losses.clear()
+            function(total)
         return loss
 
     return wrap_method(trainer, "training_step", step_and_call)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
     from torch.distributed import ProcessGroup
 
 
@@ -29,6 +30,11 @@ def peers_in(group: ProcessGroup, preferred: torch.device) -> Peers:
     if preferred.type in kinds and (preferred.type == "cpu" or torch.accelerator.is_available()):
         return Peers(group, preferred)
     return Peers(group, torch.device("cpu" if "cpu" in kinds else kinds[0]))
+
+
+def default_store() -> Store:
+    """Return the key-value store that the ranks met through, which no collective depends on."""
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def calling_frames() -> Iterator[FrameType]:

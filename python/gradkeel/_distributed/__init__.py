@@ -1,7 +1,7 @@
 """Distributed tensors: this rank's shards, and reductions over ranks."""
 
 from gradkeel._distributed.partitions import partition_peers
-from gradkeel._distributed.reductions import reduce_norm, reduce_table
+from gradkeel._distributed.reductions import add_up_shards, reduce_norm, reduce_table
 from gradkeel._distributed.shards import (
     finish_reductions,
     first_element,
@@ -16,6 +16,7 @@ from gradkeel._distributed.shards import (
 )
 
 __all__ = [
+    "add_up_shards",
     "finish_reductions",
     "first_element",
     "is_distributed",

@@ -107,6 +107,11 @@ def _reduce_shards(table: Tensor, runs: _Runs, operation: Any) -> Tensor:
     return table
 
 
+def add_up_shards(table: Tensor, tensors: Sequence[DTensor]) -> Tensor:
+    """Add up each row, in place, over the ranks that shard its tensor."""
+    return _reduce_shards(table, _runs_by_dimension(tensors), dist.ReduceOp.SUM)
+
+
 def reduce_norm(norms: Tensor, peers: Peers | None) -> Tensor:
     """Return the norm of a vector of norms, taking in those of all peers."""
     squares = torch.stack(_squares(norms)).sum(dim=1)

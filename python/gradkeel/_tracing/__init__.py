@@ -38,6 +38,7 @@ from gradkeel._compat.storages import stored_count as stored_count
 from gradkeel._compat.storages import stored_values as stored_values
 from gradkeel._tracing.data_parallel import all_ranks as all_ranks
 from gradkeel._tracing.data_parallel import bypassing as bypassing
+from gradkeel._tracing.data_parallel import census_of as census_of
 from gradkeel._tracing.data_parallel import find_wrappers as find_wrappers
 from gradkeel._tracing.data_parallel import instances_of as instances_of
 from gradkeel._tracing.data_parallel import peers_of as peers_of

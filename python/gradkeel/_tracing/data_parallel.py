@@ -42,6 +42,11 @@ def instances_of(kind: type[_T]) -> list[_T]:
     return [x for x in gc.get_objects() if issubclass(type(x), kind)]
 
 
+def census_of(kind: type) -> int:
+    """Return a number that changes when an instance comes or goes, since each holds its class."""
+    return sys.getrefcount(kind) + sum(map(census_of, kind.__subclasses__()))
+
+
 def peers_of(model: nn.Module, wrappers: list[DistributedDataParallel]) -> Peers | None:
     """Return the ranks that run each backward pass of the model in step with this one."""
     for wrapper in wrappers:

@@ -8,7 +8,7 @@ from pathlib import Path
 from gradkeel._text import printable
 from gradkeel.cli._arguments import Terminal, add_html, add_json, add_target, check_outputs
 from gradkeel.cli._loading import CommandError
-from gradkeel.monitor import LOG_FILES, RunLog, RunSummary, summarize_log
+from gradkeel.monitor import LOG_FILES, TOLD_STORIES, RunLog, RunSummary, summarize_log
 from gradkeel.report import write_report
 
 SUMMARY = "summarize a monitor's run log, and write it as one HTML page"
@@ -55,12 +55,16 @@ def _print_summary(terminal: Terminal, summary: RunSummary) -> None:
     if not verdict.first:
         return
     say("")
-    say(f"Start with {verdict.first}.", "bold")
+    say(f"Worst event: {verdict.stories[0]}.", "bold")
+    say(f"Start with {verdict.first}.")
     say(verdict.first.advice)
+    for story in verdict.stories[1:TOLD_STORIES]:
+        say(f"Also: {story}.")
     say("")
     kinds = Counter(alert.kind for alert in alerts)
     say(f"Alerts: {', '.join(f'{count:,} {kind}' for kind, count in kinds.most_common())}")
-    for alert in alerts[:_MAX_ALERTS]:
+    worst_first = [alert for story in verdict.stories for alert in story.alerts]
+    for alert in worst_first[:_MAX_ALERTS]:
         say(f"  {alert}")
     if len(alerts) > _MAX_ALERTS:
         say(f"  ... and {len(alerts) - _MAX_ALERTS:,} more")

@@ -18,7 +18,7 @@ _STATE_FILE = "gradkeel_monitor.pt"
 
 
 class MonitorCallback(TrainerCallback):
-    """Watches a Trainer's gradients, unscaled and before it clips them.
+    """Watches a Trainer's loss and updates, and its gradients, unscaled and before it clips them.
 
     Its state goes into each checkpoint, and comes back with ``resume_from_checkpoint``.
 
@@ -52,11 +52,15 @@ class MonitorCallback(TrainerCallback):
             monitor.load_state_dict(torch.load(saved, weights_only=True))
         watcher = watcher_of(monitor)
         watcher.follow_trainer(lambda: trainer.state.global_step)
+        watcher.max_norm = args.max_grad_norm
+
         # Even with max_grad_norm=0 the Trainer clips, to infinity, and that can spread one NaN to
-        # all layers. A sample that is held until the step gets BGEAdam's betas, at a small cost.
-        self._unhook = after_last_backward(
-            trainer, lambda: monitor.update() if args.max_grad_norm else watcher.hold()
-        )
+        # all layers.
+        def look(loss: torch.Tensor) -> None:
+            monitor.record(loss=loss)
+            monitor.update()
+
+        self._unhook = after_last_backward(trainer, look)
 
     def on_optimizer_step(
         self, args: Arguments, state: TrainerState, control: TrainerControl, **_: Any

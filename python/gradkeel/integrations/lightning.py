@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
+from gradkeel._compat.optimizers import loss_scale_of
 from gradkeel._compat.trainers import call_first, lightning_callbacks, unwrap_optimizer
 from gradkeel._dry_run import is_dry_run
 from gradkeel._errors import needing_extra
@@ -20,7 +22,7 @@ __all__ = ["LossDebuggerCallback", "MonitorCallback", "StepInBackwardCallback"]
 
 
 class MonitorCallback(Callback):
-    """Watches a Trainer's gradients, unscaled and before it clips them.
+    """Watches a Trainer's loss and updates, and its gradients, unscaled and before it clips them.
 
     Its state goes into each checkpoint. Several optimizers get a monitor each, for their own
     parameters, with a numbered folder in ``log_dir``.
@@ -38,6 +40,7 @@ class MonitorCallback(Callback):
         self._saved: dict[str, Any] = {}
         self._looks_after_backward = self._looks_before_step = False
         self._last_step = -1
+        self._losses: list[Tensor] = []
 
     @property
     def monitor(self) -> GradientMonitor | None:
@@ -58,7 +61,9 @@ class MonitorCallback(Callback):
             if saved := self._saved.get(str(index)):
                 monitor.load_state_dict(saved)
             watcher_of(monitor).follow_trainer(lambda: trainer.global_step)
-        self._saved = {}
+            if trainer.gradient_clip_algorithm != "value":
+                watcher_of(monitor).max_norm = trainer.gradient_clip_val
+        self._saved, self._losses = {}, []
         self._choose_when_to_look(trainer, pl_module)
 
     def _choose_when_to_look(self, trainer: Trainer, module: LightningModule) -> None:
@@ -80,6 +85,16 @@ class MonitorCallback(Callback):
             [*map(is_hooked, hooks), trainer.gradient_clip_val, self._looks_after_backward]
         )
 
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        if loss.numel() != 1 or is_dry_run():
+            return
+        # Lightning has already divided it for accumulation, and scaled it for float16.
+        batches = trainer.accumulate_grad_batches if pl_module.automatic_optimization else 1
+        scale = loss_scale_of(getattr(trainer.precision_plugin, "scaler", None))
+        self._losses.append(loss.detach().float() * batches / scale)
+
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._looks_after_backward:
             for monitor in self.monitors.values():
@@ -89,12 +104,18 @@ class MonitorCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         # L-BFGS comes here for each evaluation of its closure, and the first counts.
-        if not self._looks_before_step or is_dry_run() or self._last_step == trainer.global_step:
+        if is_dry_run():
+            return
+        losses, self._losses = self._losses, []
+        if self._last_step == trainer.global_step:
             return
         self._last_step = trainer.global_step
         for watcher in map(watcher_of, self.monitors.values()):
             if watcher.optimizer is unwrap_optimizer(optimizer):
-                watcher.commit()
+                for loss in losses:
+                    watcher.record(loss)
+                if self._looks_before_step:
+                    watcher.commit()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if pl_module.automatic_optimization:

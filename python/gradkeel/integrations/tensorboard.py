@@ -5,7 +5,14 @@ import textwrap
 
 from gradkeel._arguments import check_count
 from gradkeel._errors import needing_extra
-from gradkeel.monitor import TENSORBOARD_TAGS, Alert, Columns, GradientMonitor, watcher_of
+from gradkeel.monitor import (
+    MODULE_STATISTICS,
+    TENSORBOARD_TAGS,
+    Alert,
+    Columns,
+    GradientMonitor,
+    watcher_of,
+)
 
 with needing_extra("tensorboard"):
     from torch.utils.tensorboard import SummaryWriter
@@ -24,7 +31,9 @@ def write_to_tensorboard(monitor: GradientMonitor, writer: SummaryWriter, every:
     check_count("every", every, 1)
     seen = 0
 
-    def write(step: int, time: float, columns: Columns, alerts: list[Alert]) -> None:
+    def write(
+        step: int, time: float, columns: Columns, scalars: dict[str, float], alerts: list[Alert]
+    ) -> None:
         nonlocal seen
         if seen % every == 0 or alerts:
             for column, tag in TENSORBOARD_TAGS.items():
@@ -34,6 +43,10 @@ def write_to_tensorboard(monitor: GradientMonitor, writer: SummaryWriter, every:
                 for name, value, health in values:
                     if not math.isnan(health if column == "norm" else value):
                         writer.add_scalar(f"{tag}/{name}", value, step, time)
+        # A module's come at every few steps, which need not be the steps that are written.
+        for name, value in scalars.items():
+            if seen % every == 0 or alerts or name.startswith(MODULE_STATISTICS):
+                writer.add_scalar(name if "/" in name else f"monitor/{name}", value, step, time)
         seen += 1
         if alerts:
             # Indented, so that Markdown leaves the names as they are.

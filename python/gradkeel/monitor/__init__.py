@@ -1,4 +1,4 @@
-"""Per-layer gradient health, its alerts, and its log.
+"""The health of a training run, its alerts, and its log.
 
 The names that are not in ``__all__`` are for the integrations and the commands.
 """
@@ -6,6 +6,7 @@ The names that are not in ``__all__`` are for the integrations and the commands.
 from gradkeel.monitor._arrays import Columns as Columns
 from gradkeel.monitor._monitor import GradientMonitor
 from gradkeel.monitor._monitor import watcher_of as watcher_of
+from gradkeel.monitor._results import MODULE_STATISTICS as MODULE_STATISTICS
 from gradkeel.monitor._results import TENSORBOARD_TAGS as TENSORBOARD_TAGS
 from gradkeel.monitor._results import Alert, LayerHealth, MonitorResults
 from gradkeel.monitor._tracker import NormTracker
@@ -14,5 +15,6 @@ from gradkeel.monitor.log.format import LOG_FILES as LOG_FILES
 from gradkeel.monitor.log.reader import RunLog
 from gradkeel.monitor.log.reader import summarize_log as summarize_log
 from gradkeel.monitor.summary.page import RunSummary as RunSummary
+from gradkeel.monitor.summary.verdict import TOLD_STORIES as TOLD_STORIES
 
 __all__ = ["Alert", "GradientMonitor", "LayerHealth", "MonitorResults", "NormTracker", "RunLog"]

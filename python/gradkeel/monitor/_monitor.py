@@ -23,19 +23,24 @@ from gradkeel.monitor._arrays import Floats
 from gradkeel.monitor._names import match_names
 from gradkeel.monitor._outputs import Outputs
 from gradkeel.monitor._results import Alert, MonitorResults
+from gradkeel.monitor._stories import stories
 from gradkeel.monitor._tracker import check_names, to_norms
 from gradkeel.monitor._watcher import Watcher
+from gradkeel.monitor.collect.forward.losses import LossLike
 from gradkeel.monitor.collect.layers import Layers, NameFilter
 from gradkeel.monitor.log.reader import RunLog
 from gradkeel.monitor.rules.base import Settings
 from gradkeel.monitor.rules.engine import RuleEngine
+from gradkeel.optim import stages_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 
 class GradientMonitor:
-    """Watches the gradient of each parameter, here called a layer, and alerts when one turns bad.
+    """Watches a run's gradients, updates and loss, and alerts when it is not learning soundly.
+
+    Each parameter is called a layer here.
 
     Args:
         model: Its parameters are watched, also those that it gains or replaces later.
@@ -53,6 +58,8 @@ class GradientMonitor:
         enable_real_time_monitoring: Off, alerts are kept and written to the log, but do not go to
             ``on_alert`` or ``logging``.
         update_frequency: Look at one step in this many.
+        activations: Also watch the outputs and attention logits of the model's blocks, at every
+            tenth step. Only this puts hooks on modules.
 
     The other arguments are those of :class:`NormTracker`.
 
@@ -90,11 +97,13 @@ class GradientMonitor:
         anomaly_threshold: float = 0.7,
         update_frequency: int = 1,
         history_window_size: int = 100,
+        activations: bool = False,
     ) -> None:
         optimizer = unwrap_optimizer(optimizer)
         _check_types(model, optimizer, on_alert, scaler)
         check_count("update_frequency", update_frequency, 1)
         check_flag("enable_real_time_monitoring", enable_real_time_monitoring)
+        check_flag("activations", activations)
         layers = Layers(model, optimizer, name_filter)
         settings = Settings(
             rules,
@@ -110,8 +119,9 @@ class GradientMonitor:
             engine.start_from(_norms_in(history, layers.names))
         check_gpus_of(layers.params)
         folder = None if log_dir is None else Path(log_dir).absolute()
-        outputs = Outputs(layers.names, folder, on_alert, enable_real_time_monitoring)
-        self._watcher = Watcher(layers, engine, outputs, scaler, update_frequency)
+        stages = stages_of(optimizer)
+        outputs = Outputs(layers.names, folder, on_alert, enable_real_time_monitoring, stages)
+        self._watcher = Watcher(layers, engine, outputs, scaler, update_frequency, activations)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is a closed monitor: it has the results and the state, but no model or log."""
@@ -121,6 +131,17 @@ class GradientMonitor:
     def names(self) -> tuple[str, ...]:
         """All layers that the run has had, in the order in which they came."""
         return self._watcher.engine.names
+
+    @run_eagerly
+    def record(self, loss: LossLike) -> None:
+        """Note the loss of the step to come. It does not wait for a GPU, or keep the graph.
+
+        Args:
+            loss: A tensor with one element, a number, or a dict of such terms. The loss is then
+                their sum, unless one is named ``"loss"``, ``"total"`` or ``"total_loss"``. With
+                several calls before one step, as under gradient accumulation, their mean counts.
+        """
+        self._watcher.record(loss)
 
     @run_eagerly
     def update(self) -> list[Alert]:
@@ -139,15 +160,16 @@ class GradientMonitor:
         return list(self._watcher.outputs.alerts)
 
     def results(self) -> MonitorResults:
-        """Return every layer's statistics and health at the last step."""
+        """Return the statistics and health at the last step, and the run's events, worst first."""
         self._watcher.take_in(wait=True)
-        return self._watcher.engine.results(self._watcher.outputs.notes)
+        outputs = self._watcher.outputs
+        told = tuple(map(str, stories(outputs.alerts)))
+        return self._watcher.engine.results(outputs.notes, told)
 
     def save_report(self, path: PathLike) -> None:
         """Write the run as one HTML page. Of several ranks, only the first does."""
-        self._watcher.take_in(wait=True)
-        if self._watcher.outputs.is_writer:
-            self._watcher.outputs.summary().save_report(path)
+        self._watcher.flush()
+        self._watcher.outputs.save_report(Path(path))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in a form that ``torch.load(weights_only=True)`` accepts."""

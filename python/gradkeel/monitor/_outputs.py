@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from gradkeel.monitor._arrays import Columns, has_any
 from gradkeel.monitor._names import match_names
@@ -21,13 +22,16 @@ from gradkeel.monitor.summary.page import RunSummary
 _MAX_KEPT_ALERTS = 1000
 _LARGEST = float(np.finfo(np.float32).max)
 
-Listener = Callable[[int, float, Columns, list[Alert]], None]
+Listener = Callable[[int, float, Columns, dict[str, float], list[Alert]], None]
 
 logger = logging.getLogger("gradkeel.monitor")
 
 
 class Outputs:
-    """All ranks keep alerts and call ``on_alert``. Only the first writes anything."""
+    """All ranks keep alerts and call ``on_alert``. Only the first writes anything.
+
+    The stages of a pipeline have other layers, so there the first of each writes, by itself.
+    """
 
     def __init__(
         self,
@@ -35,8 +39,13 @@ class Outputs:
         log_dir: Path | None,
         on_alert: Callable[[Alert], object] | None,
         is_real_time: bool,
+        stages: "dist.ProcessGroup | None",
     ) -> None:
         self.is_writer = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+        self._stage = ""
+        if stages and not self.is_writer and 0 in dist.get_process_group_ranks(stages):
+            self.is_writer, self._stage = True, f"stage-{dist.get_rank(stages)}"
+            log_dir = log_dir and log_dir / self._stage
         self._names, self._log_dir = names, log_dir
         self._on_alert, self._is_real_time = on_alert, is_real_time
         self.log = LogWriter(log_dir, names) if log_dir and self.is_writer else None
@@ -59,18 +68,33 @@ class Outputs:
             self._overview.add_layers(names)
         self._names = names
 
-    def add(self, step: int, timestamp: float, columns: Columns, alerts: list[Alert]) -> None:
+    def store(
+        self,
+        step: int,
+        timestamp: float,
+        columns: Columns,
+        scalars: dict[str, float],
+        alerts: list[Alert],
+    ) -> None:
+        """Take a whole step, with all its alerts."""
+        if not self.is_writer:
+            return
+        values = _in_float32(columns)
+        if self.log:
+            self.log.append(step, timestamp, values, scalars, alerts)
+        if self._overview:
+            self._overview.add(step, values, scalars)
+        for listener in self.listeners:
+            listener(step, timestamp, columns, scalars, alerts)
+
+    def announce(self, alerts: list[Alert]) -> None:
+        """Keep and tell new alerts. ``on_alert`` may raise, to stop the run."""
         self.alerts.extend(alerts)
-        if self.is_writer:
-            self._store(step, timestamp, columns, alerts)
-            for listener in self.listeners:
-                listener(step, timestamp, columns, alerts)
         if not self._is_real_time:
             return
         for alert in alerts if self.is_writer else ():
             level = logging.ERROR if alert.severity == "critical" else logging.WARNING
             logger.log(level, "%s. %s", alert, alert.advice)
-        # Last, because it may raise to stop the run.
         for alert in alerts:
             if self._on_alert:
                 self._on_alert(alert)
@@ -82,6 +106,11 @@ class Outputs:
         if self._overview:
             self._overview = Overview(self._names)
         self.alerts = deque(alerts, _MAX_KEPT_ALERTS)
+
+    def save_report(self, path: Path) -> None:
+        if self.is_writer:
+            own = path.with_stem(f"{path.stem}-{self._stage}") if self._stage else path
+            self.summary().save_report(own)
 
     def summary(self) -> RunSummary:
         if self._log_dir and (self._log_dir / HEADER_FILE).exists():
@@ -107,13 +136,11 @@ class Outputs:
         if self.log:
             self.log.close()
 
-    def _store(self, step: int, timestamp: float, columns: Columns, alerts: list[Alert]) -> None:
-        wide = np.array([columns[name] for name in FIELDS])
-        with np.errstate(all="ignore"):
-            values = wide.astype(np.float32)
-        if has_any(is_infinite := np.isinf(values)):  # A finite value stays finite.
-            np.copyto(values, np.copysign(_LARGEST, values), where=is_infinite & np.isfinite(wide))
-        if self.log:
-            self.log.append(step, timestamp, values, alerts)
-        if self._overview:
-            self._overview.add(step, values)
+
+def _in_float32(columns: Columns) -> NDArray[np.float32]:
+    wide = np.array([columns[name] for name in FIELDS])
+    with np.errstate(all="ignore"):
+        values = wide.astype(np.float32)
+    if has_any(is_infinite := np.isinf(values)):  # A finite value stays finite.
+        np.copyto(values, np.copysign(_LARGEST, values), where=is_infinite & np.isfinite(wide))
+    return values

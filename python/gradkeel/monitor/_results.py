@@ -9,7 +9,7 @@ import msgspec
 
 from gradkeel._results import Result
 from gradkeel._text import printable, text_table
-from gradkeel.monitor._causes import KINDS
+from gradkeel.monitor._causes import KINDS, KINDS_WITHOUT_LAYERS
 from gradkeel.monitor._names import match_names
 
 HEALTHS = ("healthy", "warning", "critical")
@@ -21,16 +21,20 @@ class Alert(Result):
     """The start of a condition in one layer, or in many at once.
 
     Attributes:
-        kind: Such as ``"exploding"``, ``"vanishing"``, ``"oscillating"``, ``"nonfinite"``,
-            ``"no_flow"``, ``"dead_units"`` or ``"not_optimized"``.
-        layer: The parameter's name. Of several, the one that ``value`` is from.
+        kind: Such as ``"exploding"``, ``"nonfinite"`` or ``"stalled"``. docs/monitor.md has all.
+        layer: The parameter's name. Of several, the one that ``value`` is from. For
+            ``"activation"`` it is a module's name, and for ``"loss"`` that word.
         step: Counted from 0.
-        value: What was measured: for the first two kinds, a norm.
+        value: What was measured: for an exploding or vanishing gradient, its norm.
         threshold: The limit that it passed, if there is one.
         layers: All that it concerns.
         message: The evidence, in words.
         advice: What to look at or change.
         timestamp: In seconds since the epoch.
+        severity: ``"critical"`` or ``"warning"``.
+        size: How many times the usual value ``value`` is, if there is a usual one.
+        since: For a slow change, the step at which it began.
+        headline: A few words, for its part in a story.
     """
 
     kind: str
@@ -42,15 +46,24 @@ class Alert(Result):
     message: str = ""
     advice: str = ""
     timestamp: float = 0.0
+    severity: str = ""
+    size: float | None = None
+    since: int | None = None
+    headline: str = ""
 
-    @property
-    def severity(self) -> str:
-        """``"critical"`` or ``"warning"``."""
-        return KINDS[self.kind].severity if self.kind in KINDS else "warning"
+    def __post_init__(self) -> None:
+        if not self.severity:  # In earlier releases, the kind alone decided it.
+            severity = KINDS[self.kind].severity if self.kind in KINDS else "warning"
+            object.__setattr__(self, "severity", severity)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     def __str__(self) -> str:
-        where = f"{len(self.layers)} layers, such as " if len(self.layers) > 1 else ""
-        return printable(f"step {self.step}: {self.kind} in {where}{self.layer}: {self.message}")
+        others = f"{len(self.layers)} layers, such as " if len(self.layers) > 1 else ""
+        where = "" if self.kind == "loss" else f" in {others}{self.layer}"
+        return printable(f"step {self.step}: {self.kind}{where}: {self.message}")
 
 
 def read_alert(record: Any, names: Container[str]) -> Alert:
@@ -59,14 +72,19 @@ def read_alert(record: Any, names: Container[str]) -> Alert:
         alert = msgspec.convert(record, Alert, strict=False)  # JSON spells NaN as a string.
     except msgspec.ValidationError as error:
         raise ValueError(f"an alert is damaged: {error}") from None
-    if not (alert.layer in alert.layers and all(name in names for name in alert.layers)):
+    are_known = alert.kind in KINDS_WITHOUT_LAYERS or all(name in names for name in alert.layers)
+    if not (alert.layer in alert.layers and are_known):
         raise ValueError("an alert is of an unknown layer")
     if not (record.keys() >= {"message", "advice", "timestamp"} and abs(alert.step) < 2**63):
         raise ValueError("an alert lacks a field, or its step is out of range")
+    if alert.severity not in HEALTHS[1:]:
+        raise ValueError("an alert has an unknown severity")
     return alert
 
 
 def rename_layers(alert: Alert, spelling: Mapping[str, str]) -> Alert:
+    if alert.kind in KINDS_WITHOUT_LAYERS:
+        return alert
     layers = tuple(spelling[name] for name in alert.layers)
     return replace(alert, layer=spelling[alert.layer], layers=layers)
 
@@ -83,7 +101,7 @@ def _measured(title: str, tensorboard: str | None = None) -> Any:
 
 @dataclass(frozen=True)
 class LayerHealth(Result):
-    """One parameter's gradient at the last step. docs/monitor.md defines each field.
+    """One parameter's gradient and update at the last step. docs/monitor.md defines each field.
 
     A value that is not known is NaN: a NormTracker, for one, sees no elements.
     """
@@ -111,19 +129,38 @@ class LayerHealth(Result):
     is_stable: bool = False
     is_oscillating: bool = False
     clip_factor: float = _measured("Clip factor", tensorboard="gradient_clip_factor")
+    weight_norm: float = _measured("Weight norm", tensorboard="weight_norm")
+    update_norm: float = _measured("Update norm", tensorboard="update_norm")
+    update_ratio: float = _measured("Update ratio", tensorboard="update_ratio")
+    unchanged_fraction: float = _measured("Unchanged", tensorboard="unchanged_fraction")
+    lr: float = _measured("Learning rate", tensorboard="lr")
 
 
 NUMBERS = tuple(x.name for x in fields(LayerHealth) if x.default is math.nan)
 TITLES = {x.name: x.metadata["title"] for x in fields(LayerHealth) if x.metadata}
 # The page draws these. The first release's logs have FIRST_FIELDS, and a new log has FIELDS.
-DRAWN_FIELDS = ("norm", "vanishing_threshold", "exploding_threshold", "entropy", "beta1", "beta2")
-FIRST_FIELDS = (*DRAWN_FIELDS, "health", "mean", "std", "min", "max", "zero_fraction")
+_FIRST_DRAWN = ("norm", "vanishing_threshold", "exploding_threshold", "entropy", "beta1", "beta2")
+DRAWN_FIELDS = (*_FIRST_DRAWN, "update_ratio")
+FIRST_FIELDS = (*_FIRST_DRAWN, "health", "mean", "std", "min", "max", "zero_fraction")
 FIELDS = tuple(dict.fromkeys([*FIRST_FIELDS, *TITLES]))
 TENSORBOARD_TAGS = {
     **{x.name: tag for x in fields(LayerHealth) if (tag := x.metadata.get("tensorboard"))},
     "beta1": "gradient_beta1",
     "beta2": "gradient_beta2",
 }
+# A step's scalars have these names, "loss/<term>", and "<one of these statistics>/<module>".
+STEP_SCALARS = ("loss", "global_norm", "global_clip_factor", "skipped", "global_health")
+MODULE_STATISTICS = ("activation_rms", "activation_max", "attention_logit")
+
+
+def by_module(scalars: Mapping[str, float]) -> dict[str, dict[str, float]]:
+    """Return the MODULE_STATISTICS among some scalars."""
+    modules: dict[str, dict[str, float]] = {}
+    for name, value in scalars.items():
+        statistic, _, module = name.partition("/")
+        if statistic in MODULE_STATISTICS:
+            modules.setdefault(module, {})[statistic] = value
+    return modules
 
 
 @dataclass(frozen=True)
@@ -132,19 +169,29 @@ class MonitorResults(Result):
 
     Attributes:
         step: None before the first.
-        health: That of the worst layer.
+        health: The worst of the layers', the loss's and the activations'.
         layers: By name, without frozen parameters.
         notes: The steps that could not be written to the log.
+        scalars: What is known of the whole step, such as ``"loss"`` and ``"global_norm"``, and
+            the latest statistics of each module's activations.
+        conditions: The kinds that hold for the loss and for modules, by their names.
+        stories: The events of the run in words, the worst first.
     """
 
     step: int | None
     health: str
     layers: dict[str, LayerHealth]
     notes: tuple[str, ...] = ()
+    scalars: dict[str, float] = field(default_factory=dict)
+    conditions: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    stories: tuple[str, ...] = ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"scalars": {}, "conditions": {}} | state)  # for pickles that lack them
 
     @property
     def ok(self) -> bool:
-        """Whether every layer is healthy."""
+        """Whether all is healthy at this step."""
         return self.health == "healthy"
 
     def __getitem__(self, name: str) -> LayerHealth:
@@ -158,7 +205,11 @@ class MonitorResults(Result):
         worst_first = sorted(self.layers.items(), key=lambda item: -HEALTHS.index(item[1].health))
         shown = worst_first[:_MAX_PRINTED_ROWS]
         rows = [(name, x.health, ", ".join(x.conditions), f"{x.norm:.3g}") for name, x in shown]
-        lines = [f"step {self.step}: {self.health}", *text_table(rows, left_aligned=3)]
+        lines = [f"step {self.step}: {self.health}"]
+        lines += [f"Worst event: {story}" for story in self.stories[:1]]
+        if self.conditions:
+            lines.append(printable(f"Not healthy, beside the layers: {', '.join(self.conditions)}"))
+        lines += text_table(rows, left_aligned=3)
         if len(worst_first) > len(shown):
             lines.append(f"... and {len(worst_first) - len(shown)} more")
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])

@@ -36,7 +36,7 @@ class NormTracker:
         >>> [alert for _ in range(50) for alert in tracker.update([1.0, 0.01])]
         []
         >>> print(*tracker.update([1.0, 0.2]))
-        step 50: exploding in b: the norm jumped to 0.2, past its limit of 0.05
+        step 50: exploding in b: the norm jumped to 0.2, 20 times its usual value and past 0.05
     """
 
     __module__ = "gradkeel"

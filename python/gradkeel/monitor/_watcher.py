@@ -1,8 +1,8 @@
-"""When to look at the gradients, and a sample's way from the collectors to the outputs."""
+"""When to look at a run, and following its model and its saved states."""
 
 import copy
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,18 +19,27 @@ from gradkeel._errors import FormatError, UnusableError
 from gradkeel.monitor._arrays import Floats, has_any
 from gradkeel.monitor._names import describe_misfit, match_names
 from gradkeel.monitor._outputs import Outputs
+from gradkeel.monitor._pipeline import Pipeline
 from gradkeel.monitor._results import Alert, read_alert, rename_layers
 from gradkeel.monitor._state import load_arrays, load_engine, save_arrays, save_engine, upgraded
+from gradkeel.monitor.collect.forward.losses import LossLike
 from gradkeel.monitor.collect.hooks import MAX_ROUTINE_OVERFLOWS, StallHook, StepHook
 from gradkeel.monitor.collect.layers import Layers
 from gradkeel.monitor.collect.registry import make_collectors
-from gradkeel.monitor.collect.sample import Batches, Sample
+from gradkeel.monitor.collect.sample import Batches, Ending, Sample
 from gradkeel.monitor.rules.engine import RuleEngine
-from gradkeel.optim import has_stepped_in_backward
+from gradkeel.optim import ObservedStep, has_stepped_in_backward
+
+# A few dozen backward passes may come before training, as for a Fisher matrix or a probe.
+_MAX_UNUSED_GRADIENTS = 100
 
 
 class Watcher:
-    """What works behind a GradientMonitor. The trainers' callbacks tell it when to look."""
+    """What works behind a GradientMonitor. The trainers' callbacks tell it when to look.
+
+    Attributes:
+        max_norm: What a trainer clips the gradients to after the look, if anything.
+    """
 
     def __init__(
         self,
@@ -39,30 +48,44 @@ class Watcher:
         outputs: Outputs,
         scaler: GradScaler | None,
         frequency: int,
+        activations: bool,
     ) -> None:
-        self.optimizer, self.engine, self.outputs = layers.optimizer, engine, outputs
+        self.optimizer, self.outputs = layers.optimizer, outputs
+        self.max_norm: float | None = None
         self._layers, self._changed = layers, layers.changed
-        self._collectors = make_collectors(layers)
+        self._make_collectors = partial(
+            make_collectors, frequency=frequency, activations=activations
+        )
+        self._pipeline = Pipeline(self._make_collectors(layers), engine, outputs)
         self._scaler, self._frequency = scaler, frequency
         # Steps are counted from the same 0 on all ranks, and numbered from where the log ends.
         self._count, self._first_step = 0, outputs.log.last_step + 1 if outputs.log else 0
         self._trainer_step: Callable[[], int] | None = None
-        self._pending: deque[Sample] = deque()
         self._held: Sample | None = None
-        self._overflows = 0
+        self._unused_gradients = 0
         self._has_seen_next_step = self._is_closed = False
         self._step_hook = self._stall_hook = None
         if self.optimizer is not None:
             self._step_hook = StepHook(
-                self.optimizer, self._wants_step, self._see_step, self._see_gradient
+                self.optimizer,
+                self._wants_step,
+                self._see_gradients,
+                self._see_gradient,
+                self._see_step,
             )
             self._stall_hook = StallHook(layers.params, self._see_stall)
 
+    @property
+    def engine(self) -> RuleEngine:
+        return self._pipeline.engine
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy is closed: it has the results and the state, but no model or log."""
-        self.take_in(wait=True)
+        self.flush()
         links = "optimizer", "_layers", "_scaler", "_step_hook", "_stall_hook", "_trainer_step"
-        copies = {"outputs": copy.copy(self.outputs), "_pending": deque(), "_held": None}
+        pipeline = copy.copy(self._pipeline)
+        pipeline.outputs = copy.copy(self.outputs)
+        copies = {"outputs": pipeline.outputs, "_pipeline": pipeline, "_held": None}
         return vars(self) | dict.fromkeys(links) | copies | {"_is_closed": True}
 
     def close(self) -> None:
@@ -71,10 +94,26 @@ class Watcher:
             if hook:
                 hook.remove()
         try:
-            self.take_in(wait=True)
+            self.flush()
         finally:
-            self._pending.clear()
+            self._pipeline.discard()
+            for collector in self._pipeline.collectors:
+                collector.close()
             self.outputs.close()
+
+    def take_in(self, *, wait: bool) -> list[Alert]:
+        return self._pipeline.take_in(wait=wait)
+
+    def flush(self) -> None:
+        """Take in all samples whole, even one whose step is still to come."""
+        self._end(Ending.UNKNOWN)
+        self.take_in(wait=True)
+
+    def record(self, loss: LossLike) -> None:
+        if self._is_closed:
+            raise UnusableError("the monitor is closed")
+        if not (is_dry_run() or is_capturing()):
+            self._pipeline.losses.record(loss)
 
     # Looking when told to.
 
@@ -99,14 +138,19 @@ class Watcher:
         sample = self._take_held(self._count) or self._look_ahead()
         self._has_seen_next_step = True
         if self._count_step() and sample:
-            self._pending.append(sample)
-        return self.take_in(wait=False) if sample else []
+            self._pipeline.open(sample)
+            if self.optimizer is None:
+                self._end(Ending.UNKNOWN)
+        return self.take_in(wait=False)
 
     def end_step(self) -> None:
-        """Count a held sample whose step a GradScaler has skipped."""
+        """Count a held sample, and end an open one, whose step a GradScaler has skipped."""
         if self._held:
             self.commit()
-            self._has_seen_next_step = False
+        if self._pipeline.is_open:
+            self._end(Ending.NEXT_LOOK)
+            self.take_in(wait=False)
+        self._has_seen_next_step = False
 
     def follow_trainer(self, trainer_step: Callable[[], int]) -> None:
         """Number the steps as a trainer does, which also counts those that it skips."""
@@ -130,6 +174,7 @@ class Watcher:
         if is_capturing() or self._count % self._frequency:
             return None
         sample = self._collect((), self._count)
+        sample.max_norm = self.max_norm
         if self._scaler is not None and self._scaler.is_enabled():
             sample.note_scaling(True, scale_in_gradients(self._scaler, self.optimizer))
         return sample
@@ -147,85 +192,96 @@ class Watcher:
         if is_dry_run():
             return False
         has_seen, self._has_seen_next_step = self._has_seen_next_step, False
-        return not has_seen and self._count_step()
+        return self._pipeline.is_open if has_seen else self._count_step()
 
     def _see_gradient(self, param: Tensor) -> None:
         self._held = None  # It is from an earlier micro-batch.
         if (layer := self._layers.places.get(id(param))) is not None:
-            for collector in self._collectors:
+            for collector in self._pipeline.collectors:
                 collector.see_gradient(layer, param)
 
-    def _see_step(self, batches: Batches) -> None:
-        if sample := self._take_held(self._count - 1):
-            for collector in self._collectors:
-                collector.see_step(sample, batches)
-        else:
-            sample = self._collect(batches, self._count - 1)
+    def _see_gradients(self, batches: Batches) -> None:
+        self._open(batches, is_after_update=False)
+        self.take_in(wait=False)
+
+    def _see_step(self, step: ObservedStep | None) -> None:
+        if step:
+            self._open(step.batches, is_after_update=True)
+        self._end(Ending.STEP, step)
+        self.take_in(wait=False)
+
+    def _open(self, batches: Batches, is_after_update: bool) -> None:
+        """Open a sample for the step that has just been counted, unless ``update`` has."""
+        if self._pipeline.is_open:
+            return
+        if not (sample := self._take_held(self._count - 1)):
+            sample = self._collect(batches, self._count - 1, is_after_update)
             if self.optimizer and (partitioning := partitioning_of(self.optimizer)):
                 sample.note_clipping(partitioning.clip_factor())
             else:
                 sample.note_scaling(*scaling_left_to(self.optimizer))
-        self._pending.append(sample)
-        self.take_in(wait=False)
+        self._pipeline.open(sample)
+
+    def _end(self, ending: Ending, step: ObservedStep | None = None) -> None:
+        # By the next look, the passes that the collectors would prepare for have run.
+        if self._pipeline.end(ending, step) and ending is not Ending.NEXT_LOOK:
+            self._prepare()
+
+    def _prepare(self) -> None:
+        for collector in self._pipeline.collectors:
+            collector.prepare(will_look=self._count % self._frequency == 0)
 
     def _see_stall(self) -> None:
-        """Gradients that get no step are of unknown scale, so they count only if not finite."""
+        """Gradients that get no step are of unknown scale, so they count only if not finite.
+
+        If there has never been a step, that is a fault in itself.
+        """
         if is_capturing() or any(map(is_distributed, self._layers.params)):
             return  # A collective could cross one of the backward pass's own.
         if self._is_left_to_step():
             return
         sample = self._collect((), self._count)
         sample.wait()
+        self._unused_gradients += MAX_ROUTINE_OVERFLOWS + 1
         if has_any(is_nonfinite := sample.columns["nonfinite"] > 0):
             sample.is_watched &= is_nonfinite
-            self._count += 1
-            self._pending.append(sample)
-            self.take_in(wait=True)
+        elif self._count == 0 and self._unused_gradients > _MAX_UNUSED_GRADIENTS:
+            passes = np.full(len(sample.params), float(self._unused_gradients))
+            sample.late_columns["unused_gradients"] = passes
+        else:
+            return
+        self._count += 1
+        self._pipeline.open(sample)
+        self.flush()
 
     def _count_step(self) -> bool:
         """Return whether this step is one to look at. Capturing a CUDA graph is no step."""
         if is_capturing():
             return False
+        self._end(Ending.NEXT_LOOK)
         self._count += 1
         if self._stall_hook:
             self._stall_hook.see_step(self._layers.params)
-        return (self._count - 1) % self._frequency == 0
+        if (self._count - 1) % self._frequency:
+            self._pipeline.losses.drop()
+            self._prepare()
+            return False
+        for collector in self._pipeline.collectors:
+            collector.see_weights()
+        return True
 
     def _number(self, count: int) -> int:
         if self._trainer_step:  # Never backwards: in the log, that would replace earlier steps.
             self._first_step = max(self._first_step, self._trainer_step() - count)
         return self._first_step + count
 
-    # From the collectors through the rules to the outputs.
-
-    def _collect(self, batches: Batches, count: int) -> Sample:
+    def _collect(self, batches: Batches, count: int, is_after_update: bool = False) -> Sample:
+        self._end(Ending.NEXT_LOOK)
         self._follow_model()
-        sample = Sample(self._number(count), self._layers)
-        for collector in self._collectors:
+        sample = Sample(self._number(count), self._layers, is_after_update)
+        for collector in self._pipeline.collectors:
             collector.collect(sample, batches)
         return sample
-
-    def take_in(self, *, wait: bool) -> list[Alert]:
-        """Assess the samples that have arrived from their devices, or wait for all of them."""
-        alerts = []
-        while self._pending and (wait or self._pending[0].has_arrived()):
-            alerts += self._assess(self._pending.popleft())
-        return alerts
-
-    def _assess(self, sample: Sample) -> list[Alert]:
-        sample.wait()
-        overflowed = sample.may_overflow and has_any(sample.columns["nonfinite"] > 0)
-        self._overflows = self._overflows + 1 if overflowed else 0
-        if 0 < self._overflows <= MAX_ROUTINE_OVERFLOWS:
-            return []
-        for collector in self._collectors:
-            collector.finish(sample)
-        alerts = self.engine.advance(sample.step, sample.timestamp, sample.columns)
-        columns = self.engine.columns | {"health": self.engine.healths()}
-        if has_any(is_watched := sample.is_watched) < len(is_watched):
-            columns |= {x: np.where(is_watched, columns[x], np.nan) for x in ("norm", "health")}
-        self.outputs.add(sample.step, sample.timestamp, columns, alerts)
-        return alerts
 
     # Following the model, and saved states.
 
@@ -234,7 +290,7 @@ class Watcher:
             self._refresh()
 
     def _refresh(self, saved_names: Sequence[str] = ()) -> None:
-        self.take_in(wait=True)
+        self.flush()
         layers = self._layers
         params, places, changed = layers.params, layers.places, set(self._changed)
         layers.refresh(saved_names)
@@ -247,13 +303,16 @@ class Watcher:
             places.get(id(param), index if index < len(params) else -1)
             for index, param in enumerate(layers.params)
         ]
-        memory, self._collectors = self._memory(), make_collectors(layers)
+        memory, pipeline = self._memory(), self._pipeline
+        for collector in pipeline.collectors:
+            collector.close()
+        pipeline.collectors = self._make_collectors(layers)
         self._carry_over(self.engine, memory, layers.names, sources)
         if self._stall_hook:
             self._stall_hook.attach(layers.params)
 
     def _memory(self) -> dict[str, Floats]:
-        return {key: x for collector in self._collectors for key, x in collector.memory.items()}
+        return {key: x for each in self._pipeline.collectors for key, x in each.memory.items()}
 
     def _carry_over(
         self,
@@ -263,24 +322,25 @@ class Watcher:
         sources: list[int],
     ) -> None:
         """Give each layer the state of the one at its place in ``sources``, or none for -1."""
-        self.engine = engine.rearranged(names, sources)
-        for collector in self._collectors:
+        self._pipeline.engine = engine.rearranged(names, sources)
+        for collector in self._pipeline.collectors:
             collector.memory = {key: np.append(memory[key], 0)[sources] for key in collector.memory}
 
     def state_dict(self) -> dict[str, Any]:
         self._follow_model()  # The checkpoint will be loaded into the model as it is now.
-        self.take_in(wait=True)
+        self.flush()
+        memory = self._memory()
         return {
             **({"changed": sorted(self._changed)} if self._changed else {}),
             "alerts": [alert.to_dict() for alert in self.outputs.alerts],
             "steps": self._count,
             "first_step": self._first_step,
-            **save_arrays(self._memory()),
+            **save_arrays(memory, dict.fromkeys(memory, np.zeros(len(self.engine.names)))),
             **save_engine(self.engine),
         }
 
     def load_state_dict(self, given: Mapping[str, Any]) -> None:
-        self.take_in(wait=True)
+        self.flush()
         self._follow_model()
         state = upgraded(given)
         saved = tuple(match_names(state["names"], self.engine.names))
@@ -307,4 +367,5 @@ class Watcher:
         self._carry_over(engine, memory, names, [places.get(name, -1) for name in names])
         self._count, self._first_step = int(state["steps"]), int(state["first_step"])
         self._has_seen_next_step, self._held = False, None
+        self._pipeline.losses.drop()
         self.outputs.resume_after(engine.step, self._frequency, alerts)

@@ -39,7 +39,7 @@ from gradkeel.optim._in_parts.backward import BackwardHooks
 from gradkeel.optim._in_parts.open_step import OpenStep
 from gradkeel.optim._in_parts.partitions import step_partitions
 from gradkeel.optim._in_parts.refusals import Surroundings, accumulated_twice, refuse_unclosed
-from gradkeel.optim._observers import Observer, observed_batches
+from gradkeel.optim._observers import Observer, observed
 from gradkeel.optim._reports import (
     EntropyStats,
     MemoryUsage,
@@ -136,7 +136,7 @@ class BGEAdam(Optimizer):
     _log: StepLog
     _observers: tuple[Observer, ...] = ()
     _partition_peers: Peers | None = None
-    _has_fsdp1_hooks = _has_process_group = False
+    _has_fsdp1_hooks = _has_process_group = _has_begun_in_backward = False
     _open_step: OpenStep | None = None
     _surroundings: Surroundings | None = None
 
@@ -211,7 +211,7 @@ class BGEAdam(Optimizer):
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
         """Update every parameter that has a gradient, and return the closure's result.
 
-        After :meth:`step_in_backward`, it updates those that are left, and closes the step.
+        After :meth:`step_in_backward`, it uses and frees any gradients left, and closes the step.
 
         Raises:
             NonFiniteGradientError: Under ``nonfinite="raise"``, or after too many skips in a row.
@@ -236,8 +236,8 @@ class BGEAdam(Optimizer):
                 self._log.tallies.capture(result, policy)
         elif partitioning := partitioning_of(self):
             self._step_partitions(partitioning, policy)
-        elif self._open_step:
-            self._finish_step_in_backward(self._open_step, policy)
+        elif self._has_begun_in_backward:
+            self._finish_step_in_backward(self._opened_step(), policy)
         else:
             self._step_and_record(policy)
         return loss
@@ -275,6 +275,7 @@ class BGEAdam(Optimizer):
             self._close_step(step, self.param_groups, read_policy(self.param_groups))
         elif step:
             refuse_unclosed(step)
+        self._has_begun_in_backward = True
 
     def _opened_step(self) -> OpenStep:
         self._open_step = self._open_step or OpenStep(self._observers)
@@ -288,7 +289,10 @@ class BGEAdam(Optimizer):
             raise UnusableError(accumulated_twice(groups, again[0]))
         with deferring_interrupts(STOP_SIGNALS):
             step.take(route(groups, self.state, policy.backend), policy)
-            self._close_step(step, groups, policy)
+            try:
+                self._close_step(step, groups, policy)
+            finally:
+                self.zero_grad()  # A loop that steps in the backward pass does not call it.
 
     def _step_partitions(self, partitioning: Partitioning, policy: Policy) -> None:
         """DeepSpeed may call step() for each of its partitions. Together they are one step."""
@@ -304,7 +308,7 @@ class BGEAdam(Optimizer):
                 self._close_step(step, partitioning.param_groups, policy)
 
     def _close_step(self, step: OpenStep, groups: Sequence[Group], policy: Policy) -> None:
-        self._open_step = None
+        self._open_step, self._has_begun_in_backward = None, False
         observers = [observer for observer in step.observers if observer in self._observers]
         self._record(step.close(self._partition_peers), observers, groups, policy)
         if step.failure:
@@ -313,7 +317,7 @@ class BGEAdam(Optimizer):
     def _drop_open_step(self) -> None:
         if self._open_step:
             self._open_step.is_closed = True
-        self._open_step = None
+        self._open_step, self._has_begun_in_backward = None, False
 
     def _step_and_record(self, policy: Policy) -> None:
         """Ctrl-C leaves the step either undone, or done and counted."""
@@ -343,7 +347,7 @@ class BGEAdam(Optimizer):
     ) -> None:
         try:
             for observer in observers:
-                observer.see_step(observed_batches(result))
+                observer.see_step(observed(result))
         finally:
             self._log.record(result, groups, policy)
 
@@ -491,6 +495,13 @@ def has_stepped_in_backward(optimizer: Optimizer) -> bool:
     """Whether a backward pass has freed gradients that the next ``step()`` will tell about."""
     step = optimizer._open_step if isinstance(optimizer, BGEAdam) else None
     return bool(step and step.stepped)
+
+
+def stages_of(optimizer: Optimizer | None) -> ProcessGroup | None:
+    """Return the ``process_group`` that a BGEAdam was given."""
+    if isinstance(optimizer, BGEAdam) and optimizer._has_process_group:
+        return optimizer._partition_peers.group if optimizer._partition_peers else None
+    return None
 
 
 def remove_observer(optimizer: BGEAdam, observer: Observer) -> None:

@@ -9,9 +9,9 @@ from typing import Any, Protocol, TypeGuard
 import torch
 from torch import Tensor
 
-from gradkeel._backends import Batch, GradSummary, Table
+from gradkeel._backends import CHANGE_COLUMNS, Batch, GradSummary, Table
 from gradkeel._compat.wrappers import Peers
-from gradkeel._distributed import reduce_norm, reduce_table
+from gradkeel._distributed import add_up_shards, reduce_norm, reduce_table
 from gradkeel.optim._router import Batches
 from gradkeel.optim._settings import Policy
 
@@ -37,6 +37,7 @@ class StepResult:
         summaries: One for each batch. Shards have the rows of their whole tensors.
         applied: A table of APPLIED_COLUMNS for each batch, if the step took statistics.
         norm: That of all gradients on all ranks.
+        factor: What all gradients were multiplied by, or NaN if the whole step was skipped.
     """
 
     backend: str | None
@@ -46,6 +47,7 @@ class StepResult:
     norm: Any
     nonfinite: Any
     invalid: Any
+    factor: float | Tensor = 1.0
 
     def report(self) -> tuple[Tensor, list[Tensor]]:
         """Return the totals and each GPU gradient's l1 in one GPU tensor, and those parameters."""
@@ -91,7 +93,9 @@ def run_step(
         whole_norm = whole_norm.to(_device_of(summaries), torch.float64)
         factor = _decide(whole_norm, ~whole_norm.isfinite() + nonfinite, policy)
     applied = [batch.update(summaries[i].table, factor) for i, batch in enumerate(batches)]
-    return StepResult(routed.backend, batches, summaries, applied, norm, nonfinite, invalid)
+    if sharded and with_stats:
+        _reduce_changes(sharded, applied[len(whole) :], _device_of(summaries))
+    return StepResult(routed.backend, batches, summaries, applied, norm, nonfinite, invalid, factor)
 
 
 def _decide(norm: Any, nonfinite: Any, policy: Policy) -> float | Tensor:
@@ -121,6 +125,15 @@ def _reduce_shards(sharded: Sequence[Batch], summaries: Sequence[GradSummary]) -
         rows = table.to(home.device) if isinstance(home, Tensor) else table.cpu().numpy()
         reduced.append(GradSummary(rows, norm, ~all_finite, summary.invalid))
     return reduced
+
+
+def _reduce_changes(sharded: Sequence[Batch], applied: Sequence[Any], device: torch.device) -> None:
+    """Make the shards' CHANGE_COLUMNS those of their whole tensors."""
+    own = [_as_tensor(table)[:, -len(CHANGE_COLUMNS) :] for table in applied]
+    params: list[Any] = [param for batch in sharded for param in batch.params()]
+    totals = add_up_shards(torch.cat([table.to(device) for table in own]), params)
+    for table, total in zip(own, totals.split(list(map(len, own))), strict=True):
+        table.copy_(total)
 
 
 def totals_of(

@@ -1,6 +1,5 @@
 """How a monitor shares BGEAdam's read of the gradients."""
 
-from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -14,12 +13,25 @@ class ObservedBatch(NamedTuple):
 
     Attributes:
         table: All COLUMNS of the whole, unclipped gradients.
-        applied: The APPLIED_COLUMNS that the step used, or NaN where it skipped a parameter.
+        applied: The APPLIED_COLUMNS of the step.
     """
 
     params: list[Tensor]
     table: Table
     applied: Table
+
+
+class ObservedStep(NamedTuple):
+    """A step that has been taken. Its totals are numbers, or scalars on a GPU.
+
+    Attributes:
+        norm: That of all gradients on all ranks, before clipping.
+        factor: What ``max_grad_norm`` multiplied them by, or NaN if the whole step was skipped.
+    """
+
+    batches: list[ObservedBatch]
+    norm: float | Tensor
+    factor: float | Tensor
 
 
 class Observer(Protocol):
@@ -29,15 +41,16 @@ class Observer(Protocol):
     def see_gradient(self, param: Tensor) -> None:
         """Look at a gradient of a wanted step now, because it will be freed before ``see_step``."""
 
-    def see_step(self, batches: Sequence[ObservedBatch]) -> None:
+    def see_step(self, step: ObservedStep) -> None:
         """Take a step that was wanted, before the optimizer warns or raises about it."""
 
 
-def observed_batches(result: StepResult) -> list[ObservedBatch]:
-    return [
+def observed(result: StepResult) -> ObservedStep:
+    batches = [
         ObservedBatch(batch.params(), summary.table, applied)
         for batch, summary, applied in zip(
             result.batches, result.summaries, result.applied, strict=True
         )
         if applied is not None and len(applied)
     ]
+    return ObservedStep(batches, result.norm, result.factor)

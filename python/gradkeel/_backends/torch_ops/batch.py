@@ -15,7 +15,7 @@ from gradkeel._backends.protocol import SUM_COLUMNS, GradSummary, LocalParam, Ta
 from gradkeel._backends.rule import Plan, advance, exchange_sums, is_in_range
 from gradkeel._backends.torch_ops.blocks import group_into_blocks, in_pieces
 from gradkeel._backends.torch_ops.measure import measure_with_torch
-from gradkeel._backends.torch_ops.update import moment_arithmetic, update_block
+from gradkeel._backends.torch_ops.update import left_unchanged, moment_arithmetic, update_block
 from gradkeel._compat.tensors import copy_all, is_plain
 from gradkeel._distributed import reduce_norm
 from gradkeel._dry_run import is_dry_run
@@ -84,12 +84,11 @@ class TorchBatch:
         # Only inference mode may write to parameters that were made in it.
         is_inference = any(local.values.is_inference() for local in self._locals)
         with torch.inference_mode() if is_inference else torch.no_grad():
-            plans = [
+            applied = [
                 (rows, self._update_run(run, take(table, rows), take(each, rows)))
                 for rows, run in self._each_run()
             ]
-        has_stats = table.shape[1] > len(SUM_COLUMNS)
-        return join([(rows, _applied_by(plan)) for rows, plan in plans]) if has_stats else None
+        return join(applied) if table.shape[1] > len(SUM_COLUMNS) else None
 
     def measure_and_update(self) -> GradSummary:
         summary = self.measure(with_stats=False, allows_single_pass=True)
@@ -99,9 +98,9 @@ class TorchBatch:
     def _each_run(self) -> Iterator[tuple[list[int], list[LocalParam]]]:
         return ((rows, [self._locals[row] for row in rows]) for rows in self._runs.values())
 
-    def _update_run(self, run: list[LocalParam], table: Array, factors: Array) -> Plan:
-        """Step parameters that share a rule and a type, and return their plan."""
-        rule = run[0].rule
+    def _update_run(self, run: list[LocalParam], table: Array, factors: Array) -> Array:
+        """Step parameters that share a rule and a type. With statistics, return what it applied."""
+        rule, with_stats = run[0].rule, table.shape[1] > len(SUM_COLUMNS)
         is_single_pass = rule.single_pass and self._allows_single_pass and not rule.spike_clip
         with self._scalars_of(run) as state:
             steps, scalars = state["step"], state["entropy_state"]
@@ -118,13 +117,23 @@ class TorchBatch:
         # The host knows which parameters are skipped. A GPU runs their plans, which do nothing.
         rows = list(range(len(run))) if self._gpu else plans[:, 0].nonzero()[0].tolist()
         stepped = [run[row] for row in rows]
+        changes: dict[int, Tensor] = {}
         for block in group_into_blocks([local.values for local in stepped], _kinds_of(stepped)):
             own_plans = take(plans, [rows[i] for i in block])
             for piece in in_pieces([stepped[i] for i in block]):
-                update_block(piece, own_plans, is_single_pass)
+                if (part := update_block(piece, own_plans, is_single_pass, with_stats)) is not None:
+                    for i, row in zip(block, self._in_float64(part), strict=True):
+                        changes[rows[i]] = row + changes[rows[i]] if rows[i] in changes else row
         # The parameter of a shard is a wrapper, and has a version counter of its own.
         torch.autograd.graph.increment_version([local.param for local in stepped])
-        return plan
+        if not with_stats:
+            return None
+        for index in set(range(len(run))).difference(changes):
+            changes[index] = self._in_float64(left_unchanged(run[index].values))
+        return _applied_by(plan, torch.stack([changes[index] for index in range(len(run))]))
+
+    def _in_float64(self, values: Tensor) -> Tensor:
+        return (values if self._gpu else values.cpu()).double()
 
     @contextlib.contextmanager
     def _scalars_of(self, run: Sequence[LocalParam]) -> Iterator[dict[str, Array]]:
@@ -141,10 +150,13 @@ class TorchBatch:
             copy_all([local.state[key] for local in run], stack.unbind())
 
 
-def _applied_by(plan: Plan) -> Array:
+def _applied_by(plan: Plan, changes: Tensor) -> Array:
     xp = namespace_of(plan.is_stepped)
     columns = 1 - plan.one_minus_beta1, 1 - plan.one_minus_beta2, abs(plan.gain) * plan.prescale
-    return xp.table([xp.where(plan.is_stepped > 0, column, math.nan) for column in columns])
+    used = xp.table([xp.where(plan.is_stepped > 0, column, math.nan) for column in columns])
+    if isinstance(used, Tensor):
+        return torch.cat([used, changes], dim=1)
+    return np.hstack([used, changes.numpy()])
 
 
 def _stacked(run: Sequence[LocalParam], key: str) -> Tensor:

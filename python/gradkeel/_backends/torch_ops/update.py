@@ -22,13 +22,16 @@ def moment_arithmetic(local: LocalParam) -> torch.dtype:
     return torch.float64 if local.state["exp_avg"].dtype == torch.float64 else torch.float32
 
 
-def update_block(block: Sequence[LocalParam], plans: Array, is_single_pass: bool) -> None:
+def update_block(
+    block: Sequence[LocalParam], plans: Array, is_single_pass: bool, with_stats: bool
+) -> Tensor | None:
     """Update one parameter, or a stack of small ones.
 
     Args:
         block: The parameters.
         plans: A row for each.
         is_single_pass: Whether earlier sums may have steered, so the gradients can be anything.
+        with_stats: Whether to return the CHANGE_COLUMNS of each.
     """
     first = block[0]
     own_dtype = arithmetic_dtype(first.values.dtype)
@@ -66,7 +69,9 @@ def update_block(block: Sequence[LocalParam], plans: Array, is_single_pass: bool
         descent.add_((exp_avg / denominator).mul_(plan.step_size))
     else:
         descent.addcdiv_(exp_avg, denominator, value=plan.step_size)
+    before = weights.clone() if with_stats else None
     weights.sub_(descent.mul_(is_finite) if is_single_pass else descent)
+    changes = None if before is None else _changes_of(before, weights, len(block))
 
     moments = {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
     if "seed" in first.state:
@@ -80,6 +85,19 @@ def update_block(block: Sequence[LocalParam], plans: Array, is_single_pass: bool
     if len(block) > 1:
         for key, tensors in homes.items():
             copy_all(tensors, stored[key].view(len(block), *tensors[0].shape).unbind())
+    return changes
+
+
+def left_unchanged(weights: Tensor) -> Tensor:
+    """Return the CHANGE_COLUMNS of weights that were skipped."""
+    norm = torch.linalg.vector_norm(weights, dtype=arithmetic_dtype(weights.dtype))
+    return torch.cat([norm.square()[None], norm.new_zeros(2)])
+
+
+def _changes_of(before: Tensor, after: Tensor, rows: int) -> Tensor:
+    """Return the CHANGE_COLUMNS of a stack of weights."""
+    columns = after.square(), (after - before).square_(), (after != before).to(after.dtype)
+    return torch.stack([column.reshape(rows, -1).sum(dim=1) for column in columns], dim=1)
 
 
 def _load_moment(stored: State, key: str, rows: int, dtype: torch.dtype) -> Tensor:

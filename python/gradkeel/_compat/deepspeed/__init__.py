@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _ATTRIBUTE = "_gradkeel_partitioning"
 # What DeepSpeed adds to the norm when it clips.
 _CLIP_EPS = 1e-6
+_RATE_KEYS = "lr", "initial_lr", "max_lr"
 
 
 class Piece(NamedTuple):
@@ -50,25 +51,31 @@ class Partitioning:
     """The partitions of a ZeRO optimizer, which steps them in one call or in one call each.
 
     Attributes:
-        param_groups: The model's own parameters with their names, as an optimizer would list them.
+        param_groups: The model's own parameters with their names, as an optimizer would list them,
+            and the learning rates that they were last handed over with.
     """
 
     def __init__(self, host: Any) -> None:
         self._host = host
         self._partitions = {id(each.flat): each for each in _partitions_in(host)}
-        self.param_groups = [
-            {"params": [x.param for x in pieces], "param_names": [x.name for x in pieces]}
-            for _, pieces in self._partitions.values()
-        ]
+        self._groups: dict[int, dict[str, Any]] = {
+            key: {"params": [x.param for x in pieces], "param_names": [x.name for x in pieces]}
+            for key, (_, pieces) in self._partitions.items()
+        }
+        self.param_groups = list(self._groups.values())
 
     def handed_to(self, optimizer: Optimizer) -> list[tuple[dict[str, Any], Partition]]:
         """Return the partitions that the present call of ``step()`` is for, with their groups."""
-        return [
+        handed = [
             (group, self._partitions[id(flat)])
             for group in optimizer.param_groups
             for flat in group["params"]
             if flat.grad is not None and id(flat) in self._partitions
         ]
+        for group, partition in handed:
+            own = self._groups[id(partition.flat)]
+            own |= {key: group[key] for key in _RATE_KEYS if key in group}
+        return handed
 
     def place_of(self, handed: Sequence[tuple[object, Partition]]) -> tuple[bool, bool]:
         """Return whether the call for these partitions is a step's first, and whether its last."""

@@ -31,7 +31,7 @@ _SCALED_COLUMNS = "norm", "l1", "mean", "std", "min", "max"
 
 
 class GradientStats(Collector):
-    """Each gradient's ``tensor_stats`` and zero fraction, and BGEAdam's betas and clip factor."""
+    """Each gradient's ``tensor_stats`` and zero fraction, and all that BGEAdam has applied."""
 
     def collect(self, sample: Sample, batches: Batches) -> None:
         table = sample.table(*_TABLE)
@@ -39,12 +39,11 @@ class GradientStats(Collector):
             layers = sample.layers_of(batch.params)
             sample.has_gradient[layers[layers >= 0]] = True
             sample.receive(batch.table, table, (layers, _STATS))
-            sample.receive(batch.applied, table, (layers, _APPLIED))
         if unread := (sample.is_watched & ~sample.has_gradient).nonzero()[0].tolist():
             _read_gradients(sample, unread)
         self._count_elements(sample)
 
-    def see_step(self, sample: Sample, batches: Batches) -> None:
+    def see_ending(self, sample: Sample, batches: Batches) -> None:
         for batch in batches:
             sample.receive(
                 batch.applied, sample.table(*_TABLE), (sample.layers_of(batch.params), _APPLIED)
@@ -56,8 +55,6 @@ class GradientStats(Collector):
             with np.errstate(all="ignore"):
                 for name in _SCALED_COLUMNS:
                     columns[name] /= sample.loss_scale
-            if sample.is_scale_a_clip:
-                columns["clip_factor"] *= sample.loss_scale
         columns["zero_fraction"] = columns["zeros"] / np.maximum(columns["size"], 1)
 
     def _count_elements(self, sample: Sample) -> None:

@@ -15,39 +15,47 @@ from gradkeel._compat.tensors import is_plain
 from gradkeel._dry_run import is_dry_run
 from gradkeel.monitor.collect.gradients import read_partition
 from gradkeel.monitor.collect.sample import Batches
-from gradkeel.optim import BGEAdam, ObservedBatch, add_observer, remove_observer
+from gradkeel.optim import BGEAdam, ObservedBatch, ObservedStep, add_observer, remove_observer
 
 # A GradScaler that halves its scale this often in a row is not just finding its level.
 MAX_ROUTINE_OVERFLOWS = 20
 
 
 class StepHook:
-    """Asks ``wants_step`` at each step, and if so calls ``see_step`` while gradients are intact.
+    """Asks ``wants_step`` at each step, and if so tells of it.
 
-    ``see_gradient`` gets each parameter whose gradient a backward pass frees before that.
+    Args:
+        optimizer: Any.
+        wants_step: Called before the update.
+        see_gradients: Called next, while the gradients are intact. BGEAdam leaves this out.
+        see_gradient: Gets each parameter whose gradient a backward pass frees before the step.
+        see_step: Called after the update, with what BGEAdam tells of it or else with None.
     """
 
     def __init__(
         self,
         optimizer: Optimizer,
         wants_step: Callable[[], bool],
-        see_step: Callable[[Batches], None],
+        see_gradients: Callable[[Batches], None],
         see_gradient: Callable[[Tensor], None],
+        see_step: Callable[[ObservedStep | None], None],
     ) -> None:
         self._optimizer, self.wants_step, self.see_step = optimizer, wants_step, see_step
-        self.see_gradient = see_gradient
+        self._see_gradients, self.see_gradient = see_gradients, see_gradient
         self._partitions: list[ObservedBatch] | None = None
-        self._handle = None
+        self._is_wanted = False
+        self._handles: list[RemovableHandle] = []
         if isinstance(optimizer, BGEAdam):
             add_observer(optimizer, self)
         else:
             # Before the step, because some optimizers write to the gradients.
-            self._handle = optimizer.register_step_pre_hook(self._before_step)
+            self._handles.append(optimizer.register_step_pre_hook(self._before_step))
+            self._handles.append(optimizer.register_step_post_hook(self._after_step))
 
     def remove(self) -> None:
-        if self._handle:
-            self._handle.remove()
-        elif isinstance(optimizer := self._optimizer, BGEAdam):
+        for handle in self._handles:
+            handle.remove()
+        if isinstance(optimizer := self._optimizer, BGEAdam):
             remove_observer(optimizer, self)
 
     @run_eagerly
@@ -55,7 +63,14 @@ class StepHook:
         if partitioning := partitioning_of(self._optimizer):
             self._look_at_partitions(partitioning, grad_scale)
         elif self.wants_step():
-            self.see_step(())
+            self._is_wanted = True
+            self._see_gradients(())
+
+    @run_eagerly
+    def _after_step(self, *_: object) -> None:
+        is_wanted, self._is_wanted = self._is_wanted, False
+        if is_wanted:
+            self.see_step(None)
 
     def _look_at_partitions(self, partitioning: Partitioning, grad_scale: float | None) -> None:
         """DeepSpeed may call step() for each of its partitions. Together they are one step."""
@@ -66,7 +81,8 @@ class StepHook:
         if self._partitions is not None:
             self._partitions += [read_partition(partition, grad_scale) for _, partition in handed]
             if is_last:
-                self.see_step(self._partitions)
+                self._is_wanted = True
+                self._see_gradients(self._partitions)
 
     def _before_step(
         self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -28,6 +28,7 @@ class Layers:
     Attributes:
         params: One for each name. An empty tensor stands for a layer that the model has lost.
         changed: The names that came or went during the run.
+        group_numbers: Each one's parameter group, counted from 1, or 0 for none.
     """
 
     def __init__(
@@ -77,24 +78,26 @@ class Layers:
             self.params = params  # So a new list tells of new parameters.
         self.places = {id(x): index for index, x in enumerate(params) if x is not _ABSENT}
 
-        optimized = {id(param) for params in self._groups() for param in params}
+        optimized = {id(x): number for number, xs in enumerate(self._groups(), 1) for x in xs}
         self._seen = {key: param for key, param in self._seen.items() if key in optimized}
         self._seen |= {id(param): param for param in in_model.values()}
         self.is_optimized = np.array([id(x) in optimized or not optimized for x in self.params])
+        self.group_numbers = np.array([optimized.get(id(x), 0) for x in self.params], np.intp)
+        self.is_whole_optimizer = optimized.keys() <= self.places.keys()
         self.is_here = np.array([not is_elsewhere(param) for param in self.params])
         self.values_per_element = np.array([1.0 + param.is_complex() for param in self.params])
         self._structure = ModuleStructure(self.model)
         self._members = self._list_members()
 
     def _groups(self) -> list[list[Tensor]]:
-        return [group["params"] for group in _param_groups(self.optimizer)]
+        return [group["params"] for group in param_groups(self.optimizer)]
 
     def _outside(
         self, in_model: dict[str, Tensor], known: set[str]
     ) -> Iterator[tuple[str, Tensor]]:
         """Yield the optimizer's parameters that are to be watched although the model lacks them."""
         model_ids, taken = set(map(id, in_model.values())), set(in_model)
-        for number, group in enumerate(_param_groups(self.optimizer)):
+        for number, group in enumerate(param_groups(self.optimizer)):
             given_names = dict(enumerate(group.get("param_names", ())))
             for index, param in enumerate(group["params"]):
                 if id(param) in model_ids:
@@ -107,7 +110,7 @@ class Layers:
                     yield name, param
 
 
-def _param_groups(optimizer: Optimizer | None) -> list[dict[str, Any]]:
+def param_groups(optimizer: Optimizer | None) -> list[dict[str, Any]]:
     """Return the groups with the model's parameters, where DeepSpeed has put its flat ones."""
     return (partitioning_of(optimizer) or optimizer).param_groups if optimizer else []
 

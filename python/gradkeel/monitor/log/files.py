@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import struct
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -24,11 +24,13 @@ from gradkeel.monitor.log.format import (
     COUNTS_FILE,
     HEADER_FILE,
     MAX_BYTES,
+    SCALARS_FILE,
     STEPS_FILE,
     Counts,
     Header,
 )
 from gradkeel.monitor.log.lock import LogLock
+from gradkeel.monitor.log.scalars import to_line, whole_lines_end
 
 
 class LogFiles:
@@ -85,6 +87,7 @@ class LogFiles:
         lines = log_format.bytes_of(self.folder / ALERTS_FILE)
         self.rows = spans[-1].first_row + spans[-1].rows
         self._sizes = {STEPS_FILE: spans[-1].end, ALERTS_FILE: lines.rfind(b"\n") + 1}
+        self._sizes[SCALARS_FILE] = whole_lines_end(self.folder / SCALARS_FILE)
         newest_first = (x.read(steps, row, 1) for x in spans[::-1] for row in range(x.rows)[::-1])
         intact = (row for row in newest_first if log_format.is_intact(row.view(np.uint8).data))
         return next((int(row["step"][0]) for row in intact), -1), lines.count(b"\n")
@@ -104,11 +107,15 @@ class LogFiles:
         self._places = slice(None) if is_in_order else places  # A slice is faster.
         if not header.has_checksum or header != self.header:
             self.write_header(header)
-        for name in (ALERTS_FILE, STEPS_FILE):
+        for name in (ALERTS_FILE, SCALARS_FILE, STEPS_FILE):
             (file := io.FileIO(self.folder / name, "a")).truncate(self._sizes[name])
             self._files[name] = file
 
-    def write_row(self, step: int, timestamp: float, values: NDArray[np.float32]) -> None:
+    def write_row(
+        self, step: int, timestamp: float, values: NDArray[np.float32], scalars: Mapping[str, float]
+    ) -> None:
+        # First, because readers pass over a line whose row is not there.
+        self._append(SCALARS_FILE, to_line(step, timestamp, scalars))
         struct.pack_into("<qd", self._row, 0, step, timestamp)
         self._values[self._places] = values
         self._row[-4:] = log_format.checksum(self._row).to_bytes(4, "little")

@@ -18,12 +18,13 @@ _FORMAT_NAME = "gradkeel run log"
 _MIGRATIONS: list[Migration] = []
 
 HEADER_FILE, STEPS_FILE, ALERTS_FILE = "run.json", "steps.bin", "alerts.jsonl"
-COUNTS_FILE = "counts.bin"
+COUNTS_FILE, SCALARS_FILE = "counts.bin", "scalars.jsonl"
 MAX_BYTES = {
     HEADER_FILE: 16 << 20,
     STEPS_FILE: 64 << 30,
     ALERTS_FILE: 256 << 20,
     COUNTS_FILE: 1 << 20,
+    SCALARS_FILE: 16 << 30,
 }
 LOG_FILES = tuple(MAX_BYTES)
 _COUNTS = struct.Struct("<6q")

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,25 @@ from gradkeel._errors import reading_saved_data
 from gradkeel._files import PathLike, replacing
 from gradkeel._results import Convertible, spell_nonfinite
 from gradkeel.monitor._causes import KINDS
-from gradkeel.monitor._results import FIELDS, FIRST_FIELDS, Alert, read_alert
+from gradkeel.monitor._results import (
+    FIELDS,
+    FIRST_FIELDS,
+    MODULE_STATISTICS,
+    STEP_SCALARS,
+    Alert,
+    by_module,
+    read_alert,
+)
 from gradkeel.monitor.log import format as log_format
-from gradkeel.monitor.log.format import ALERTS_FILE, COUNTS_FILE, HEADER_FILE, STEPS_FILE, Span
+from gradkeel.monitor.log.format import (
+    ALERTS_FILE,
+    COUNTS_FILE,
+    HEADER_FILE,
+    SCALARS_FILE,
+    STEPS_FILE,
+    Span,
+)
+from gradkeel.monitor.log.scalars import Scalars
 from gradkeel.monitor.summary.overview import Overview
 from gradkeel.monitor.summary.page import RunSummary
 
@@ -28,10 +45,12 @@ class RunLog(Convertible):
 
     ``log["norm"]``, like the other ``fields``, is a float32 array with a row for each step and a
     column for each layer. Steps that were run again after a resume appear once, as last run.
-    A field is NaN at steps that an earlier release wrote without it.
+    A field is NaN at steps that an earlier release wrote without it. ``log["loss"]``, like
+    the other ``scalars``, has one value for each step.
 
     Attributes:
         names: All layers that the run has had. Values are NaN at steps that lacked a layer.
+        scalars: The names of what belongs to no layer, such as ``"loss"`` and ``"global_norm"``.
         steps: The number of each step.
         times: When each was taken, in seconds since the epoch.
         alerts: All of them, in order.
@@ -71,6 +90,7 @@ class RunLog(Convertible):
         # Alerts and gaps give their row as it was when they were written.
         self._earliest_from = earliest_from[np.append(~is_repeat, True)]
         self.alerts = self._read_alerts(alert_lines, counts.alerts if counts else 0)
+        self._read_scalars()
         self._note_gaps([*header.gaps, *filter(None, [counts and counts.gap])])
         uncounted = header.uncounted_rows if header.has_checksum else len(steps)
         self._note_jumps(self.steps[: np.count_nonzero(self._is_kept[:uncounted])])
@@ -86,10 +106,25 @@ class RunLog(Convertible):
         if "_spans" not in state:  # The first release's logs had one kind of row.
             self._spans = [Span(0, len(self._is_kept), 0, FIRST_FIELDS, state["_type"])]
             self._is_complete = not self.notes
+        if "_scalars" not in state:
+            self._read_scalars()
 
-    def __getitem__(self, field: str) -> NDArray[np.float32]:
+    def _read_scalars(self) -> None:
+        self._scalars = Scalars(self._folder / SCALARS_FILE, self.steps, self.times)
+        self.scalars = tuple(dict.fromkeys([*STEP_SCALARS, *self._scalars.series]))
+        # Scalars came in the same release as this field.
+        is_due = np.repeat(["lr" in x.fields for x in self._spans], [x.rows for x in self._spans])
+        if missing := np.count_nonzero(is_due[self._is_kept] & ~self._scalars.has_line):
+            self.notes.append(
+                f"{SCALARS_FILE} lacks or has damaged {missing:,} of {len(self.steps):,} steps."
+            )
+
+    def __getitem__(self, field: str) -> NDArray[np.floating[Any]]:
+        if field in self.scalars:
+            return self._scalars.dense(field)
         if field not in FIELDS:
-            raise KeyError(f"{field!r} is not a field of the log, which has {', '.join(FIELDS)}")
+            known = ", ".join([*FIELDS, *STEP_SCALARS])
+            raise KeyError(f"{field!r} is not a field or a scalar of the log, which has {known}")
         result = np.empty((len(self.steps), len(self.names)), np.float32)
         for index, (_, _, values) in enumerate(self._rows()):
             result[index] = values[FIELDS.index(field)]
@@ -102,14 +137,26 @@ class RunLog(Convertible):
         return f"<RunLog {str(self._folder)!r}: {counts}>"
 
     def to_csv(self, path: PathLike) -> None:
-        """Write a line for each step and layer. A name that could be a formula gets a ``'``."""
-        names = [f"'{x}" if x.lstrip().startswith((*"=+-@",)) else x for x in self.names]
+        """Write a line for each step and layer, and one for each module whose activations it has.
+
+        Each line has its step's scalars. A name that could be a formula gets a ``'``.
+        """
+        names = list(map(_as_text, self.names))
+        own = [name for name in self.scalars if not name.startswith(MODULE_STATISTICS)]
+        of_modules = MODULE_STATISTICS if len(own) < len(self.scalars) else ()
         with replacing(path) as file:
             writer = csv.writer(file)
-            writer.writerow(("step", "time", "layer", *FIELDS))
-            for step, time, values in self._rows():
+            writer.writerow(("step", "time", "layer", *FIELDS, *own, *of_modules))
+            for step, time, values, scalars in self._steps():
+                shared = [f"{scalars.get(name, math.nan):.9g}" for name in own]
+                blank = ["nan"] * len(of_modules)
                 for name, row in zip(names, values.T.tolist(), strict=True):
-                    writer.writerow((step, time, name, *(f"{value:.9g}" for value in row)))
+                    writer.writerow((step, time, name, *(f"{x:.9g}" for x in row), *shared, *blank))
+                for module, found in by_module(scalars).items():
+                    row = [f"{found.get(name, math.nan):.9g}" for name in of_modules]
+                    writer.writerow(
+                        (step, time, _as_text(module), *["nan"] * len(FIELDS), *shared, *row)
+                    )
 
     def to_dict(self) -> dict[str, Any]:
         """Return the whole log as plain data."""
@@ -120,8 +167,9 @@ class RunLog(Convertible):
         return {"names": self.names, "notes": self.notes, "alerts": alerts}
 
     def _records(self) -> Iterator[dict[str, Any]]:
-        for step, time, values in self._rows():
-            yield {"step": step, "time": time} | dict(zip(FIELDS, values.tolist(), strict=True))
+        for step, time, values, scalars in self._steps():
+            fields = dict(zip(FIELDS, values.tolist(), strict=True))
+            yield {"step": step, "time": time} | fields | {"scalars": scalars}
 
     def _json_pieces(self) -> Iterator[str]:
         """The steps may not fit in memory."""
@@ -129,6 +177,10 @@ class RunLog(Convertible):
         for index, record in enumerate(self._records()):
             yield ("," if index else "") + "\n" + json.dumps(spell_nonfinite(record))
         yield "\n]}\n"
+
+    def _steps(self) -> Iterator[tuple[int, float, NDArray[np.float32], dict[str, float]]]:
+        for row, scalars in zip(self._rows(), self._scalars.by_step(), strict=True):
+            yield *row, scalars
 
     def _rows(self) -> Iterator[tuple[int, float, NDArray[np.float32]]]:
         """Yield each step's number, time, and values by field and layer."""
@@ -233,8 +285,12 @@ class RunLog(Convertible):
             )
 
 
+def _as_text(name: str) -> str:
+    return f"'{name}" if name.lstrip().startswith((*"=+-@",)) else name
+
+
 def summarize_log(log: RunLog) -> RunSummary:
     overview = Overview(log.names)
-    for step, _, values in log._rows():
-        overview.add(step, values)
+    for step, _, values, scalars in log._steps():
+        overview.add(step, values, scalars)
     return RunSummary(overview, log.alerts, log.notes, log._is_complete)

@@ -1,7 +1,7 @@
 """Appending to a run log. Every step goes to the operating system at once, so a kill loses none."""
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 from gradkeel._errors import warn
 from gradkeel.monitor._results import Alert
 from gradkeel.monitor.log.files import LogFiles, is_disk_full
-from gradkeel.monitor.log.format import ALERTS_FILE, STEPS_FILE, Counts, Gap, read_counts
+from gradkeel.monitor.log.format import (
+    ALERTS_FILE,
+    SCALARS_FILE,
+    STEPS_FILE,
+    Counts,
+    Gap,
+    read_counts,
+)
 
 _MAX_HELD_ALERTS = 10_000
 
@@ -76,14 +83,19 @@ class LogWriter:
         warn(f"{self._files.folder} had the log of an earlier run, which is now in {aside}")
 
     def append(
-        self, step: int, timestamp: float, values: NDArray[np.float32], alerts: Sequence[Alert]
+        self,
+        step: int,
+        timestamp: float,
+        values: NDArray[np.float32],
+        scalars: Mapping[str, float],
+        alerts: Sequence[Alert],
     ) -> None:
-        """Write a step's values, by field and layer, and its alerts."""
+        """Write a step's values, by field and layer, its scalars and its alerts."""
         is_restart = not (self._has_begun or self._is_resumed) and self.last_step >= 0
         self._has_begun = True
         if is_restart:
             self._restart = step
-        is_written = self._files.attempt(lambda: self._write_row(step, timestamp, values))
+        is_written = self._files.attempt(lambda: self._write_row(step, timestamp, values, scalars))
         if not is_written:
             self._add_gap(step, step, 1)
         if alerts:
@@ -150,9 +162,12 @@ class LogWriter:
             first, last, steps = min(first, gap.first), max(last, gap.last), steps + gap.steps
         self.unsaved_gap = Gap(self._files.rows, first, last, min(steps, last - first + 1))
 
-    def _write_row(self, step: int, timestamp: float, values: NDArray[np.float32]) -> None:
+    def _write_row(
+        self, step: int, timestamp: float, values: NDArray[np.float32], scalars: Mapping[str, float]
+    ) -> None:
         self._repair(STEPS_FILE)
-        self._files.write_row(step, timestamp, values)
+        self._repair(SCALARS_FILE)
+        self._files.write_row(step, timestamp, values, scalars)
         self._rows_due += 1
 
     def _write_alerts(self) -> None:

@@ -1,8 +1,10 @@
 """What a rule is given, and what it gives back."""
 
 import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
 
 from gradkeel._arguments import check_choice, check_count, check_flag
 from gradkeel.monitor._arrays import Columns, Floats, Mask
@@ -39,19 +41,31 @@ class Settings:
 
 
 class Finding(NamedTuple):
-    """The layers in which one cause holds at this step, with the evidence for every layer."""
+    """The layers in which one cause holds at this step, with the evidence for every layer.
+
+    Attributes:
+        usual: What ``value`` is as a rule, which gives the alert its size.
+        details: What else the cause's words refer to, and ``since`` for a slow change. Each is
+            one value, or an array with one for each layer.
+        blame: The alert's ``layer`` is the one where this is highest. By default, it is the one
+            that is farthest from its threshold.
+    """
 
     cause: Cause
     holds: Mask
     value: Floats
     threshold: Floats | float | None
+    usual: Floats | float | None = None
+    details: Mapping[str, Any] = MappingProxyType({})
+    blame: Floats | None = None
 
 
 class Rule:
     """One test of a step's columns.
 
     Every step has ``is_watched``, ``has_gradient``, ``norm`` (0 without a gradient), and
-    ``usable_norm``, which is NaN unless the layer is watched and has a finite gradient.
+    ``usable_norm``, which is NaN unless the layer is watched and has a finite gradient. Its
+    number is ``step``, in an array of no dimensions.
 
     Attributes:
         reads: The other columns that it needs. It is passed over at a step that lacks one.
@@ -89,8 +103,8 @@ class NormRules(Rule):
         raise NotImplementedError
 
 
-def beyond_thresholds(norms: Floats, lower: Floats, upper: Floats) -> list[Finding]:
+def beyond_thresholds(norms: Floats, lower: Floats, upper: Floats, usual: Floats) -> list[Finding]:
     return [
-        Finding(Cause.TOO_LARGE, norms > upper, norms, upper),
-        Finding(Cause.TOO_SMALL, norms < lower, norms, lower),
+        Finding(Cause.TOO_LARGE, norms > upper, norms, upper, usual),
+        Finding(Cause.TOO_SMALL, norms < lower, norms, lower, usual),
     ]

@@ -47,7 +47,7 @@ class ClassicRules(NormRules):
             trend=stats.slope,
         )
         zigzag = Finding(Cause.ZIGZAG, zigzags, stats.sign_changes, most_turns)
-        return [*beyond_thresholds(norms, lower, upper), zigzag]
+        return [*beyond_thresholds(norms, lower, upper, stats.median), zigzag]
 
     def start_from(self, history: Floats) -> None:
         is_known = ~np.isnan(history)

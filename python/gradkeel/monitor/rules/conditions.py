@@ -1,76 +1,106 @@
 """Which conditions hold in which layers, and when one is news."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from gradkeel.monitor._arrays import Floats, Mask, has_any
-from gradkeel.monitor._causes import KINDS, SLOW_CAUSES, Cause
+from gradkeel.monitor._causes import Cause
 from gradkeel.monitor._results import HEALTHS, Alert
-from gradkeel.monitor.rules.base import Finding, NormRules
+from gradkeel.monitor.rules.base import Finding
 
 _CAUSES = list(Cause)
 NO_CAUSE = -1
-# A layer has one condition at a time on each track, and a track has one kind. Slow causes have
-# tracks of their own, or a lasting condition would hide a sudden one of its kind.
-TRACKS = {kind: kind for kind in KINDS} | {
-    f"slow_{x.kind}": x.kind for x in Cause if x in SLOW_CAUSES
-}
+_HEALTH_OF_CAUSE = np.array([*(HEALTHS.index(cause.severity) for cause in Cause), 0])
+# Slow causes have tracks of their own, or a lasting condition would hide a sudden one of its kind.
+TRACKS = tuple(dict.fromkeys(cause.track for cause in Cause))
 _ROWS = {track: row for row, track in enumerate(TRACKS)}
-_HEALTH_OF_TRACK = np.array([[HEALTHS.index(KINDS[kind].severity)] for kind in TRACKS.values()])
 _NORM_KINDS = ("exploding", "vanishing", "oscillating")
+# One mistake causes these in all their layers.
+_SHARED_KINDS = ("uncleared", "stalled", "large_update", "activation", "replicas")
+_SHARED_CAUSES = (Cause.DISCARDED, Cause.IDLE_EXPERT, Cause.NONFINITE_WEIGHTS)
 _MAX_SEPARATE_ALERTS = 15
 
 
 class Conditions:
-    def __init__(self, names: Sequence[str], rules: NormRules, window: int) -> None:
-        # A jump shows as slow change once it fills half of the window, which is no more news.
-        self._echo_steps = 0.7 * window
-        self._names, self._rules = names, rules
+    """The conditions of some layers, or of modules or the loss in their place.
+
+    Args:
+        names: Theirs.
+        quiet_steps: A condition must be away for this many steps before it is news again.
+        joins_norms: Whether findings about the norms of many layers at once make one alert.
+        echo_steps: For how long after a sudden change a slow one of its kind is no news.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        quiet_steps: int = 10,
+        joins_norms: bool = True,
+        echo_steps: float = 0,
+    ) -> None:
+        self._names, self._joins_norms = names, joins_norms
+        self._quiet_steps, self._echo_steps = quiet_steps, echo_steps
         shape = len(TRACKS), len(names)
         self.memory = {
             "cause": np.full(shape, float(NO_CAUSE)),
             "steps_away": np.full(shape, np.inf),
         }
 
+    def start_step(self, rows: Any = slice(None)) -> None:
+        """End the conditions on these tracks, until ``update`` is told that they still hold."""
+        self.memory["cause"][rows] = NO_CAUSE
+        self.memory["steps_away"][rows] += 1
+
     def update(
         self, findings: Sequence[Finding], is_watched: Mask, step: int, timestamp: float
     ) -> list[Alert]:
         """Return an alert for each condition that starts at this step.
 
-        Where findings of one track overlap, the first gives the cause.
+        Where findings of one track overlap, the first gives the cause. A critical finding stands
+        for any later warning of its kind.
         """
         causes, steps_away = self.memory["cause"], self.memory["steps_away"]
-        causes.fill(NO_CAUSE)
-        steps_away += 1
-        news: dict[str, dict[int, Finding]] = {}
+        news: dict[tuple[str, Cause | None], dict[int, Finding]] = defaultdict(dict)
+        is_critical: dict[str, Mask] = {}
         for finding in findings:
             if not has_any(finding.holds):
                 continue
-            kind, is_slow = finding.cause.kind, finding.cause in SLOW_CAUSES
-            track = _ROWS[f"slow_{kind}" if is_slow else kind]
+            cause = finding.cause
+            kind, track = cause.kind, _ROWS[cause.track]
             holds = finding.holds & is_watched & (causes[track] == NO_CAUSE)
-            is_new = holds & (steps_away[track] > self._rules.quiet_steps)
-            if is_slow:
-                is_new &= steps_away[_ROWS[kind]] > self._echo_steps
-            causes[track, holds] = _CAUSES.index(finding.cause)
+            is_new = holds & (steps_away[track] > self._quiet_steps)
             steps_away[track, holds] = 0
-            if layers := np.flatnonzero(is_new).tolist():
-                news.setdefault(kind, {}).update(dict.fromkeys(layers, finding))
+            if cause.track.startswith("slow_"):
+                is_new &= steps_away[_ROWS[kind]] > self._echo_steps
+            elif cause.severity == "critical":
+                is_critical[kind] = holds | is_critical.get(kind, False)
+            elif kind in is_critical:
+                holds &= ~is_critical[kind]
+            causes[track, holds] = _CAUSES.index(cause)
+            if layers := np.flatnonzero(is_new & holds).tolist():
+                is_shared = kind in _SHARED_KINDS or cause in _SHARED_CAUSES
+                news[kind, cause if is_shared else None].update(dict.fromkeys(layers, finding))
+        watched = int(np.count_nonzero(is_watched)) if news else 0
         return [
             self._alert(found, layers, step, timestamp)
-            for kind, found in news.items()
-            for layers in self._events(kind, sorted(found), int(np.count_nonzero(is_watched)))
+            for (kind, shared), found in news.items()
+            for layers in (
+                [sorted(found)] if shared else self._events(kind, sorted(found), watched)
+            )
         ]
 
     def causes_in(self, layer: int) -> list[Cause]:
         return [_CAUSES[int(x)] for x in self.memory["cause"][:, layer].tolist() if x != NO_CAUSE]
 
-    def healths(self, is_anomalous: Mask) -> Floats:
-        """Return each layer's index into HEALTHS. An anomaly alone makes a warning."""
-        healths = is_anomalous.astype(float)
-        if has_any(holds := self.memory["cause"] != NO_CAUSE):
-            healths = np.maximum(healths, np.where(holds, _HEALTH_OF_TRACK, 0).max(axis=0))
+    def healths(self) -> Floats:
+        """Return each layer's index into HEALTHS."""
+        if (causes := self.memory["cause"]).max() == NO_CAUSE:
+            return np.zeros(len(self._names))
+        healths: Floats = _HEALTH_OF_CAUSE[causes.astype(int)].max(axis=0).astype(float)
         return healths
 
     def _events(self, kind: str, layers: list[int], watched: int) -> Iterator[list[int]]:
@@ -78,7 +108,7 @@ class Conditions:
         count = len(layers)
         is_widespread = count == watched >= 3 or count >= max(5, watched / 2)
         is_widespread |= kind == "exploding" and count >= 3  # One bad batch hits a whole module.
-        may_join = self._rules.joins_findings or kind not in _NORM_KINDS
+        may_join = self._joins_norms or kind not in _NORM_KINDS
         if may_join and (is_widespread or count > _MAX_SEPARATE_ALERTS):
             yield layers
         else:
@@ -87,26 +117,43 @@ class Conditions:
     def _alert(
         self, found: dict[int, Finding], layers: list[int], step: int, timestamp: float
     ) -> Alert:
-        def evidence(layer: int) -> tuple[float, float | None]:
-            _, _, value, threshold = found[layer]
-            if isinstance(threshold, np.ndarray):
-                threshold = threshold[layer]
-            return float(value[layer]), None if threshold is None else float(threshold)
+        def blame(layer: int) -> tuple[bool, float]:
+            finding = found[layer]
+            is_critical = finding.cause.severity == "critical"
+            if finding.blame is not None:
+                return is_critical, finding.blame[layer]
+            threshold = _at(finding.threshold, layer)
+            return is_critical, abs(np.log(finding.value[layer] / threshold)) if threshold else 0
 
-        def extremeness(layer: int) -> float:
-            value, threshold = evidence(layer)
-            return abs(np.log(np.float64(value) / threshold)) if threshold else 0
-
-        layer = max(layers, key=extremeness)
-        cause, (value, threshold) = found[layer].cause, evidence(layer)
+        finding = found[layer := max(layers, key=blame)]
+        cause, name, value = finding.cause, self._names[layer], float(finding.value[layer])
+        threshold, usual = _at(finding.threshold, layer), _at(finding.usual, layer)
+        size = value / usual if usual and usual > 0 else math.nan
+        words = {key: _at(detail, layer) for key, detail in finding.details.items()}
+        words |= {"value": value, "threshold": threshold, "usual": usual, "size": size}
+        names_all = len(layers) > 1 and cause.kind not in ("activation", "replicas")
         return Alert(
             kind=cause.kind,
-            layer=self._names[layer],
+            layer=name,
             step=step,
             value=value,
-            threshold=threshold,
+            threshold=None if threshold is None else float(threshold),
             layers=tuple(self._names[index] for index in layers),
-            message=cause.evidence.format(value=value, threshold=threshold),
+            message=cause.evidence.format_map(words),
             advice=cause.advice,
             timestamp=timestamp,
+            severity=cause.severity,
+            size=size if math.isfinite(size) else None,
+            since=int(words["since"]) if "since" in words else None,
+            headline=cause.headline.format(
+                place=f"{len(layers)} layers" if names_all else name, **words
+            ),
         )
+
+
+def rows_of(*tracks: str) -> Mask:
+    return np.isin(TRACKS, tracks)
+
+
+def _at(values: Any, layer: int) -> Any:
+    return values.item(layer) if isinstance(values, np.ndarray) else values

@@ -1,46 +1,45 @@
 """The list of rules, and those that are too short for a module of their own."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from gradkeel.monitor._arrays import Columns, has_any
 from gradkeel.monitor._causes import Cause
+from gradkeel.monitor.collect.clearing import PROBED_STEPS
 from gradkeel.monitor.collect.dead_units import START_SHARE
+from gradkeel.monitor.rules.activations import Activations
 from gradkeel.monitor.rules.base import Finding, NormRules, Rule
+from gradkeel.monitor.rules.flow import UnusableGradients
+from gradkeel.monitor.rules.loss import Loss
+from gradkeel.monitor.rules.updates import LargeUpdates, Stalls
 
-_NO_FLOW_STEPS = 10
+SUBJECT_RULES: dict[str, Callable[[int], Rule]] = {"loss": Loss, "activation": Activations}
+# The tracks of the causes that the update's rules find.
+UPDATE_TRACKS = "nonfinite_weights", "stalled", "large_update", "replicas"
 
 
-def make_rules(layers: int, norm_rules: NormRules) -> list[Rule]:
-    """Return all rules. They run, and their alerts come, in this order."""
+def make_gradient_rules(names: Sequence[str], norm_rules: NormRules) -> list[Rule]:
+    """Return the rules that need no update. They run, and their alerts come, in this order."""
+    layers = len(names)
     return [
-        UnusableGradients(layers),
+        UnusableGradients(names),
         norm_rules,
         NormDifferences(layers),
         DeadUnits(layers),
         NotOptimized(layers),
+        Uncleared(layers),
     ]
 
 
-class UnusableGradients(Rule):
-    """Finds gradients that are not finite, or that have long been absent or zero."""
-
-    def __init__(self, layers: int) -> None:
-        self.memory = {"idle_steps": np.zeros(layers)}
-
-    def check(self, columns: Columns) -> list[Finding]:
-        norms, has_gradient = columns["norm"], columns["has_gradient"]
-        idle = self.memory["idle_steps"]
-        if has_any(columns["usable_norm"] > 0) == len(norms):
-            idle.fill(0)
-            return []
-        idle += 1
-        idle *= (norms == 0) & columns["is_watched"]
-        is_idle = idle >= _NO_FLOW_STEPS
-        return [
-            Finding(Cause.NONFINITE, ~np.isfinite(norms), norms, None),
-            Finding(Cause.NO_GRADIENT, is_idle & ~has_gradient, idle, _NO_FLOW_STEPS),
-            Finding(Cause.ZERO_GRADIENT, is_idle & has_gradient, idle, _NO_FLOW_STEPS),
-        ]
+def make_update_rules(layers: int) -> list[Rule]:
+    return [
+        NonfiniteWeights(layers),
+        NeverStepped(layers),
+        Stalls(layers),
+        LargeUpdates(layers),
+        Replicas(layers),
+    ]
 
 
 class NormDifferences(Rule):
@@ -80,3 +79,37 @@ class NotOptimized(Rule):
 
     def check(self, columns: Columns) -> list[Finding]:
         return [Finding(Cause.NOT_OPTIMIZED, ~columns["is_optimized"], columns["norm"], None)]
+
+
+class Uncleared(Rule):
+    reads = frozenset({"uncleared_steps"})
+
+    def check(self, columns: Columns) -> list[Finding]:
+        steps = columns["uncleared_steps"]
+        return [Finding(Cause.UNCLEARED, steps > 0, steps, PROBED_STEPS, blame=steps)]
+
+
+class NonfiniteWeights(Rule):
+    reads = frozenset({"has_nonfinite_weights"})
+
+    def check(self, columns: Columns) -> list[Finding]:
+        holds = columns["has_nonfinite_weights"]
+        return [Finding(Cause.NONFINITE_WEIGHTS, holds, columns["weight_norm"], None)]
+
+
+class NeverStepped(Rule):
+    reads = frozenset({"unused_gradients"})
+
+    def check(self, columns: Columns) -> list[Finding]:
+        holds = columns["has_gradient"] & columns["is_optimized"]
+        return [Finding(Cause.NEVER_STEPPED, holds, columns["unused_gradients"], None)]
+
+
+class Replicas(Rule):
+    reads = frozenset({"replica_distance"})
+
+    def check(self, columns: Columns) -> list[Finding]:
+        distance = columns["replica_distance"]
+        details = {"ranks": columns["replica_ranks"], "percent": 100 * distance}
+        first = -np.arange(len(distance), dtype=float)
+        return [Finding(Cause.REPLICAS_DIFFER, distance > 0, distance, None, None, details, first)]

@@ -7,12 +7,14 @@ the model's level. All arrays here hold them in that order.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from gradkeel.monitor._arrays import Columns, Floats, Mask, has_any
 from gradkeel.monitor._causes import Cause
 from gradkeel.monitor.rules.base import Finding, NormRules, Settings, beyond_thresholds
+from gradkeel.monitor.rules.spikes import SpikeHarm
 from gradkeel.monitor.rules.windows import Windows, WindowStats
 
 _MIN_PEERS = 3
@@ -31,6 +33,8 @@ _MAX_LONE_LAYERS = 2
 _DROP_SIGMAS = 3.0
 _DROP_FACTOR = 50.0
 _DROP_STEPS = 5
+# A layer that vanished is back once its whole window is within this factor of its former level.
+_RECOVERED_SHARE = 10.0
 
 # Slow change is measured against the medians of the last _MARKS * _MARK_STEPS steps.
 _MARK_STEPS, _MARKS = 50, 12
@@ -44,7 +48,8 @@ _LONE_SHARE = 10.0
 # Below this share of the strongest layer's, a gradient is only rounding.
 _ROUNDING_SHARE = 2e-6
 
-_STARVED_START, _STARVED_END = 1e-5, 3e-5
+# As shares of the strongest layer's norm. The last stands in for a starved layer's usual one.
+_STARVED_START, _STARVED_END, _FED_SHARE = 1e-5, 3e-5, 1e-2
 _ALTERNATION_START, _ALTERNATION_END = -0.6, -0.3
 _MIN_SWING = 0.02  # as a standard deviation of log norms
 # An anomaly score of 0.7, the default threshold, is a departure that just reaches its limit.
@@ -80,12 +85,16 @@ class RobustRules(NormRules):
             "mark_range": np.full((2, series), np.nan),
             "starves": np.zeros(layers),
             "alternates": np.zeros(layers),
+            "vanished_from": np.full(layers, np.nan),
         }
+        self._harm = SpikeHarm(layers)
+        self.memory |= self._harm.memory
 
     def start_from(self, history: Floats) -> None:
         needed = self._settings.history_window_size + _FIRST_MARK + _MARKS * _MARK_STEPS
         for row in history[-needed:]:
-            self.check({"usable_norm": row})
+            self.check({"usable_norm": row, "step": np.array(0)})
+        self.memory["spike_ages"].fill(np.inf)
 
     def check(self, columns: Columns) -> list[Finding]:
         norms, own, before = columns["usable_norm"], self._own, self.windows.stats
@@ -98,23 +107,29 @@ class RobustRules(NormRules):
         rise = np.maximum(self._spike_sigmas * sigma, self._spike_rise)
         rise = np.maximum(rise, before.high - center + self._spike_margin)
         self._limit_runaways(center, rise, before)
-        fall = np.maximum(_DROP_SIGMAS * sigma, math.log(_DROP_FACTOR))
+        fall = np.clip(_DROP_SIGMAS * sigma, math.log(_DROP_FACTOR), math.log(_RUNAWAY_FACTOR))
         change = values - center
         spikes, drops = self._sudden_changes(change, rise, fall)
         lower, upper = self._limits(values, center, rise, fall)
+        usual = np.exp(before.median[own])
 
         if self._settings.enable_adaptive_thresholds:
             lone_spike = None if math.isnan(values[-1]) else Cause.LONE_SPIKE
-            findings = [
-                *self._slow_changes(values, stats),
-                *self._findings(Cause.SPIKE, spikes, norms, upper, lone_spike),
-                *self._findings(Cause.DROP, drops, norms, lower),
+            slow = self._slow_changes(values, stats, columns["step"])
+            sudden = self._findings(Cause.SPIKE, spikes, norms, upper, usual, lone_spike)
+            low = [
+                *self._findings(Cause.DROP, drops, norms, lower, usual),
                 *self._starvation(stats),
             ]
+            if (recovery := self._level_of_recovery([*slow, *low], stats)) is not None:
+                upper = np.where(upper < recovery, recovery, upper)
+                usual = np.fmax(usual, np.exp(self.memory["vanished_from"]))
+                slow, sudden = (_beyond(recovery, x, upper, usual) for x in (slow, sudden))
+            findings = [*slow, *self._harm.check(columns, sudden, upper, usual), *sudden, *low]
         else:
             lower = np.full_like(norms, self._settings.vanishing_threshold)
             upper = np.full_like(norms, self._settings.exploding_threshold)
-            findings = beyond_thresholds(norms, lower, upper)
+            findings = beyond_thresholds(norms, lower, upper, usual)
 
         departures = np.fmax(np.fmax(change / rise, -change / fall), 0)
         departure, own_change = departures[own], change[own]
@@ -143,7 +158,9 @@ class RobustRules(NormRules):
         return np.concatenate([logs, logs - level, [np.nan]])
 
     def _limit_runaways(self, center: Floats, rise: Floats, before: WindowStats) -> None:
-        """Cap the rise of the model's level, or without one, that of each layer."""
+        """Cap each rise. That of the model, or without one of each layer, needs no warm-up."""
+        # A window that holds two levels has a sigma of several decades.
+        np.minimum(rise, before.high - center + math.log(_RUNAWAY_FACTOR), out=rise)
         series = slice(-1, None) if before.size[-1] else self._own
         np.fmin(rise[series], math.log(_RUNAWAY_FACTOR), out=rise[series])
         if has_any(np.isnan(center)):
@@ -179,7 +196,22 @@ class RobustRules(NormRules):
             lower = np.fmax(lower, values[own] - (level - low[-1]))
         return np.exp(lower), np.exp(upper)
 
-    def _slow_changes(self, values: Floats, stats: WindowStats) -> list[Finding]:
+    def _level_of_recovery(self, findings: list[Finding], stats: WindowStats) -> Floats | None:
+        """Return the norms up to which any vanished layers are coming back, not exploding."""
+        vanished_from = self.memory["vanished_from"]
+        for finding in findings:
+            if finding.cause.kind == "vanishing" and finding.usual is not None:
+                np.fmax(
+                    vanished_from, np.log(finding.usual), out=vanished_from, where=finding.holds
+                )
+        if has_any(np.isnan(vanished_from)) == len(vanished_from):
+            return None
+        has_recovered = stats.low[self._own] > vanished_from - math.log(_RECOVERED_SHARE)
+        vanished_from[has_recovered] = np.nan
+        recovery: Floats = _SPIKE_FACTOR[0] * np.exp(vanished_from)
+        return recovery
+
+    def _slow_changes(self, values: Floats, stats: WindowStats, step: Any) -> list[Finding]:
         own, relative = self._own, self._relative
         lowest, highest = self.memory["mark_range"]
         risen, fallen = stats.median - lowest, highest - stats.median
@@ -201,18 +233,28 @@ class RobustRules(NormRules):
             grows[:-1] &= ~np.tile(is_behind & is_real, 2)
 
         findings = []
-        for cause, holds, excess in (
-            (Cause.GROWTH, grows, risen - self._growth),
-            (Cause.DECAY, decays, self._decay - fallen),
+        for cause, holds, excess, start in (
+            (Cause.GROWTH, grows, risen - self._growth, lowest),
+            (Cause.DECAY, decays, self._decay - fallen, highest),
         ):
             if holds.any():
                 excess = np.where(holds, excess, np.nan)
                 passed_by = np.where(holds[own], excess[own], excess[relative])
                 passed_by = np.where(np.isnan(passed_by), excess[-1], passed_by)
                 level = stats.median[own]
-                findings += self._findings(cause, holds, np.exp(level), np.exp(level - passed_by))
+                evidence = np.exp(level), np.exp(level - passed_by), np.exp(start[own])
+                (finding,) = self._findings(cause, holds, *evidence)
+                since = np.maximum(step - self._steps_since_marks_near(start), 0)
+                findings.append(finding._replace(details={"since": since}))
         self._move_marks(values, stats, is_changing=is_lasting | decays)
         return findings
+
+    def _steps_since_marks_near(self, level: Floats) -> Floats:
+        """Return how long ago each layer was last within a factor of 2 of this level."""
+        own = self._own
+        is_near = np.abs(self.memory["marks"][::-1, own] - level[own]) < math.log(2)
+        steps: Floats = (is_near.argmax(axis=0) + 1) * float(_MARK_STEPS)
+        return steps
 
     def _move_marks(self, values: Floats, stats: WindowStats, is_changing: Mask) -> None:
         """While a change lasts its marks stay, so that it does not become the new normal."""
@@ -227,15 +269,21 @@ class RobustRules(NormRules):
             memory["mark_range"] = np.stack([np.fmin.reduce(marks), np.fmax.reduce(marks)])
 
     def _findings(
-        self, cause: Cause, holds: Mask, value: Floats, threshold: Floats, lone: Cause | None = None
+        self,
+        cause: Cause,
+        holds: Mask,
+        value: Floats,
+        threshold: Floats,
+        usual: Floats,
+        lone: Cause | None = None,
     ) -> list[Finding]:
         """Turn a verdict on each series into verdicts on layers."""
         if not has_any(holds):
             return []
         anywhere = (holds[self._own] | holds[self._relative] | holds[-1]) & ~np.isnan(value)
-        findings = [Finding(cause, anywhere, value, threshold)]
+        findings = [Finding(cause, anywhere, value, threshold, usual)]
         if lone and not holds[-1] and np.count_nonzero(anywhere) <= _MAX_LONE_LAYERS:
-            findings.insert(0, Finding(lone, holds[self._relative], value, threshold))
+            findings.insert(0, Finding(lone, holds[self._relative], value, threshold, usual))
         return findings
 
     def _starvation(self, stats: WindowStats) -> list[Finding]:
@@ -246,7 +294,9 @@ class RobustRules(NormRules):
         starves = self._can_starve & (share < np.where(was_starved, _STARVED_END, _STARVED_START))
         was_starved[:] = starves
         typical = np.exp(level)
-        return [Finding(Cause.STARVED, starves, typical, _STARVED_START * typical / share)]
+        strongest = typical / share
+        usual = _FED_SHARE * strongest
+        return [Finding(Cause.STARVED, starves, typical, _STARVED_START * strongest, usual)]
 
     def _alternation(self, stats: WindowStats) -> list[Finding]:
         correlation = stats.autocorrelation[self._own]
@@ -258,3 +308,17 @@ class RobustRules(NormRules):
         alternates = (correlation < limit) & (stats.std[self._own] > _MIN_SWING)
         self.memory["alternates"][:] = alternates
         return [Finding(Cause.ALTERNATION, alternates, correlation, limit)]
+
+
+def _beyond(
+    recovery: Floats, findings: list[Finding], upper: Floats, usual: Floats
+) -> list[Finding]:
+    """Return the findings, with no layer exploding that is only coming back."""
+    kept = []
+    for finding in findings:
+        if finding.cause.kind == "exploding":
+            finding = finding._replace(holds=finding.holds & ~(finding.value <= recovery))
+            if finding.cause is not Cause.GROWTH:
+                finding = finding._replace(threshold=upper, usual=usual)
+        kept.append(finding)
+    return kept

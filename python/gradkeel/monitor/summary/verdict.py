@@ -6,18 +6,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradkeel.monitor._results import FIELDS, Alert
+from gradkeel.monitor._results import DRAWN_FIELDS, FIELDS, Alert
+from gradkeel.monitor._stories import Story, stories
 from gradkeel.monitor.summary.overview import Overview
 
-_STEPS_OF_ONE_EVENT = 30
+# How many of the worst events a summary tells.
+TOLD_STORIES = 5
 
 
 class Verdict(NamedTuple):
     health: str  # or "unknown"
     headline: str
     extent: str
-    # The earliest of the gravest alerts: later ones are often its consequences.
-    first: Alert | None
+    stories: list[Story]  # the worst first
+
+    @property
+    def first(self) -> Alert | None:
+        """The alert to start with."""
+        return self.stories[0].origin if self.stories else None
 
 
 def counted(count: int, noun: str) -> str:
@@ -25,22 +31,21 @@ def counted(count: int, noun: str) -> str:
 
 
 def events(alerts: list[Alert]) -> list[Alert]:
-    """Return the alerts, with those of one kind at one step as one."""
+    """Return the alerts, with those of one kind at one step as one: the gravest stands for all."""
     joined = []
-    in_order = sorted(alerts, key=lambda alert: (alert.step, alert.kind))
+    in_order = sorted(alerts, key=lambda x: (x.step, x.kind, x.severity != "critical"))
     for _, group in itertools.groupby(in_order, lambda alert: (alert.step, alert.kind)):
         first, *others = group
         layers = first.layers + tuple(name for alert in others for name in alert.layers)
-        joined.append(replace(first, layers=layers) if others else first)
+        joined.append(replace(first, layers=tuple(dict.fromkeys(layers))) if others else first)
     return joined
 
 
 def judge(run: Overview, alerts: list[Alert], is_complete: bool) -> Verdict:
-    extent, first = counted(len(run.names), "layer"), _first_cause(alerts)
+    extent, told = counted(len(run.names), "layer"), stories(alerts)
+    gravest = told[0].worst.severity if told else None
     if not run.step_count:
-        return Verdict(
-            first.severity if first else "unknown", "No steps have been recorded", extent, first
-        )
+        return Verdict(gravest or "unknown", "No steps have been recorded", extent, told)
     ranges, _, high = run.bins()
     extent += (
         f", {counted(run.step_count, 'step')} "
@@ -49,24 +54,19 @@ def judge(run: Overview, alerts: list[Alert], is_complete: bool) -> Verdict:
     healths = run.last_values[FIELDS.index("health")]
     # A condition can hold without an alert here: that may be lost, or be in an earlier log.
     for level, health in ((2, "critical"), (1, "warning")):
-        if (count := np.count_nonzero(healths == level)) and (alerts or level == 2):
-            headline = f"{health.capitalize()} in {counted(int(count), 'layer')} at the last step"
+        count = int(np.count_nonzero(healths == level))
+        if (count or run.last_scalars.get("global_health") == level) and (alerts or level == 2):
+            where = counted(count, "layer") if count else "the loss or the activations"
+            headline = f"{health.capitalize()} in {where} at the last step"
             headline += "" if is_complete else " of an incomplete log"
-            return Verdict(health, headline, extent, first)
+            return Verdict(health, headline, extent, told)
     if not is_complete:
         headline = f"Incomplete log, with {counted(len(alerts), 'alert')} in what remains"
-        return Verdict(first.severity if first else "warning", headline, extent, first)
+        return Verdict(gravest or "warning", headline, extent, told)
     if alerts:
-        headline = f"Healthy now, after {counted(len(alerts), 'alert')}"
-        return Verdict("warning", headline, extent, first)
-    if np.isinf(high[:, FIELDS.index("norm")]).any():
-        return Verdict("warning", "Earlier gradients held NaN or inf", extent, None)
-    return Verdict("healthy", "Healthy: no alerts", extent, None)
-
-
-def _first_cause(alerts: list[Alert]) -> Alert | None:
-    if not alerts:
-        return None
-    worst = max(alerts, key=lambda alert: (alert.severity == "critical", len(alert.layers) > 2))
-    leading_up = (alert for alert in alerts if alert.step >= worst.step - _STEPS_OF_ONE_EVENT)
-    return next(alert for alert in leading_up if alert.severity == worst.severity)
+        return Verdict(
+            "warning", f"Healthy now, after {counted(len(alerts), 'alert')}", extent, told
+        )
+    if np.isinf(high[:, DRAWN_FIELDS.index("norm")]).any():
+        return Verdict("warning", "Earlier gradients held NaN or inf", extent, told)
+    return Verdict("healthy", "Healthy: no alerts", extent, told)

@@ -1,7 +1,6 @@
 """The hooks that step each parameter as soon as the backward pass has its gradient."""
 
 import contextlib
-import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -68,11 +67,11 @@ class BackwardHooks:
     def __enter__(self) -> None:
         self._policy = checked_policy(self._optimizer.param_groups)
         self._is_dry_run = is_dry_run()  # Autograd's threads would not know.
-        if not self._is_dry_run:
-            self._begin()
-        self._subsets = _subsets_by_parameter(self._optimizer.param_groups)
         with contextlib.ExitStack() as undo:
             undo.enter_context(before_loss_scaling(refuse_scaler))
+            if not self._is_dry_run:
+                self._begin()
+            self._subsets = _subsets_by_parameter(self._optimizer.param_groups)
             for subset in self._subsets.values():
                 param = next(iter(subset.values()))[0]
                 undo.callback(param.register_post_accumulate_grad_hook(self._on_gradient).remove)
@@ -112,6 +111,7 @@ class BackwardHooks:
             return
         with self._lock, deferring_interrupts(STOP_SIGNALS):
             if self._step is None or self._step.is_closed:
+                self._begin()  # replicate() makes its DDP in the forward pass.
                 self._policy, self._step = checked_policy(groups), self._open_step()
             step = self._step
             if id(param) in step.stepped:
@@ -131,18 +131,21 @@ def _subsets_by_parameter(groups: Sequence[Group]) -> dict[int, dict[int, list[T
     extents = set()
     for index, group in enumerate(groups):
         for param in group["params"]:
-            if is_lazy(param) or not (param.requires_grad and param.is_leaf):
+            if is_lazy(param):
                 continue
-            subsets.setdefault(id(param), {}).setdefault(index, []).append(param)
+            if param.requires_grad and param.is_leaf:
+                subsets.setdefault(id(param), {}).setdefault(index, []).append(param)
             if is_plain(param) and not (param.is_sparse or param.is_nested):
                 start = param.data_ptr()
                 extents.add((start, start + param.nbytes, id(param)))
     # Weights that are tied through .data are left for step(). Autograd would not notice that
     # stepping one changes the other, which it may still need.
-    for (_, end, first), (start, _, second) in itertools.pairwise(sorted(extents)):
-        if 0 < start < end:
-            subsets.pop(first, None)
-            subsets.pop(second, None)
+    farthest = 0, 0
+    for start, end, key in sorted(extents):
+        if 0 < start < farthest[0]:
+            subsets.pop(farthest[1], None)
+            subsets.pop(key, None)
+        farthest = max(farthest, (end, key))
     return subsets
 
 

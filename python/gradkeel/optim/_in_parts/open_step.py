@@ -44,6 +44,7 @@ class OpenStep:
         self.stepped: dict[int, Tensor] = {}
         self.failure: str | None = None
         self.is_closed = False
+        self._factor: float | Tensor = 1.0
         self._backends: set[str | None] = set()
         self._totals: list[GradSummary] = []
         self._rows: dict[torch.device | None, _Rows] = defaultdict(_Rows)
@@ -61,6 +62,7 @@ class OpenStep:
         """
         result = run_step(batches, policy, None, bool(self.observers), whole_norm)
         self._backends.add(result.backend)
+        self._factor = result.factor
         self._totals.append(GradSummary(_NO_ROWS, result.norm, result.nonfinite, result.invalid))
         for index, (table, *_) in enumerate(result.summaries):
             if not len(table):
@@ -76,13 +78,16 @@ class OpenStep:
         """Return what one call for all the parts would have found. There must be a part."""
         self.is_closed = True
         backends, rows = self._backends - {None}, list(self._rows.values())
-        totals = totals_of(self._totals, partition_peers)
+        totals = norm, nonfinite, invalid = totals_of(self._totals, partition_peers)
         return StepResult(
             "mixed" if len(backends) > 1 else next(iter(backends), None),
             rows,
             [GradSummary(_joined(each.tables), *totals) for each in rows],
             [_joined(each.applied) if each.applied else None for each in rows],
-            *totals,
+            norm,
+            nonfinite,
+            invalid,
+            self._factor,
         )
 
 

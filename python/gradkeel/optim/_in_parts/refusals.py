@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from gradkeel._backends import is_capturing
@@ -13,7 +14,7 @@ from gradkeel._compat.deepspeed import partitioning_of
 from gradkeel._compat.optimizers import has_scaled_a_pending_loss
 from gradkeel._compat.wrappers import is_flattened_by_fsdp1
 from gradkeel._errors import UnusableError
-from gradkeel._tracing import instances_of, wrappers_around
+from gradkeel._tracing import census_of, instances_of, wrappers_around
 from gradkeel.optim._in_parts.open_step import OpenStep
 from gradkeel.optim._parameters import ParameterFault, check_parameter, describe
 from gradkeel.optim._settings import Group, Policy, read_policy, read_rule
@@ -47,20 +48,23 @@ class Surroundings:
     """Checks what an optimizer is used with.
 
     Neither DDP nor a GradScaler leaves a mark on the parameters. Searching all objects for them is
-    slow, so that is done until it has passed once.
+    slow, so that is repeated only if one has been made or a group has been added.
     """
 
     def __init__(self) -> None:
-        self._scalers: weakref.WeakSet[GradScaler] | None = None
+        self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
+        self._census: tuple[int, ...] = ()
 
     def check(self, optimizer: Optimizer) -> None:
         if is_capturing():
             _refuse("it cannot be captured in a CUDA graph. Capture an ordinary step()")
         if partitioning_of(optimizer):
             _refuse("DeepSpeed steps the optimizer itself. Use the engine's backward() and step()")
-        if self._scalers is None:
-            _check_parameters(optimizer.param_groups)
-            self._scalers = weakref.WeakSet(instances_of(GradScaler))
+        groups = optimizer.param_groups
+        census = census_of(DistributedDataParallel), census_of(GradScaler), len(groups)
+        if census != self._census:
+            _check_parameters(groups)
+            self._scalers, self._census = weakref.WeakSet(instances_of(GradScaler)), census
         if any(map(has_scaled_a_pending_loss, self._scalers)):
             refuse_scaler()
 
@@ -95,7 +99,8 @@ def accumulated_twice(groups: Sequence[Group], param: Tensor) -> str:
     return (
         f"the gradient of {describe(groups, param)} was accumulated twice in one step, and "
         f"step_in_backward() has already stepped it on the first part. {ONE_PASS_ONLY} If the "
-        "parameter is shared with a checkpointed block, pass use_reentrant=False"
+        "parameter is shared with a checkpointed block, pass use_reentrant=False. If an "
+        "exception cut the last backward pass short, call optimizer.step() before the next"
     )
 
 

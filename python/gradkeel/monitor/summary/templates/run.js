@@ -1,13 +1,16 @@
 "use strict";
 
 const source = document.getElementById("run-data");
-const { names, ranges, marks, series: packed } = JSON.parse(source.textContent);
-const series = Object.fromEntries(
-  Object.entries(packed).map(([name, text]) => [
-    name,
-    new Float32Array(Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer),
-  ]),
-);
+const { names, ranges, marks, otherMarks, ...packed } = JSON.parse(source.textContent);
+const unpacked = (texts) =>
+  Object.fromEntries(
+    Object.entries(texts).map(([name, text]) => [
+      name,
+      new Float32Array(Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer),
+    ]),
+  );
+const series = unpacked(packed.series);
+const scalars = unpacked(packed.scalars); // each bin's low, and then each bin's high
 const steps = ranges.map(([first, last]) => (first + last) / 2);
 const choice = document.getElementById("layer-choice");
 const heatMap = document.getElementById("heat-map");
@@ -17,6 +20,8 @@ const OPTIONS = { responsive: true, displaylogo: false, modeBarButtons: BUTTONS 
 const DECADES = 2; // where the heat map's colours saturate
 const CELL_PIXELS = 3;
 const MAX_ROWS = 160;
+const MAX_LINES = 6;
+const LOG_AXIS = { type: "log", exponentformat: "e" };
 
 const upTo = (count) => Array.from({ length: count }, (_, index) => index);
 // Plotly reads tags in its labels.
@@ -126,6 +131,47 @@ function drawHeatMap() {
   return Plotly.react(heatMap, [finite, nonfinite, alerts], layout(rows.length * rowPixels + 95, more), OPTIONS);
 }
 
+function upright(step, color = "#f3c98b") {
+  return { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, layer: "below", line: { color, width: 2 } };
+}
+
+// Draws each bin's highest value, so that no spike is lost. Black lines mark NaN or inf.
+function drawScalars(id, labels, kind, title) {
+  if (!document.getElementById(id) || !labels.length) return;
+  const highs = (name) => Array.from(scalars[name].subarray(steps.length));
+  const traces = labels.map(([name, label]) => ({
+    x: steps, y: highs(name).map((value) => (Number.isFinite(value) ? value : null)),
+    name: asText(shortened(label, 30)), mode: steps.length > 20 ? "lines" : "lines+markers",
+    connectgaps: true, line: { width: 1.2 },
+  }));
+  const nonfinite = highs(labels[0][0]).flatMap((value, bin) => (value === Infinity ? [steps[bin]] : []));
+  const shapes = [
+    ...otherMarks.filter((mark) => mark[0] === kind).map(([, step]) => upright(step)),
+    ...nonfinite.map((step) => upright(step, "#000")),
+  ];
+  const isPositive = traces.every((trace) => trace.y.every((value) => value === null || value > 0));
+  const yaxis = { ...(isPositive ? LOG_AXIS : {}), title: { text: title } };
+  Plotly.react(id, traces, layout(280, { yaxis, shapes, showlegend: true }), OPTIONS);
+}
+
+// The series of this statistic that reach highest.
+function largest(statistic) {
+  const peak = (name) => scalars[name].reduce((most, value) => (value > most ? value : most), -Infinity);
+  return Object.keys(scalars)
+    .filter((name) => name.startsWith(`${statistic}/`))
+    .map((name) => [name, name.slice(statistic.length + 1), peak(name)])
+    .sort((a, b) => b[2] - a[2])
+    .slice(0, MAX_LINES);
+}
+
+function drawRun() {
+  const known = (labels) => labels.filter(([name]) => name in scalars);
+  drawScalars("loss", [...known([["loss", "loss"]]), ...largest("loss")], "loss", "loss");
+  drawScalars("global-norm", known([["global_norm", "before clipping"]]), null, "global gradient norm");
+  drawScalars("outputs", largest("activation_rms"), "activation", "RMS of output");
+  drawScalars("logits", largest("attention_logit"), "activation", "largest attention logit");
+}
+
 function drawLayer(layer) {
   choice.value = layer;
   const mode = steps.length > 1 ? "lines" : "markers";
@@ -134,10 +180,7 @@ function drawLayer(layer) {
     mode, name, line: { width: 1.2, ...style }, ...more,
   });
   const own = marks.filter((mark) => mark[1] === layer);
-  const shapes = own.map(([, , , step]) => ({
-    type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, layer: "below",
-    line: { color: "#f3c98b", width: 2 },
-  }));
+  const shapes = own.map(([, , , step]) => upright(step));
   const [low, high] = [row("low", layer), row("high", layer)];
   const isDrawable = (value) => value > 0 && value < Infinity;
   const top = Math.max(1e-30, ...high.filter(isDrawable));
@@ -156,8 +199,11 @@ function drawLayer(layer) {
       marker: { symbol: "circle-open", size: 11, color: "#d97706", line: { width: 2 } },
     },
   ];
-  const logAxis = { type: "log", exponentformat: "e" };
-  Plotly.react("norms", norms, layout(360, { yaxis: logAxis, shapes }), OPTIONS);
+  Plotly.react("norms", norms, layout(360, { yaxis: { ...LOG_AXIS }, shapes }), OPTIONS);
+  if (series.update_ratio) {
+    const ratio = [line("update_ratio", "update norm over weight norm", { color: "#8b4fb3" })];
+    Plotly.react("update-ratio", ratio, layout(240, { yaxis: { ...LOG_AXIS }, showlegend: true }), OPTIONS);
+  }
   const entropy = [line("entropy", "entropy, in nats", { color: "#2f7d4f" })];
   Plotly.react("entropy", entropy, layout(240, { showlegend: true }), OPTIONS);
 
@@ -191,4 +237,5 @@ addEventListener("resize", () => {
   clearTimeout(resizing);
   resizing = setTimeout(drawHeatMap, 200);
 });
+drawRun();
 drawLayer(Number(source.dataset.firstLayer));

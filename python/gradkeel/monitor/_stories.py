@@ -1,0 +1,85 @@
+"""Alerts that belong to one event, told in order and ranked by harm."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gradkeel._text import printable
+from gradkeel.monitor._causes import KINDS
+from gradkeel.monitor._results import Alert
+
+_STEPS_OF_ONE_EVENT = 30
+# These can take hundreds of steps to do their harm, which then shows as one of the next.
+_BUILD_UPS = frozenset({"activation", "large_update", "uncleared"})
+_CONSEQUENCES = frozenset({"activation", "exploding", "loss", "nonfinite"})
+_STEPS_OF_A_BUILD_UP = 300
+_MAX_CLAUSES = 6
+
+
+class Story(NamedTuple):
+    """The alerts of one event, in the order in which their conditions began."""
+
+    alerts: list[Alert]
+
+    @property
+    def worst(self) -> Alert:
+        return max(self.alerts, key=_harm)
+
+    @property
+    def origin(self) -> Alert:
+        """The alert to start with: later ones are often its consequences."""
+        worst = self.worst
+        if worst.kind not in _CONSEQUENCES:
+            return next(alert for alert in self.alerts if _harm(alert)[:2] == _harm(worst)[:2])
+        leading_up = (x for x in self.alerts if _builds_up(x) or x.kind in _CONSEQUENCES)
+        return next(x for x in leading_up if _builds_up(x) or x.severity == worst.severity)
+
+    def __str__(self) -> str:
+        firsts: dict[tuple[object, ...], Alert] = {}
+        for alert in self.alerts:
+            key = alert.kind, alert.since is None, math.isfinite(alert.value)
+            firsts.setdefault(key, alert)
+        kept = sorted(firsts.values(), key=_harm)[-_MAX_CLAUSES:]
+        return printable("; ".join(_clause(alert) for alert in firsts.values() if alert in kept))
+
+
+def stories(alerts: Iterable[Alert]) -> list[Story]:
+    """Return the events, the worst first. Of equally bad ones, the earliest leads."""
+    events: list[list[Alert]] = []
+    last_step = build_up_end = -math.inf
+    event: list[Alert] = []
+    building = event
+    for alert in sorted(alerts, key=lambda alert: alert.step):
+        if alert.kind in _CONSEQUENCES and alert.step <= build_up_end:
+            event = building
+        elif alert.step > last_step + _STEPS_OF_ONE_EVENT:
+            events.append(event := [])
+        event.append(alert)
+        last_step = alert.step
+        if _builds_up(alert):
+            length = max(_STEPS_OF_A_BUILD_UP, 3 * (alert.step - _start(alert)))
+            building, build_up_end = event, max(build_up_end, alert.step + length)
+    told = (Story(sorted(event, key=_start)) for event in events)
+    return sorted(told, key=lambda story: _harm(story.worst), reverse=True)
+
+
+def _start(alert: Alert) -> int:
+    return alert.step if alert.since is None else alert.since
+
+
+def _builds_up(alert: Alert) -> bool:
+    return alert.kind in _BUILD_UPS or (alert.kind == "exploding" and alert.since is not None)
+
+
+def _harm(alert: Alert) -> tuple[bool, int, bool, float]:
+    kind = KINDS.get(alert.kind if math.isfinite(alert.value) else "nonfinite")
+    # A loss that spikes and recovers has done no more harm than a gradient that does.
+    if alert.kind == "loss" and alert.severity != "critical":
+        kind = KINDS["exploding"]
+    departure = abs(math.log(alert.size)) if alert.size and alert.size > 0 else 0
+    return alert.severity == "critical", kind.harm if kind else 0, len(alert.layers) > 2, departure
+
+
+def _clause(alert: Alert) -> str:
+    headline = alert.headline or f"{alert.kind} in {alert.layer}"  # An earlier release's has none.
+    return f"{headline} {'at' if alert.since is None else 'from'} step {_start(alert):,}"

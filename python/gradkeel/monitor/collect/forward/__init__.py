@@ -1,0 +1,1 @@
+"""What the forward pass shows: the loss, and the activations."""

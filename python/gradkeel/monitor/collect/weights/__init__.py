@@ -1,0 +1,1 @@
+"""What happens to the weights: their updates and rates, and their replicas."""

@@ -7,7 +7,7 @@ import torch
 
 from bench.training_runs import HELD_OUT, SICK, start
 from gradkeel import GradientMonitor
-from tests.monitor.faults import FAULTS, count_caught, false_alerts, load_runs
+from tests.monitor.faults import FAULTS, HEAVY_TAILED, count_caught, false_alerts, load_runs
 
 RULES = "robust", "classic"
 TRIALS = dict(zip(FAULTS, (200, 50, 20, 20), strict=True))
@@ -19,24 +19,31 @@ def print_row(*cells):
 
 
 def print_healthy_runs():
-    print_row("Run", "Tensors", "False alerts", *FAULTS)
-    print_row(*["---"] * (3 + len(FAULTS)))
+    print_row("Run", "Tensors", "False alerts", "Critical", *FAULTS)
+    print_row(*["---"] * (4 + len(FAULTS)))
     runs, totals = load_runs(), {rules: Counter() for rules in RULES}
 
     def cells(counts, repeats):
         yield " / ".join(f"{1000 * x['false'] / x['size']:.2f}" for x in counts)
+        yield counts[0]["critical"]
         for fault, trials in TRIALS.items():
             yield " / ".join(f"{x[fault] / (trials * repeats):.0%}" for x in counts)
 
-    for name, (names, norms) in runs.items():
-        counts = []
+    def print_run(name):
+        (names, norms), counts = runs[name], []
         for rules in RULES:
             caught = count_caught(names, norms, TRIALS, rules=rules)
-            false = len(false_alerts(names, norms, rules=rules))
-            counts.append(Counter(caught, false=false, size=norms.size))
+            alerts = false_alerts(names, norms, rules=rules)
+            critical = sum(alert.severity == "critical" for alert in alerts)
+            counts.append(Counter(caught, false=len(alerts), critical=critical, size=norms.size))
             totals[rules].update(counts[-1])
         print_row(name + (" †" if name in HELD_OUT else ""), len(names), *cells(counts, 1))
-    print_row("**all**", "", *cells(totals.values(), len(runs)))
+
+    for name in (usual := [name for name in runs if name not in HEAVY_TAILED]):
+        print_run(name)
+    print_row("**all of the above**", "", *cells(totals.values(), len(usual)))
+    for name in HEAVY_TAILED:
+        print_run(name)
 
 
 def print_sick_runs():

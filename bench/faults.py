@@ -151,12 +151,14 @@ class RateJump(Fault):
 
 
 class BadBatch(Fault):
-    """One batch has wrong labels"""
+    """One batch has random labels"""
 
     kinds, start = ("loss",), 200
 
     def loss(self, inputs, labels):
-        return super().loss(inputs, (labels + 5) % 10 if self.step == self.start else labels)
+        if self.step == self.start:
+            labels = torch.randint_like(labels, self.model.head[-1].out_features)
+        return super().loss(inputs, labels)
 
 
 class ShuffledLabels(Fault):
@@ -214,7 +216,7 @@ class ForgottenHead(Fault):
 
 
 class SlowDivergence(Fault):
-    """It also has a lead: how long before the loss had risen by a third from its best."""
+    """It also has a lead: how long before the loss had lost a quarter of its progress."""
 
     start, steps = 100, 700
 
@@ -222,7 +224,7 @@ class SlowDivergence(Fault):
         losses = [x if math.isfinite(x) else math.inf for x in self.losses]
         levels = [statistics.median(losses[end - 21 : end]) for end in range(21, len(losses))]
         bests = itertools.accumulate(levels, min)
-        rises = (x > best + max(best / 3, 0.1) for x, best in zip(levels, bests, strict=True))
+        rises = (4 * (x - best) > losses[0] - best for x, best in zip(levels, bests, strict=True))
         # The median of 21 steps shows a rise 10 steps late.
         return next((step + 10 - alert.step for step, has in enumerate(rises) if has), None)
 
@@ -275,11 +277,11 @@ class StepDecay(Loop):
 
 
 class PerLayerRates(Loop):
-    """Layer-wise decay, and a head at 10 times the rate"""
+    """Layer-wise decay, by 10 from the head down"""
 
     def groups(self):
         parts = self.model.stem, *self.model.blocks, self.model.head
-        factors = 0.001, 0.01, 0.1, 1, 10
+        factors = 0.0003, 0.003, 0.03, 0.3, 3
         pairs = zip(parts, factors, strict=True)
         return [{"params": part.parameters(), "lr": x * self.rate} for part, x in pairs]
 

@@ -170,7 +170,7 @@ def classify_text(model):
 
 
 class Mixture(nn.Module):
-    """Top-1 routing with no balancing loss, so that experts are often idle."""
+    """Top-1 routing. Without ``imbalance`` in the loss, most experts fall idle."""
 
     def __init__(self, width=32, experts=8):
         super().__init__()
@@ -179,7 +179,10 @@ class Mixture(nn.Module):
 
     def forward(self, x):
         hidden = self.norm(x)
-        weights, choices = self.router(hidden).softmax(-1).max(-1)
+        shares = self.router(hidden).softmax(-1)
+        weights, choices = shares.max(-1)
+        loads = torch.bincount(choices, minlength=len(self.experts)) / len(x)
+        self.imbalance = len(self.experts) * loads @ shares.mean(0)
         output = torch.zeros_like(x)
         for number, expert in enumerate(self.experts):
             if (rows := choices == number).any():
@@ -189,6 +192,10 @@ class Mixture(nn.Module):
 
 def mixture():
     return nn.Sequential(nn.Linear(64, 32), Mixture(), Mixture(), nn.Linear(32, 10))
+
+
+def classify_and_balance(model):
+    return classify(model) + 0.01 * (model[1].imbalance + model[2].imbalance)
 
 
 def deep_narrow():
@@ -224,7 +231,8 @@ HEALTHY = {
     "lora": Run(lora, classify, using(AdamW, 1e-3)),
     "warmed_lm": Run(transformer, predict_text, using(BGEAdam, 3e-3), warm_cosine),
     "bert": Run(tiny_bert, classify_text, using(AdamW, 1e-3)),
-    "mixture": Run(mixture, classify, using(AdamW, 1e-3)),
+    "mixture": Run(mixture, classify_and_balance, using(AdamW, 1e-3)),
+    "unbalanced_mixture": Run(mixture, classify, using(AdamW, 1e-3)),
     "deep_narrow": Run(deep_narrow, functools.partial(classify, size=8), using(AdamW, 1e-3)),
 }
 # The rules' constants were not tuned on these.

@@ -11,7 +11,7 @@ from gradkeel._backends import COLUMNS, measure
 from gradkeel._distributed import reduce_table
 from tests.distributed import setups
 from tests.distributed.setups import mesh_of
-from tests.monitor.helpers import assert_sees, told
+from tests.monitor.helpers import assert_sees, assert_update, told
 
 
 def sees_whole_tensors(kind, is_adamw, folder):
@@ -63,3 +63,34 @@ def a_large_mean_does_not_cancel_the_spread(scale):
 @pytest.mark.parametrize("scale", [1.0, 2.0**600])
 def test_a_large_mean_does_not_cancel_the_spread(ranks, scale):
     ranks.run(3, a_large_mean_does_not_cancel_the_spread, scale)
+
+
+def sees_whole_updates(kind):
+    model, optimizer, _ = run = setups.spread(kind, setups.make_model())
+    with GradientMonitor(model, optimizer) as monitor:
+        before = setups.weights(run)
+        setups.train(run, [0])
+    layers = monitor.results().layers.values()
+    for layer, *pair in zip(layers, before, setups.weights(run), strict=True):
+        assert_update(layer, *pair, rel=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("fsdp2", 3), ("fsdp2+tp", 4)])
+def test_it_sees_whole_updates(ranks, kind, size):
+    ranks.run(size, sees_whole_updates, kind)
+
+
+def finds_uncleared_shards(clears):
+    model, optimizer, _ = setups.spread("fsdp2", setups.make_model())
+    with GradientMonitor(model, optimizer) as monitor:
+        for x in torch.randn(8, 4, 7):
+            model(x).square().mean().backward()
+            optimizer.step()
+            if clears:
+                optimizer.zero_grad(set_to_none=False)
+    assert [alert.kind for alert in monitor.alerts] == ([] if clears else ["uncleared"])
+
+
+@pytest.mark.parametrize("clears", [True, False])
+def test_it_finds_uncleared_shards(ranks, clears):
+    ranks.run(2, finds_uncleared_shards, clears)

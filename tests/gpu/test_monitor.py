@@ -18,7 +18,7 @@ from tests.gpu.helpers import (
     train,
 )
 from tests.helpers import assert_identical
-from tests.monitor.helpers import assert_sees, told
+from tests.monitor.helpers import assert_sees, assert_update, told
 
 
 def make_model():
@@ -90,3 +90,31 @@ def test_dead_units_are_sampled_without_a_wait():
             monitor.update()
         torch.cuda.synchronize()
     assert [alert.kind for alert in monitor.alerts] == ["dead_units"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"single_pass": True}, {"state_bits": 8}], ids=str)
+def test_updates_and_the_loss_are_seen_without_a_wait(backend, settings):
+    params = make_params(3, (33, 5), 30_001) + make_params(8193, dtype=torch.float64)
+    optimizer = BGEAdam(params, lr=0.05, backend=backend, **settings)
+    monitor = GradientMonitor(torch.nn.ParameterList(params), optimizer)
+    for seed in range(2):
+        before, loss = [x.detach().cpu() for x in params], torch.full((), 2.5, device=GPU)
+        set_grads(params, seed)
+        with no_waiting():
+            monitor.record(loss=loss)
+            optimizer.step()
+    results = monitor.results()
+    for layer, old, param in zip(results.layers.values(), before, params, strict=True):
+        assert_update(layer, old, param.cpu(), rel=1e-4)
+    assert results.scalars["loss"] == 2.5
+    assert results.scalars["global_norm"] == pytest.approx(optimizer.grad_norm)
+
+
+def test_another_optimizers_updates_are_sampled_without_a_wait():
+    (param,) = make_params(500)
+    optimizer, before = torch.optim.SGD([param], lr=0.1, foreach=False), param.detach().cpu()
+    monitor = GradientMonitor(torch.nn.ParameterList([param]), optimizer)
+    set_grads([param], 0)
+    with no_waiting():
+        optimizer.step()
+    assert_update(monitor.results()["0"], before, param.cpu(), rel=1e-4)

@@ -7,6 +7,7 @@ import numpy as np
 from gradkeel import NormTracker
 
 FOLDER = Path(__file__).with_name("runs")
+HEAVY_TAILED = "bert", "mixture", "unbalanced_mixture"
 _RAMP = 1000 ** (np.arange(1, 501) / 500)
 
 # The kind of alert, and the factor on a norm at each of the steps in which it must come.
@@ -35,7 +36,9 @@ def count_caught(names, norms, trials, **settings):
     for fault, (_, factors) in FAULTS.items():
         for _ in range(trials[fault]):
             start = generator.integers(100, len(norms) - len(factors))
-            plan.setdefault(start, []).append((fault, generator.integers(len(names))))
+            # An idle expert has no gradient to multiply.
+            busy = np.flatnonzero(norms[start : start + min(len(factors), 10)].all(axis=0))
+            plan.setdefault(start, []).append((fault, busy[generator.integers(len(busy))]))
 
     tracker, trial = NormTracker(names, **settings), NormTracker(names, **settings)
     caught = dict.fromkeys(FAULTS, 0)

@@ -54,3 +54,22 @@ def grads_of(model):
 
 def told(monitor):
     return [(alert.kind, alert.step, *alert.layers) for alert in monitor.alerts]
+
+
+def of_kind(monitor, kind):
+    return [alert for alert in monitor.alerts if alert.kind == kind]
+
+
+def noise(steps, layers=8, seed=0):
+    """Return healthy norms, which rise over two decades from the first layer to the last."""
+    generator = np.random.default_rng(seed)
+    common = generator.lognormal(0, 0.3, (steps, 1))
+    return common * generator.lognormal(0, 0.1, (steps, layers)) * np.logspace(-2, 0, layers)
+
+
+def assert_update(layer, before, after, rel=1e-5):
+    before, after = to_numpy(before), to_numpy(after)
+    weights, update = np.linalg.norm(after), np.linalg.norm(after - before)
+    actual = layer.weight_norm, layer.update_norm, layer.update_ratio
+    assert actual == pytest.approx((weights, update, update / weights), rel=rel)
+    assert layer.unchanged_fraction == pytest.approx(np.mean(before == after), abs=rel)

@@ -163,7 +163,7 @@ class Cause(Enum):
     HARMFUL_SPIKE = Wording(
         "exploding",
         "the spike in {place} had harmed the loss",
-        f"{{steps:.0f}} steps ago {_JUMPED}, and the loss has risen since",
+        f"{_JUMPED}, at step {{start:.0f}}, and the loss has risen since",
         f"Go back to a checkpoint from before the spike. {_LOWER_THE_RATE}",
         track="harmful_exploding",
     )

@@ -12,12 +12,18 @@ from gradkeel.monitor.rules.base import Finding, Rule
 _WINDOW = 100
 # How many of the last losses give the level that a spike leaves, and the level that has risen.
 _SPIKE_LEVEL, _RISE_LEVEL = 9, 21
-_SPIKE_SIGMAS, _SPIKE_FACTOR, _SPIKE_MARGIN = 6.0, 1.25, 1.5
-_RISE_SIGMAS, _RISE_FACTOR = 2.5, 1.3
+_SPIKE_SIGMAS, _SPIKE_FACTOR, _SPIKE_MARGIN = 6.0, 1.25, 2.0
+# Easy batches make a loss look noisier than its peaks are. This far past those is never noise.
+_PEAK_FACTOR = 4.0
+_RISE_SIGMAS, _RISE_FACTOR = 2.5, 1.15
 # Before there is a level, only this is a spike.
 _RUNAWAY_FACTOR = 100.0
 # Near 0, a loss can multiply and mean nothing. A change must undo this share of all progress.
-_SPIKE_SHARE, _RISE_SHARE = 0.01, 0.02
+_SPIKE_SHARE, _RISE_SHARE = 0.01, 0.1
+# A smaller share will do for a rise by this factor.
+_STEEP_FACTOR, _STEEP_SHARE = 10.0, 0.01
+# Noise grows as a model learns, so the latest jumps count by themselves too.
+_LATEST_JUMPS = 20
 # The best level gives way at this rate, so that harder data does not count against a run for ever.
 _FORGETTING = 0.001
 # The median distance between two normal values, in their standard deviations.
@@ -63,7 +69,9 @@ class Loss(Rule):
         level, memory = statistics.median(last), self.memory
         best = memory["best"][0]
         best = memory["best"][0] = best + _FORGETTING * (level - best) if level > best else level
-        least = max((_RISE_FACTOR - 1) * abs(best), _RISE_SHARE * (memory["first"][0] - best))
+        progress = memory["first"][0] - best
+        steep = max((_STEEP_FACTOR - 1) * abs(best), _STEEP_SHARE * progress)
+        least = max((_RISE_FACTOR - 1) * abs(best), min(_RISE_SHARE * progress, steep))
         if level <= best + least / 2:
             memory["calm_step"][0] = max(step - _RISE_LEVEL // 2, 0)  # A median lags by this.
         if level <= best + least:
@@ -80,7 +88,10 @@ class Loss(Rule):
         values = self.memory["recent"]
         values = values[~np.isnan(values)]
         is_positive = level > 0 and values.min() > 0
-        jumps = np.sort(np.abs(np.diff(np.log(values) if is_positive else values)))
+        jumps = np.abs(np.diff(np.log(values) if is_positive else values))
+        sigma = max(np.median(jumps), np.median(jumps[-_LATEST_JUMPS:])) / _MEDIAN_JUMP
         # Two spikes make four jumps, which are not yet a heavy tail.
-        rise = max(sigmas * jumps[len(jumps) // 2] / _MEDIAN_JUMP, margin * jumps[-5])
-        return float(level * np.exp(rise) if is_positive else level + rise)
+        rise = max(sigmas * sigma, margin * np.sort(jumps)[-5])
+        if not is_positive:  # Without a logarithm, the upper tail is longer.
+            return float(level + max(rise, 2 * margin * np.sort(jumps)[-5]))
+        return float(min(level * np.exp(rise), _PEAK_FACTOR * np.sort(values)[-3]))

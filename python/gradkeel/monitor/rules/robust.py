@@ -14,6 +14,7 @@ import numpy as np
 from gradkeel.monitor._arrays import Columns, Floats, Mask, has_any
 from gradkeel.monitor._causes import Cause
 from gradkeel.monitor.rules.base import Finding, NormRules, Settings, beyond_thresholds
+from gradkeel.monitor.rules.noise import ROUNDING_SHARE, Noise
 from gradkeel.monitor.rules.spikes import SpikeHarm
 from gradkeel.monitor.rules.windows import Windows, WindowStats
 
@@ -45,8 +46,8 @@ _DECAY_FACTOR = 300.0, 40.0, 200.0
 _OWN_SHARE = 3.0
 # A layer that has moved less than this against its peers is left to the test of the whole model.
 _LONE_SHARE = 10.0
-# Below this share of the strongest layer's, a gradient is only rounding.
-_ROUNDING_SHARE = 2e-6
+# The median layer is no firm mark in a heavy-tailed run. This far below the strongest is behind.
+_FAR_BEHIND = 10.0
 
 # As shares of the strongest layer's norm. The last stands in for a starved layer's usual one.
 _STARVED_START, _STARVED_END, _FED_SHARE = 1e-5, 3e-5, 1e-2
@@ -87,8 +88,8 @@ class RobustRules(NormRules):
             "alternates": np.zeros(layers),
             "vanished_from": np.full(layers, np.nan),
         }
-        self._harm = SpikeHarm(layers)
-        self.memory |= self._harm.memory
+        self._noise, self._harm = Noise(layers), SpikeHarm(layers)
+        self.memory |= self._noise.memory | self._harm.memory
 
     def start_from(self, history: Floats) -> None:
         needed = self._settings.history_window_size + _FIRST_MARK + _MARKS * _MARK_STEPS
@@ -106,10 +107,12 @@ class RobustRules(NormRules):
         sigma = _MAD_TO_SIGMA * before.mad
         rise = np.maximum(self._spike_sigmas * sigma, self._spike_rise)
         rise = np.maximum(rise, before.high - center + self._spike_margin)
+        rise += self._noise.allowance()
         self._limit_runaways(center, rise, before)
         fall = np.clip(_DROP_SIGMAS * sigma, math.log(_DROP_FACTOR), math.log(_RUNAWAY_FACTOR))
         change = values - center
         spikes, drops = self._sudden_changes(change, rise, fall)
+        is_ordinary = self._noise.excuse(spikes, values, before.median)
         lower, upper = self._limits(values, center, rise, fall)
         usual = np.exp(before.median[own])
 
@@ -125,12 +128,14 @@ class RobustRules(NormRules):
                 upper = np.where(upper < recovery, recovery, upper)
                 usual = np.fmax(usual, np.exp(self.memory["vanished_from"]))
                 slow, sudden = (_beyond(recovery, x, upper, usual) for x in (slow, sudden))
-            findings = [*slow, *self._harm.check(columns, sudden, upper, usual), *sudden, *low]
+            harmful = self._harm.check(columns, sudden, upper, usual, is_ordinary)
+            findings = [*slow, *harmful, *sudden, *low]
         else:
             lower = np.full_like(norms, self._settings.vanishing_threshold)
             upper = np.full_like(norms, self._settings.exploding_threshold)
             findings = beyond_thresholds(norms, lower, upper, usual)
 
+        self._noise.add(values)
         departures = np.fmax(np.fmax(change / rise, -change / fall), 0)
         departure, own_change = departures[own], change[own]
         if has_any(spikes):
@@ -152,7 +157,7 @@ class RobustRules(NormRules):
         offsets.sort()
         if len(offsets) >= _MIN_PEERS:
             level = (offsets[(len(offsets) - 1) // 2] + offsets[len(offsets) // 2]) / 2
-            return np.concatenate([logs, logs - level, [level]])
+            return np.concatenate([logs, logs - level - self._noise.excess(level), [level]])
         # With too few peers to go by, the model is taken to be at its usual level.
         level = before.median[-1] if before.size[-1] else 0.0
         return np.concatenate([logs, logs - level, [np.nan]])
@@ -201,9 +206,10 @@ class RobustRules(NormRules):
         vanished_from = self.memory["vanished_from"]
         for finding in findings:
             if finding.cause.kind == "vanishing" and finding.usual is not None:
-                np.fmax(
-                    vanished_from, np.log(finding.usual), out=vanished_from, where=finding.holds
-                )
+                has_vanished = finding.holds
+                if finding.cause is Cause.DECAY:  # It may have faded only beside its peers.
+                    has_vanished = has_vanished & (_DECAY_FACTOR[0] * finding.value < finding.usual)
+                np.fmax(vanished_from, np.log(finding.usual), out=vanished_from, where=has_vanished)
         if has_any(np.isnan(vanished_from)) == len(vanished_from):
             return None
         has_recovered = stats.low[self._own] > vanished_from - math.log(_RECOVERED_SHARE)
@@ -228,7 +234,9 @@ class RobustRules(NormRules):
             # A layer that rises towards its peers is catching up, as attention's queries do.
             level = stats.median[own]
             is_behind = level < np.nanmedian(level)
-            is_real = lowest[own] > np.nanmax(level) + math.log(_ROUNDING_SHARE)
+            is_heavy = self._noise.is_heavy_tailed()
+            is_behind |= is_heavy & (level < np.nanmax(level) - math.log(_FAR_BEHIND))
+            is_real = is_heavy | (lowest[own] > np.nanmax(level) + math.log(ROUNDING_SHARE))
             is_lasting = grows & ~np.append(np.tile(is_behind, 2), False)
             grows[:-1] &= ~np.tile(is_behind & is_real, 2)
 

@@ -51,7 +51,7 @@ class Updates(Collector):
     def see_weights(self) -> None:
         if self._steps % _STEPS_BETWEEN_READS == 0 and not self._is_hosted():
             self._describe_weights()  # They may have been converted or pruned in place.
-            self._read = (inbox := Inbox()), read_weights(inbox, self._layers.params)
+            self._read_weights()
         self._steps += 1
 
     def collect(self, sample: Sample, batches: Batches) -> None:
@@ -59,6 +59,15 @@ class Updates(Collector):
         if not (sample.is_after_update or self._is_hosted()):
             before = Subsample(sample, sample.params, np.flatnonzero(sample.is_watched).tolist())
         sample.held[self] = before
+
+    def finish(self, sample: Sample) -> None:
+        """One NaN weight may be behind NaN gradients, which are about to hide it among many."""
+        is_before_update = sample.ending is None and sample.held[self] is not None
+        if is_before_update and has_any(sample.columns["nonfinite"] > 0):
+            self._read_weights()
+
+    def _read_weights(self) -> None:
+        self._read = (inbox := Inbox()), read_weights(inbox, self._layers.params)
 
     def see_ending(self, sample: Sample, batches: Batches) -> None:
         before = after = sample.held[self]
@@ -136,7 +145,8 @@ class Updates(Collector):
             is_bad &= np.isnan(squares) | self._has_been_finite
             if before and len(before.layers) and has_any(sample.columns["nonfinite"] > 0):
                 # Weights that a gradient has just ruined leave this step to that gradient's alert.
-                is_bad[before.layers[before.means(np.isfinite(before.values)) == 1]] = False
+                seemed_finite = before.layers[before.means(np.isfinite(before.values)) == 1]
+                is_bad[seemed_finite] = self._has_nan[seemed_finite]
             sample.late_columns["has_nonfinite_weights"] = is_bad
 
     def _is_hosted(self) -> bool:

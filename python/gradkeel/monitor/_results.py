@@ -21,7 +21,7 @@ class Alert(Result):
     """The start of a condition in one layer, or in many at once.
 
     Attributes:
-        kind: Such as ``"exploding"``, ``"nonfinite"`` or ``"stalled"``. docs/monitor.md has all.
+        kind: Such as ``"exploding"``, ``"nonfinite"`` or ``"stalled"``. docs/alerts.md has all.
         layer: The parameter's name. Of several, the one that ``value`` is from. For
             ``"activation"`` it is a module's name, and for ``"loss"`` that word.
         step: Counted from 0.

@@ -1,4 +1,4 @@
-"""The files of a run log. docs/monitor.md describes them."""
+"""The files of a run log. docs/run-log.md describes them."""
 
 import json
 import struct

@@ -1,4 +1,4 @@
-"""rules="classic": means and deviations of the raw norms. docs/monitor.md states them."""
+"""rules="classic": means and deviations of the raw norms. docs/alerts.md states them."""
 
 import warnings
 

@@ -1,4 +1,4 @@
-"""A loss that is not finite, spikes, or rises and stays. docs/monitor.md states these rules."""
+"""A loss that is not finite, spikes, or rises and stays. docs/alerts.md states these rules."""
 
 import math
 import statistics

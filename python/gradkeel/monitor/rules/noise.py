@@ -57,7 +57,8 @@ class Noise:
 
     def _roughness(self) -> Floats:
         """Return each series' typical jump. As a root of squares, it shows heavy tails."""
-        return np.sqrt(self._squares / np.maximum(self._jumps, 1))
+        roughness: Floats = np.sqrt(self._squares / np.maximum(self._jumps, 1))
+        return roughness
 
     def is_heavy_tailed(self) -> Mask:
         return ((self._roughness() > _HEAVY) & (self._jumps > _MIN_JUMPS))[self._own]

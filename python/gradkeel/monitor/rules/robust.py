@@ -1,4 +1,4 @@
-"""rules="robust": medians and spreads of log norms. docs/monitor.md states them.
+"""rules="robust": medians and spreads of log norms. docs/alerts.md states them.
 
 Most of a healthy run's noise is common to all layers, and hides what happens to one. So the same
 tests run on three kinds of series: each layer's own log norm, that less the model's level, and

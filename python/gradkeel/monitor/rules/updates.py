@@ -1,4 +1,4 @@
-"""Weights that move too little or too much. docs/monitor.md states these rules.
+"""Weights that move too little or too much. docs/alerts.md states these rules.
 
 A learning rate belongs to a parameter group, so a verdict is on a whole group.
 """

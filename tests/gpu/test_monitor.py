@@ -53,8 +53,9 @@ def test_each_gradient_is_summed_once(emulated):
     model, params = make_model()
     optimizer = BGEAdam(params, max_grad_norm=1.0)
     GradientMonitor(model, optimizer)
+    train(optimizer, [0])  # The first step also reads the weights.
     before = emulated.launches
-    train(optimizer, [0])
+    train(optimizer, [1])
     assert emulated.launches - before == 5 + 1  # one more table, and no more passes
 
 

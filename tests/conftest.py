@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from gradkeel._backends import cpu
+from tests.browser import browse, chromium  # noqa: F401
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -3,18 +3,20 @@
 The names that are not in ``__all__`` are for the integrations and the commands.
 """
 
-from gradkeel.monitor._arrays import Columns as Columns
 from gradkeel.monitor._monitor import GradientMonitor
 from gradkeel.monitor._monitor import watcher_of as watcher_of
 from gradkeel.monitor._results import MODULE_STATISTICS as MODULE_STATISTICS
 from gradkeel.monitor._results import TENSORBOARD_TAGS as TENSORBOARD_TAGS
 from gradkeel.monitor._results import Alert, LayerHealth, MonitorResults
+from gradkeel.monitor._results import Step as Step
 from gradkeel.monitor._tracker import NormTracker
 from gradkeel.monitor.collect.layers import OfOptimizer as OfOptimizer
 from gradkeel.monitor.log.format import LOG_FILES as LOG_FILES
 from gradkeel.monitor.log.reader import RunLog
+from gradkeel.monitor.log.reader import play_back as play_back
 from gradkeel.monitor.log.reader import summarize_log as summarize_log
 from gradkeel.monitor.summary.page import RunSummary as RunSummary
-from gradkeel.monitor.summary.verdict import TOLD_STORIES as TOLD_STORIES
+from gradkeel.monitor.summary.text import STYLES as STYLES
+from gradkeel.monitor.summary.text import print_summary as print_summary
 
 __all__ = ["Alert", "GradientMonitor", "LayerHealth", "MonitorResults", "NormTracker", "RunLog"]

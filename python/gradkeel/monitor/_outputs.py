@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from gradkeel.monitor._arrays import Columns, has_any
 from gradkeel.monitor._names import match_names
-from gradkeel.monitor._results import FIELDS, Alert, rename_layers
+from gradkeel.monitor._results import FIELDS, Alert, Step, rename_layers
 from gradkeel.monitor.log.format import HEADER_FILE
 from gradkeel.monitor.log.reader import RunLog, summarize_log
 from gradkeel.monitor.log.writer import LogWriter
@@ -22,7 +22,7 @@ from gradkeel.monitor.summary.page import RunSummary
 _MAX_KEPT_ALERTS = 1000
 _LARGEST = float(np.finfo(np.float32).max)
 
-Listener = Callable[[int, float, Columns, dict[str, float], list[Alert]], None]
+Listener = Callable[[Step], None]
 
 logger = logging.getLogger("gradkeel.monitor")
 
@@ -85,7 +85,7 @@ class Outputs:
         if self._overview:
             self._overview.add(step, values, scalars)
         for listener in self.listeners:
-            listener(step, timestamp, columns, scalars, alerts)
+            listener(Step(step, timestamp, self._names, columns, scalars, alerts))
 
     def announce(self, alerts: list[Alert]) -> None:
         """Keep and tell new alerts. ``on_alert`` may raise, to stop the run."""

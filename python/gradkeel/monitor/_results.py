@@ -3,12 +3,13 @@
 import math
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from gradkeel._results import Result
 from gradkeel._text import printable, text_table
+from gradkeel.monitor._arrays import Columns
 from gradkeel.monitor._causes import KINDS, KINDS_WITHOUT_LAYERS
 from gradkeel.monitor._names import match_names
 
@@ -151,6 +152,17 @@ TENSORBOARD_TAGS = {
 # A step's scalars have these names, "loss/<term>", and "<one of these statistics>/<module>".
 STEP_SCALARS = ("loss", "global_norm", "global_clip_factor", "skipped", "global_health")
 MODULE_STATISTICS = ("activation_rms", "activation_max", "attention_logit")
+
+
+class Step(NamedTuple):
+    """One step as the log has it. ``columns`` has each of FIELDS, with a value for each name."""
+
+    number: int
+    time: float
+    names: tuple[str, ...]
+    columns: Columns
+    scalars: dict[str, float]
+    alerts: list[Alert]
 
 
 def by_module(scalars: Mapping[str, float]) -> dict[str, dict[str, float]]:

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from gradkeel._errors import reading_saved_data
 from gradkeel._files import PathLike, replacing
 from gradkeel._results import Convertible, spell_nonfinite
+from gradkeel.monitor._arrays import Columns
 from gradkeel.monitor._causes import KINDS
 from gradkeel.monitor._results import (
     FIELDS,
@@ -20,6 +22,7 @@ from gradkeel.monitor._results import (
     MODULE_STATISTICS,
     STEP_SCALARS,
     Alert,
+    Step,
     by_module,
     read_alert,
 )
@@ -287,6 +290,17 @@ class RunLog(Convertible):
 
 def _as_text(name: str) -> str:
     return f"'{name}" if name.lstrip().startswith((*"=+-@",)) else name
+
+
+def play_back(log: RunLog) -> Iterator[Step]:
+    """Yield the steps as a monitor's listeners got them."""
+    alerts = deque(log.alerts)
+    for step, time, values, scalars in log._steps():
+        due = []
+        while alerts and (alerts[0].step <= step or step == log.steps[-1]):
+            due.append(alerts.popleft())
+        columns: Columns = dict(zip(FIELDS, values, strict=True))
+        yield Step(step, time, log.names, columns, scalars, due)
 
 
 def summarize_log(log: RunLog) -> RunSummary:

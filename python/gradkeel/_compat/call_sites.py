@@ -10,6 +10,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import os
 import re
 import site
 import sys
@@ -35,6 +36,7 @@ LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
     "<frozen",
 )
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 # The frames inside these are the tracer's own.
 _ENTRY_POINTS = ("__torch_dispatch__", "__torch_function__", "read_on_host", "make_subclass")
 
@@ -46,6 +48,23 @@ class Line(NamedTuple):
     def __str__(self) -> str:
         return f"{self.file}:{self.number}"
 
+    @property
+    def is_in_torch(self) -> bool:
+        return self.file.startswith(_TORCH_FOLDER)
+
+    def from_package(self) -> str:
+        """Return it without the folder that its package is installed in."""
+        return f"{_path_from_package(self.file)}:{self.number}"
+
+
+@functools.cache
+def _path_from_package(file: str) -> str:
+    if file.startswith(_TORCH_FOLDER):  # A build from source is in none of the usual folders.
+        path = os.path.join("torch", file.removeprefix(_TORCH_FOLDER))
+    else:
+        path = min((file.removeprefix(folder + os.sep) for folder in LIBRARY_FOLDERS), key=len)
+    return path.replace(os.sep, "/")
+
 
 @dataclasses.dataclass(eq=False)
 class Site:
@@ -55,7 +74,8 @@ class Site:
         op: The operator, or the autograd Function that it is part of. In the backward pass, the
             operation that is being differentiated.
         line: The innermost line outside torch, or else that in torch's own layer.
-        user_line: The innermost outside all installed packages, or else ``line``.
+        user_line: The innermost outside all installed packages, or else the locator's
+            ``caller``, or else ``line``.
         function_line: That which called the outermost autograd Function around it.
         module: The innermost of the model's modules: "" for the model itself.
         node: In the backward pass, the number of the autograd node that is running; -1 in a hook.
@@ -113,11 +133,29 @@ def _role(module: str, function: str, file: str) -> _Role | None:
     return _Role.LIBRARY if file.startswith(LIBRARY_FOLDERS) else _Role.USER
 
 
-class Locator:
-    """Finds the sites of operations that run beneath ``root``: by default, the caller's frame."""
+def calling_line() -> Line | None:
+    """Return the line that called into gradkeel, or None if its own command did."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        module = frame.f_globals.get("__name__") or ""
+        if module.startswith("gradkeel.cli"):
+            break
+        if module.partition(".")[0] not in ("gradkeel", "torch"):
+            return _line_of(frame)
+        frame = frame.f_back
+    return None
 
-    def __init__(self, model: nn.Module, root: FrameType | None = None) -> None:
-        self._root = root or sys._getframe(1)
+
+class Locator:
+    """Finds the sites of operations that run beneath ``root``: by default, the caller's frame.
+
+    A model that comes whole from a package runs no line of the user's. ``caller`` then stands in.
+    """
+
+    def __init__(
+        self, model: nn.Module, root: FrameType | None = None, caller: Line | None = None
+    ) -> None:
+        self._root, self._caller = root or sys._getframe(1), caller
         self._names = {id(module): name for name, module in named_modules(model)}
         self._owners = {id(x): name.rpartition(".")[0] for name, x in named_tensors(model).items()}
         self._functions = _FunctionFrames()
@@ -167,7 +205,7 @@ class Locator:
             found.in_checkpoint |= role is _Role.CHECKPOINT
             found.in_scaler |= role is _Role.SCALER
         found.line = found.line or layer_line
-        found.user_line = found.user_line or found.line
+        found.user_line = found.user_line or self._caller or found.line
         return found
 
     def whole_stack(self) -> tuple[object, ...]:

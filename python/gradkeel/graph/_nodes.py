@@ -61,9 +61,11 @@ class Node(Result):
         parameters: How many elements of parameters it reads.
         module: The innermost one: "" for the model itself, None outside it.
         phase: ``"forward"`` or ``"backward"``, which includes a checkpoint's recomputation.
-        file: With ``line``, the innermost source line outside torch. A backward node has that of
-            its forward node.
+        file: With ``line``, the innermost line of your own code: that which called
+            ``capture_graph``, if the model has none. A backward node has that of its forward node.
         line: The number of that line.
+        library_line: Where it went on to in an installed package, if it did, such as
+            ``"transformers/activations.py:66"``.
         traits: What the analyses need to know, such as ``"view"`` or ``"random"``.
         reads: Indices into the graph's values.
         writes: Likewise, those that it makes or changes.
@@ -90,6 +92,7 @@ class Node(Result):
     phase: Literal["forward", "backward"] = "forward"
     file: str | None = None
     line: Count | None = None
+    library_line: str | None = None
     traits: tuple[str, ...] = ()
     reads: tuple[Count, ...] = ()
     writes: tuple[Count, ...] = ()

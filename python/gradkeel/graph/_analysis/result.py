@@ -1,10 +1,8 @@
 """analyze_graph, and its result as data, as text and as a page."""
 
-import itertools
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,12 +13,13 @@ from gradkeel.graph._analysis.bottlenecks import Bottlenecks, analyze_bottleneck
 from gradkeel.graph._analysis.data_flow import DataFlow, analyze_data_flow
 from gradkeel.graph._analysis.flops import Flops, analyze_flops
 from gradkeel.graph._analysis.memory import Memory, analyze_memory
+from gradkeel.graph._analysis.module_table import costliest_module, module_table
 from gradkeel.graph._analysis.statistics import Statistics, analyze_statistics
 from gradkeel.graph._config import AnalysisConfig
 from gradkeel.graph._graph import Graph
-from gradkeel.graph._nodes import KINDS, Node, enclosing
+from gradkeel.graph._nodes import KINDS, Node
 from gradkeel.graph._opportunities import Finding, find_opportunities
-from gradkeel.graph._sums import by_module, known_sum, timeline_of
+from gradkeel.graph._sums import known_sum, timeline_of
 from gradkeel.graph._units import UNKNOWN, in_bytes, in_flops, in_full, in_seconds
 from gradkeel.report import ReportableResult, Section
 
@@ -58,9 +57,12 @@ class GraphAnalysis(ReportableResult):
         """Return the table by module, down to this depth or by default as far as fits a screen."""
         if depth is not None:
             check_count("depth", depth, 0)
-        titles, rows = _module_rows(self, depth, _SCREEN_ROWS)
-        lines = [["  " * row.depth + (row.path or "(model)"), *row.cells] for row in rows]
-        return "\n".join(text_table([["module", *titles], *lines], 2)) if rows else ""
+        titles, rows = module_table(self._graph, self.flops, self.memory, _SCREEN_ROWS, depth)
+        lines = [["module", "type", *titles]]
+        for row in rows:
+            name = "  " * row.depth + (row.path or "(model)")
+            lines.append([name, row.type or UNKNOWN, *(row.cells[x].text for x in titles)])
+        return "\n".join(text_table(lines, 2)) if rows else ""
 
     def __str__(self) -> str:
         return describe(self)
@@ -69,12 +71,14 @@ class GraphAnalysis(ReportableResult):
 
     def _section(self) -> Section:
         graph, timeline = self._graph, self.memory and self.memory.timeline
-        titles, rows = _module_rows(self, None, _PAGE_ROWS)
+        titles, rows = module_table(graph, self.flops, self.memory, _PAGE_ROWS)
         values = {
             "name": graph.modules[0].type if graph.modules else "Graph",
             "analysis": self,
             "headline": headline(self),
-            "titles": titles,
+            # The cost stands beside the name, where the narrowest window still shows it.
+            "titles": sorted(titles, key=lambda title: title not in ("FLOPs", "share", "time")),
+            "costliest": costliest_module(graph, self.flops),
             "modules": rows,
             "findings": (self.opportunities or ())[:_PAGE_FINDINGS],
             "chart_data": _memory_chart(graph, timeline) if timeline else None,
@@ -114,12 +118,6 @@ def analyze_graph(
     )
 
 
-class _ModuleRow(NamedTuple):
-    path: str
-    depth: int
-    cells: list[str]
-
-
 def describe(analysis: GraphAnalysis, depth: int | None = None) -> str:
     """Return the table by module, the headline and the largest findings."""
     totals = [x for name, text in headline(analysis) for x in wrapped(text, f"{name:<15}")]
@@ -137,6 +135,8 @@ def headline(analysis: GraphAnalysis) -> list[tuple[str, str]]:
     if flops and flops.total is not None:
         lines["FLOPs"] = f"{flops.total:,}, of which {in_full(flops.matmul)} in matrix products"
         lines["FLOPs"] += f"; {flops.intensity:.3g} a byte" if flops.intensity else ""
+    if costliest := costliest_module(analysis._graph, flops):
+        lines["Costliest"] = str(costliest)
     if flops and flops.uncounted:
         lines["Uncounted"] = some_of([f"{op} ({n:,})" for op, n in flops.uncounted.items()], 10)
     if memory and memory.peak:
@@ -157,46 +157,6 @@ def headline(analysis: GraphAnalysis) -> list[tuple[str, str]]:
 
 def _label(node: Node) -> str:
     return f"{node.id} in {node.module}" if node.module else str(node.id)
-
-
-def _module_rows(
-    analysis: GraphAnalysis, depth: int | None, limit: int
-) -> tuple[list[str], list[_ModuleRow]]:
-    """Return the titles and a row for each module, as deep as ``limit`` rows allow by default."""
-    graph, flops, memory = analysis._graph, analysis.flops, analysis.memory
-    types = {module.path: module.type for module in graph.modules}
-    parameters = by_module((module.path, module.parameters) for module in graph.modules)
-    parameters = parameters or by_module((node.module, node.parameters) for node in graph)
-    counts, times = flops.by_module if flops else {}, by_module((x.module, x.time) for x in graph)
-    total = flops.total if flops else None
-    columns = {
-        "parameters": {path: in_full(count) for path, count in parameters.items()},
-        "FLOPs": {path: in_flops(count).strip() for path, count in counts.items()},
-        "share": {path: f"{count / total:.1%}" for path, count in counts.items()} if total else {},
-        "at peak": {k: in_bytes(x) for k, x in memory.by_module.items()} if memory else {},
-        "saved": {k: in_bytes(x) for k, x in memory.saved_by_module.items()} if memory else {},
-        "time": {path: in_seconds(seconds) for path, seconds in times.items()},
-    }
-    columns = {"type": types} | {title: column for title, column in columns.items() if column}
-
-    depths = {path: len(enclosing(path)) - 1 for path in _paths_in(graph)}
-    if depth is None:
-        sizes = Counter(depths.values())
-        totals = itertools.accumulate(sizes[level] for level in range(len(sizes)))
-        depth = max(sum(size <= limit for size in totals) - 1, 1)
-    return list(columns), [
-        _ModuleRow(path, level, [column.get(path, UNKNOWN) for column in columns.values()])
-        for path, level in depths.items()
-        if level <= depth
-    ]
-
-
-def _paths_in(graph: Graph) -> list[str]:
-    """Return all modules, each followed by those inside it."""
-    named = [module.path for module in graph.modules] + [node.module for node in graph]
-    paths = dict.fromkeys(outer for path in dict.fromkeys(named) for outer in enclosing(path))
-    places = {path: index for index, path in enumerate(paths)}
-    return sorted(paths, key=lambda path: [places[outer] for outer in enclosing(path)])
 
 
 def _memory_chart(graph: Graph, totals: tuple[int, ...]) -> dict[str, Any]:

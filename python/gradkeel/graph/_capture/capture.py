@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradkeel._arguments import check_flag
+from gradkeel._compat.call_sites import calling_line
 from gradkeel._compat.optimizers import run_eagerly
 from gradkeel._compat.tensors import has_values
 from gradkeel._errors import warn
@@ -178,7 +179,7 @@ class _ModelCall:
 
 
 def _record(call: _ModelCall, journal: Journal, is_timed: bool) -> Recorder:
-    recorder = Recorder(Locator(call.module), journal, is_timed)
+    recorder = Recorder(Locator(call.module, caller=calling_line()), journal, is_timed)
     recorder.scalars.add([*call.args, *call.kwargs.values()])
     recorder.storages.add_model(call.module, call.inputs())
     with intercepting(recorder.run), noticing_host_reads(recorder.read_on_host):

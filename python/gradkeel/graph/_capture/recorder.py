@@ -140,7 +140,6 @@ class Recorder:
     def _begin(self, op: str, site: Site, inputs: list[Tensor]) -> Fields:
         tracked = [self.storages.resident(tensor) for tensor in inputs]
         pairs = list(zip(inputs, tracked, strict=True))
-        file, line = site.line or (None, None)
         is_backward = site.is_backward or site.is_recomputed or self._forward_nodes is not None
         return {
             "op": op,
@@ -151,8 +150,7 @@ class Recorder:
             "parameters": sum(x.numel() for x, storage in pairs if storage.kind == "parameter"),
             "module": site.module,
             "phase": "backward" if is_backward else "forward",
-            "file": file,
-            "line": line,
+            **_source_of(site),
         }
 
     def _read_packed(self, node: Fields, call: Call) -> list[PackedWeights]:
@@ -256,6 +254,14 @@ class Recorder:
 
         whole = operator.function, key(call.args), key(list(call.kwargs.items()))
         return self._expressions.setdefault(whole, len(self._expressions))
+
+
+def _source_of(site: Site) -> Fields:
+    """A line of torch's is no place to send anyone, but it tells one call from another."""
+    outer = None if site.user_line and site.user_line.is_in_torch else site.user_line
+    file, line = outer or (None, None)
+    inner = site.line.from_package() if site.line and site.line != outer else None
+    return {"file": file, "line": line, "library_line": inner}
 
 
 def _producers(tensor: Tensor, storage: Storage) -> list[int]:

@@ -109,8 +109,9 @@ def _with_loops_rolled(nodes: Sequence[Node], boxes: dict[int, _Box]) -> dict[in
     firsts: dict[object, _Box] = {}
     rolled = dict(boxes)
     for position, box in boxes.items():
-        if box.position is not None and (node := nodes[position]).file:
-            key = box.phase, box.module, node.file, node.line, node.op
+        node = nodes[position]
+        if box.position is not None and (node.file or node.library_line):
+            key = box.phase, box.module, node.file, node.line, node.library_line, node.op
             rolled[position] = firsts.setdefault(key, box)
     return rolled
 

@@ -71,13 +71,14 @@ class Finding(Result):
         fix: What to do.
         nodes: All that it concerns.
         count: At how many places.
-        file: With ``line``, the source of the first.
+        file: With ``line``, the first one's place in your own code.
         line: The number of that line.
         module: The first one's.
         saving: Of them all. Findings may overlap, so their savings do not add up.
         share: The largest share of the pass's time, FLOPs, traffic or peak memory that it saves.
         priority: ``"high"`` from a share of 10%, ``"medium"`` from 1%, or else ``"low"``.
         difficulty: ``"easy"``, ``"medium"`` or ``"hard"``.
+        library_line: Its place in an installed package other than torch, if it is in one.
     """
 
     kind: str
@@ -92,10 +93,16 @@ class Finding(Result):
     share: float | None
     priority: str
     difficulty: str
+    library_line: str | None = None
 
     @property
     def place(self) -> str:
-        where = f"{self.file}:{self.line}" if self.file else self.module or f"node {self.nodes[0]}"
+        parts = (
+            self.file and f"{self.file}:{self.line}",
+            self.library_line and f"through {self.library_line}",
+            self.module and f"in {self.module}",
+        )
+        where = ", ".join(filter(None, parts)) or f"node {self.nodes[0]}"
         return where + (f", {self.count:,} times" if self.count > 1 else "")
 
     def __str__(self) -> str:
@@ -119,15 +126,23 @@ def saving_without(nodes: Sequence[Node]) -> Saving:
     )
 
 
+def _library_line(node: Node) -> str | None:
+    """Inside torch, the module's name says more than the line does."""
+    return None if (node.library_line or "").startswith("torch/") else node.library_line
+
+
 def findings_from(graph: Graph, matches: Iterable[Match]) -> tuple[Finding, ...]:
     groups = defaultdict(list)
     for match in matches:
-        groups[match.kind, match.message, match.nodes[0].file, match.nodes[0].line].append(match)
+        first = match.nodes[0]
+        groups[match.kind, match.message, first.file, first.line, _library_line(first)].append(
+            match
+        )
     peak = max(timeline_of(graph.values, len(graph)), default=0)
     totals = vars(saving_without(graph.nodes)) | {"memory": peak}
 
     findings = []
-    for (kind, message, file, line), group in groups.items():
+    for (kind, message, file, line, library_line), group in groups.items():
         saved = {name: known_sum(getattr(x.saving, name) for x in group) for name in totals}
         # The places may never be alive together.
         saved["memory"] = saved["memory"] and max(x.saving.memory or 0 for x in group)
@@ -137,7 +152,7 @@ def findings_from(graph: Graph, matches: Iterable[Match]) -> tuple[Finding, ...]
         nodes = tuple(dict.fromkeys(node.id for match in group for node in match.nodes))
         place = nodes, len(group), file, line, group[0].nodes[0].module
         worth = Saving(**saved), share, priority, _DIFFICULTIES.get(kind, "easy")
-        findings.append(Finding(kind, message, _FIXES[kind], *place, *worth))
+        findings.append(Finding(kind, message, _FIXES[kind], *place, *worth, library_line))
     return tuple(sorted(findings, key=lambda finding: -(finding.share or 0)))
 
 

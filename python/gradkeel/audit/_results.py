@@ -1,7 +1,7 @@
 """What the audit of a function tells, and the report of many such audits."""
 
 import reprlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args
@@ -27,6 +27,15 @@ FORMAT = JsonFormat("audit report", "gradkeel-audit", max_bytes=64 << 20)
 # Checks that gave no verdict because the operation did not run to its end.
 _DID_NOT_FINISH = ("error", "crash", "timeout")
 _MAX_PRINTED_FAULTS = 60
+_MAX_NAMED = 3
+# What is said of one operation, and of several.
+_VERDICTS = {
+    "wrong": ("has a wrong gradient", "have wrong gradients"),
+    "missing": ("lacks a gradient", "lack gradients"),
+    "broken": ("could not be run", "could not be run"),
+    "partial": ("lacks a gradient in some cases", "lack gradients in some cases"),
+    "inconclusive": ("could not be judged", "could not be judged"),
+}
 # From the gravest.
 _COLOURS = {
     "wrong": "critical",
@@ -47,8 +56,9 @@ class Failure(Result):
             ``"finite"`` or ``"second_order"``; ``"raises"`` or ``"dropped"`` for a missing
             gradient; ``"crash"`` or ``"timeout"``.
         case: The dtype, the shapes and whatever else is special about it.
-        message: The evidence.
-        reproducer: A script in plain torch that fails in the same way.
+        message: What is wrong, and then the evidence.
+        reproducer: A script in plain torch that fails in the same way. If it cannot import the
+            function, it says what to paste.
     """
 
     check: str
@@ -62,6 +72,10 @@ class Failure(Result):
 
     def __str__(self) -> str:
         return f"{self.message} ({self.case})" if self.case else self.message
+
+    def _gist(self) -> str:
+        """Return the message without the slopes behind it."""
+        return self.message.partition(". Along ")[0].partition(", but finite ")[0]
 
 
 @dataclass(frozen=True)
@@ -106,15 +120,14 @@ class FunctionAudit(ReportableResult):
             "shapes": self.passing_shapes,
             "failing": self.failing_shapes,
         }
-        rows = [(key, ", ".join(map(dtype_name, x))) for key, x in lists.items() if x]
-        rows += [(failure.check, str(failure)) for failure in self.failures]
+        rows = [(failure.check, str(failure)) for failure in self.failures]
+        rows += [(key, ", ".join(map(dtype_name, x))) for key, x in lists.items() if x]
         rows += [("note", note) for note in self.notes]
         width = max((len(label) for label, _ in rows), default=0)
         lines = [x for key, text in rows for x in wrapped(text, f"  {key:<{width}}  ")]
         return "\n".join(wrapped(headline) + lines)
 
     def _section(self) -> Section:
-
         return AuditReport({self.name: self})._section()._replace(title="Audit")
 
 
@@ -161,8 +174,13 @@ class AuditReport(ReportableResult):
         return [x for x in self if _is_worse(x, baseline.operations.get(x.name))]
 
     def summary(self) -> str:
-        """Return the totals by category, and what is wrong or missing."""
-        lines = [self._headline(), "", *text_table(self._category_rows())]
+        """Return the verdict, the totals by category, and what is wrong or missing."""
+        lines = [
+            *wrapped(f"{self._verdict()}."),
+            self._headline(),
+            "",
+            *text_table(self._category_rows()),
+        ]
         faulty = self._faulty()
         lines += [""] if faulty else []
         for audit in faulty[:_MAX_PRINTED_FAULTS]:
@@ -216,6 +234,19 @@ class AuditReport(ReportableResult):
     def __repr__(self) -> str:
         return f"<AuditReport: {self._headline()}>"
 
+    def _verdict(self) -> str:
+        """Name the operations that are faulty, or else those that are in doubt."""
+        names: dict[str, list[str]] = defaultdict(list)
+        for audit in self._faulty() or self._doubtful():
+            is_broken = _is_faulty(audit) and audit.status not in ("wrong", "missing")
+            names["broken" if is_broken else audit.status].append(audit.name)
+        clauses = [
+            f"{_listed(names[kind])} {of_one if len(names[kind]) == 1 else of_several}"
+            for kind, (of_one, of_several) in _VERDICTS.items()
+            if kind in names
+        ]
+        return "; ".join(clauses) or "No gradient is wrong or missing"
+
     def _headline(self) -> str:
         counts = [f"{count:,} {status}" for status, count in self.totals.items() if count]
         coverage = [] if self.coverage is None else [f"coverage {self.coverage:.1%}"]
@@ -233,9 +264,18 @@ class AuditReport(ReportableResult):
     def _faulty(self) -> list[FunctionAudit]:
         return sorted(filter(_is_faulty, self), key=lambda audit: audit.status != "wrong")
 
+    def _doubtful(self) -> list[FunctionAudit]:
+        return [*self.by_status("partial"), *self.by_status("inconclusive")]
+
     def _section(self) -> Section:
-        values = {"report": self, "colours": _COLOURS}
+        values = {"report": self, "colours": _COLOURS, "named": self._faulty() or self._doubtful()}
         return Section("Audit of operations", "audit/templates/audit.html", values)
+
+
+def _listed(names: list[str]) -> str:
+    if 1 < len(names) <= _MAX_NAMED:
+        return f"{', '.join(names[:-1])} and {names[-1]}"
+    return some_of(names, _MAX_NAMED)
 
 
 def _is_faulty(audit: FunctionAudit) -> bool:

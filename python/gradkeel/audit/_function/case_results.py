@@ -21,6 +21,8 @@ class Expected(NamedTuple):
 
 
 class Defect(NamedTuple):
+    """With slopes as its evidence, its message is only a subject that ``message_of`` completes."""
+
     check: str
     message: str
     case: Case

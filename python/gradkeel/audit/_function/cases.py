@@ -101,7 +101,7 @@ class Case:
 
     def __str__(self) -> str:
         shapes = " and ".join(str(tuple(self.tensors[index].shape)) for index in self.wanted[:3])
-        parts = dtype_name(self.dtype or ""), shapes, self.remark
+        parts = dtype_name(self.dtype or ""), shapes and f"shape {shapes}", self.remark
         return ", ".join(filter(None, parts))
 
 

@@ -27,7 +27,6 @@ from gradkeel.audit._function.samples import SampleCall
 # Rounding can land on a kink or an edge by chance, but not in each of so many further draws.
 _REDRAWS = 3
 LOSS_SCALE = -1024
-_REMEDY = "If there is to be none, say so with once_differentiable or second_order=False"
 
 
 class Checker:
@@ -140,7 +139,7 @@ class Checker:
                 message = f"There is no gradient for {name}, but {slopes.found}"
                 result.fail("dropped", message, index)
             elif slopes:
-                result.fail(check, f"The gradient of {name} {slopes}", index, slopes)
+                result.fail(check, f"The gradient of {name}", index, slopes)
             elif not is_settled:
                 result.doubt = "finite differences do not settle: a kink, an edge or noise"
             elif grad is not None:
@@ -203,8 +202,8 @@ def check_second_order(first: Pass, names: Sequence[str], config: AuditConfig) -
     for index, grad in grads.items():
         is_settled, slopes = compare_with_differences(run, index, grad, config)
         if slopes:
-            message = f"The second-order gradient of {names[index]} {slopes}. {_REMEDY}"
-            result.fail("second_order", message, index, slopes)
+            subject = f"The second-order gradient of {names[index]}"
+            result.fail("second_order", subject, index, slopes)
         elif not is_settled:
             result.doubt = "finite differences of the gradient do not settle"
     return result

@@ -40,20 +40,39 @@ def tolerance_for(dtype: torch.dtype, config: AuditConfig) -> float:
     return max(config.tolerance, _LEAST_TOLERANCE[dtype])
 
 
+class Reading(NamedTuple):
+    """The slope along one direction, by autograd and by differences with their error bar."""
+
+    claimed: float
+    measured: float
+    error: float
+
+    @property
+    def margin(self) -> float:
+        return _MARGIN * self.error
+
+    @property
+    def is_flat(self) -> bool:
+        return abs(self.measured) <= self.margin
+
+
 class Slopes(NamedTuple):
+    """A direction in which a gradient is wrong. ``readings`` are of all that were tried."""
+
     direction: Tensor
     step: float
     claimed: float
     measured: float
     error: float
     allowed: float
+    readings: tuple[Reading, ...]
 
     @property
     def found(self) -> str:
         return f"finite differences give a slope of {self.measured:.6g} ± {self.error:.1g}"
 
     def __str__(self) -> str:
-        return f"has a slope of {self.claimed:.6g} along a random direction, and {self.found}"
+        return f"Along a random direction autograd gives {self.claimed:.6g}, and {self.found}"
 
 
 class Comparison(NamedTuple):
@@ -156,13 +175,14 @@ class FiniteDifferences:
         if not (plateaus := self._linear_plateaus(lines, tolerance)):
             return Comparison(False)
         found = []
-        for line, (estimate, error) in zip(lines, plateaus, strict=True):
+        pairs = list(zip(lines, plateaus, strict=True))
+        readings = tuple(Reading(line.claimed, x.slope, error) for line, (x, error) in pairs)
+        for (line, (estimate, error)), reading in zip(pairs, readings, strict=True):
             allowed = tolerance * max(line.size, estimate.size) + _MARGIN * error
-            allowed += self._negligible(is_flat=abs(estimate.slope) <= _MARGIN * error)
+            allowed += self._negligible(is_flat=reading.is_flat)
             is_far = abs(estimate.slope - line.claimed) > allowed
             if is_far and not line.is_backed_by_a_long_step(estimate):
-                slopes = line.claimed, estimate.slope
-                found.append(Slopes(line.direction, estimate.step, *slopes, error, allowed))
+                found.append(Slopes(line.direction, estimate.step, *reading, allowed, readings))
         return Comparison(True, found[0]) if len(found) > 1 else Comparison(False)
 
     def _negligible(self, *, is_flat: bool) -> float:

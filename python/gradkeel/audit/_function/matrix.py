@@ -1,6 +1,6 @@
 """Which cases are run for one example, and the audit that their results add up to."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -14,6 +14,7 @@ from gradkeel.audit._function.interception import silently_untracked
 from gradkeel.audit._function.passes import Pass
 from gradkeel.audit._function.reproducers import reproducer_of
 from gradkeel.audit._function.samples import SampleCall
+from gradkeel.audit._function.wording import message_of
 from gradkeel.audit._results import Failure, FunctionAudit, Status
 
 
@@ -91,7 +92,7 @@ class CaseMatrix:
 def _allowing_float16_overflow(result: CaseResult) -> CaseResult:
     """At the largest values, any square overflows float16, even one that autograd made."""
     if result.defects and result.case.dtype == torch.float16 and result.case.factor > 100:
-        return CaseResult(result.case, note=f"{result.defects[0].message} ({result.case}).")
+        return CaseResult(result.case, note=f"{message_of(result.defects[0])} ({result.case}).")
     return result
 
 
@@ -137,13 +138,13 @@ def summarize(name: str, sample_results: SampleResults, config: AuditConfig) -> 
 
 def _failures(sample_results: SampleResults) -> Iterator[Failure]:
     """Yield one for each check and input."""
-    simplest: dict[object, tuple[SampleCall, Defect]] = {}
+    groups: dict[object, list[tuple[SampleCall, Defect]]] = defaultdict(list)
     for sample, result in sorted(sample_results, key=lambda pair: _complexity(pair[1].case)):
         for defect in result.defects:
-            simplest.setdefault((defect.check, defect.input_index), (sample, defect))
-    for sample, defect in simplest.values():
-        script = reproducer_of(sample, defect)
-        yield Failure(defect.check, str(defect.case), defect.message, script)
+            groups[defect.check, defect.input_index].append((sample, defect))
+    for (sample, simplest), *others in groups.values():
+        message = message_of(simplest, (defect for _, defect in others))
+        yield Failure(simplest.check, str(simplest.case), message, reproducer_of(sample, simplest))
 
 
 def _complexity(case: Case) -> tuple[bool, int]:

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import inspect
 import io
 import itertools
 import math
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradkeel.audit._function.pasting import is_torchs, what_to_paste
 from gradkeel.audit._function.samples import SampleCall
 
 # The call of a SampleCall, which stands in for a module or for arguments that have no literal.
@@ -21,7 +23,37 @@ FLAT_CALL = "fn(inputs)"
 _MAX_LITERAL_ELEMENTS = 500
 _MAX_REMEMBERED = 256
 
-_remembered: OrderedDict[int, SampleCall] = OrderedDict()
+_PLAIN_ADVICE = "this function has no importable name: define fn in the script yourself"
+_FROM_MAIN = """\
+import __main__
+
+# PASTE HERE
+
+if not hasattr(__main__, {name!r}):
+    raise LookupError(
+        {advice}
+    )
+fn = __main__.{path}"""
+_RECALL = """\
+{blanks}
+
+# PASTE HERE
+
+if {is_blank}:  # Only the process that ran the audit can do without.
+    from gradkeel.audit._function.source_code import recall
+
+    fn = recall(
+        {number},
+        {advice},
+    )"""
+# Saved reproducers import SampleCall and recall by these paths.
+_FLATTEN = """
+else:
+    from gradkeel.audit._function.samples import SampleCall
+
+    fn = SampleCall(fn, {args})"""
+
+_remembered: OrderedDict[tuple[int, str], SampleCall] = OrderedDict()
 _numbers = itertools.count()
 
 
@@ -39,11 +71,14 @@ def call_source(sample: SampleCall) -> tuple[str, str]:
     args, kwargs = sample.arguments([_Code(f"inputs[{x}]") for x in range(sample.given)])
     literals = [_literal(x) for x in args] + [_literal(x, f"{key}=") for key, x in kwargs.items()]
     if None in literals or isinstance(sample.fn, nn.Module):
-        return _lookup_source(sample, ""), FLAT_CALL
+        if sample.address:
+            return _catalog_source(sample.address), FLAT_CALL
+        return _blanks_source(sample, is_flat=True), FLAT_CALL
     # A file that was loaded by its path may have no name that an import statement finds.
     is_from_file = sample.address and sample.address[0].endswith(".py")
     by_import = None if is_from_file else _import_source(sample.fn)
-    definition = sample.source or by_import or _lookup_source(sample, ".fn")
+    by_catalog = sample.address and f"{_catalog_source(sample.address)}.fn"
+    definition = sample.source or by_import or by_catalog or _blanks_source(sample, is_flat=False)
     return definition, f"fn({', '.join(map(str, literals))})"
 
 
@@ -59,30 +94,75 @@ def tensor_source(tensor: Tensor) -> str:
     return textwrap.fill(code, 96, subsequent_indent=" " * 8, **options)  # type: ignore[arg-type]
 
 
-def recall(number: int) -> SampleCall:
-    """Return a function that a reproducer cannot import."""
-    if number not in _remembered:
-        raise LookupError("this function has no importable name: define fn in the script yourself")
-    return _remembered[number]
+def recall(number: int, advice: str = _PLAIN_ADVICE) -> SampleCall:
+    """Return a function that a reproducer cannot import, or else say what to paste.
+
+    The advice is part of the key, since another process gives the same numbers to other functions.
+    """
+    if (number, advice) not in _remembered:
+        raise LookupError(advice)
+    return _remembered[number, advice]
 
 
-def _lookup_source(sample: SampleCall, attribute: str) -> str:
-    if sample.address:
-        origin, name, index = sample.address
-        return (
-            f"{_sys_path_source(origin)}from gradkeel.audit._catalogs import catalog_of\n\n"
-            f"fn = catalog_of({origin!r}).subjects({name!r})[{index}]{attribute}"
-        )
-    _remembered[number := next(_numbers)] = sample
-    while len(_remembered) > _MAX_REMEMBERED:
-        _remembered.popitem(last=False)
+def _catalog_source(address: tuple[str, str, int]) -> str:
+    origin, name, index = address
     return (
-        "from gradkeel.audit._function.source_code import recall\n\n"
-        f"fn = recall({number}){attribute}  # In another process, define it here."
+        f"{_sys_path_source(origin)}from gradkeel.audit._catalogs import catalog_of\n\n"
+        f"fn = catalog_of({origin!r}).subjects({name!r})[{index}]"
     )
 
 
-def _import_source(fn: Any) -> str | None:
+def _blanks_source(sample: SampleCall, *, is_flat: bool) -> str:
+    """Leave blanks for what has no code. The process that ran the audit fills them by itself."""
+    definition, blanks, steps = _import_source(sample.fn, allows_main=False), [], []
+    if definition is None or isinstance(sample.fn, nn.Module):
+        blanks.append("fn")
+        if not is_torchs(sample.fn):
+            steps.append(f"paste {what_to_paste(sample.fn)}")
+        steps.append(f"set fn to {_what_was_audited(sample.fn)}")
+    # The script's own tensors take the places of these.
+    args = _literal(sample.arguments([_Code("torch.empty(0)")] * sample.given)[0])
+    if args is None:
+        blanks.append("args")
+        steps.append("set args to the tuple of example inputs")
+    advice = f"This script is not complete. Where it says PASTE HERE, {', and '.join(steps)}."
+    _remembered[number := next(_numbers), advice] = sample
+    while len(_remembered) > _MAX_REMEMBERED:
+        _remembered.popitem(last=False)
+
+    source = f"{definition}\n\n" if definition else ""
+    source += _RECALL.format(
+        blanks="\n".join(f"{name} = None" for name in blanks),
+        is_blank=" or ".join(f"{name} is None" for name in blanks),
+        number=number,
+        advice=_string_source(advice),
+    )
+    return source + (_FLATTEN.format(args=args or "args") if is_flat else ".fn")
+
+
+def _what_was_audited(fn: Any) -> str:
+    if isinstance(fn, nn.Module):
+        return f"a {type(fn).__name__} that is made like the audited one"
+    if isinstance(owner := getattr(fn, "__self__", None), type):
+        return f"{owner.__name__}.{fn.__name__}"
+    return "the audited function"
+
+
+def _string_source(text: str) -> str:
+    """Return a literal over as many lines as it needs, to stand inside a call."""
+    lines = textwrap.wrap(
+        text,
+        88,
+        expand_tabs=False,
+        replace_whitespace=False,
+        drop_whitespace=False,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return "\n        ".join(map(repr, lines))
+
+
+def _import_source(fn: Any, *, allows_main: bool = True) -> str | None:
     owner = getattr(fn, "__self__", None)
     named, suffix = (owner, f".{fn.__name__}") if isinstance(owner, type) else (fn, "")
     paths = [(getattr(named, "__module__", ""), getattr(named, "__qualname__", ""))]
@@ -91,11 +171,29 @@ def _import_source(fn: Any) -> str | None:
     paths += [(f"torch{part}", short) for part in ("", ".special", ".linalg", ".nn.functional")]
     for module, path in paths:
         holder = sys.modules.get(module)
-        if functools.reduce(lambda x, y: getattr(x, y, None), path.split("."), holder) is named:
-            is_importable = all(part.isidentifier() for part in module.split("."))
-            start = _sys_path_source(module) + ("" if module == "torch" else f"import {module}\n\n")
-            return f"{start}fn = {module}.{path}{suffix}" if is_importable else None
+        if functools.reduce(lambda x, y: getattr(x, y, None), path.split("."), holder) is not named:
+            continue
+        if holder is sys.modules.get("__main__"):
+            return _main_source(fn, path + suffix) if allows_main else None
+        start = _sys_path_source(module) + ("" if module == "torch" else f"import {module}\n\n")
+        return f"{start}fn = {module}.{path}{suffix}" if _is_importable(module) else None
     return None
+
+
+def _main_source(fn: Any, path: str) -> str:
+    """To the reproducer, ``__main__`` is itself. In a notebook it has the latest definition."""
+    advice = f"This script is not complete. Where it says PASTE HERE, paste {what_to_paste(fn)}."
+    return _FROM_MAIN.format(name=path.partition(".")[0], advice=_string_source(advice), path=path)
+
+
+def _is_importable(module: str) -> bool:
+    """A module that was made in memory, or loaded from a file of another name, is not."""
+    parts = module.split(".")
+    top = sys.modules.get(parts[0])
+    if not all(map(str.isidentifier, parts)) or getattr(top, "__spec__", None) is None:
+        return False
+    file = getattr(top, "__file__", None)
+    return not file or hasattr(top, "__path__") or inspect.getmodulename(file) == parts[0]
 
 
 def _sys_path_source(module: str) -> str:

@@ -41,7 +41,7 @@ def print_healthy_runs():
 
     for name in (usual := [name for name in runs if name not in HEAVY_TAILED]):
         print_run(name)
-    print_row("**all of the above**", "", *cells(totals.values(), len(usual)))
+    print_row("**all of the above**", "", *cells([*totals.values()], len(usual)))
     for name in HEAVY_TAILED:
         print_run(name)
 

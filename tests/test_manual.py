@@ -14,7 +14,7 @@ from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Commands with these are too slow to run again here, or stand for the user's own code.
-ONLY_PARSED = ("package", "--torch", "demo")
+ONLY_PARSED = ("package", "--torch", "demo", "train.py", "watch")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

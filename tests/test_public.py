@@ -22,8 +22,10 @@ PUBLIC = {
     ".integrations.lightning": "LossDebuggerCallback MonitorCallback StepInBackwardCallback",
     ".integrations.tensorboard": "write_to_tensorboard",
     ".integrations.transformers": "LossDebuggerCallback MonitorCallback bge_adam",
+    ".integrations.wandb": "write_to_wandb",
     ".losses": "Fault LogEntry LossDebugger LossReport TermHealth likelihood_terms",
-    ".monitor": "Alert GradientMonitor LayerHealth MonitorResults NormTracker RunLog",
+    ".monitor": """Alert GradientMonitor Incident LayerHealth MonitorResults NormTracker
+        ReplayReport RunLog""",
     ".optim": "BGEAdam EntropyStats MemoryUsage PerformanceStats",
     ".stats": "TensorStats tensor_stats",
 }

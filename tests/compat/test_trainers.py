@@ -7,12 +7,12 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from gradkeel._compat.trainers import (
-    after_last_backward,
     call_first,
     calling_trainer,
     lightning_callbacks,
     model_of_calling_trainer,
     unwrap_optimizer,
+    wrap_method,
 )
 from tests.integrations.test_transformers import make_trainer
 
@@ -40,11 +40,13 @@ def test_the_stack_tells_the_trainer_its_model_and_its_checkpoint(tmp_path):
 def test_the_last_backward_pass_of_a_step_is_seen_before_clipping(tmp_path):
     trainer, norms = make_trainer(tmp_path, None, max_steps=2), []
 
-    def look(loss):
-        assert loss.shape == ()
-        norms.append(nn.utils.get_total_norm([x.grad for x in trainer.model.parameters()]))
+    def look(training_step, *args):
+        loss = training_step(*args)
+        if trainer.accelerator.sync_gradients:
+            norms.append(nn.utils.get_total_norm([x.grad for x in trainer.model.parameters()]))
+        return loss
 
-    undo = after_last_backward(trainer, look)
+    undo = wrap_method(trainer, "training_step", look)
     trainer.train()
     undo()
     assert [norm > 2 * trainer.args.max_grad_norm for norm in norms] == [True, True]

@@ -8,8 +8,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.tensorboard import SummaryWriter
 
 from gradkeel import BGEAdam, GradientMonitor, RunLog
+from gradkeel.cli import main
 from gradkeel.integrations.tensorboard import write_to_tensorboard
 from tests.monitor.helpers import make_model, train
+from tests.monitor.test_log import Run
 
 
 def test_scalars_and_alerts_arrive(tmp_path):
@@ -35,3 +37,16 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
     with pytest.raises(ImportError, match=r"pip install .gradkeel\[tensorboard\]"):
         import gradkeel.integrations.tensorboard  # noqa: F401
+
+
+def test_a_finished_log_is_exported(tmp_path):
+    Run(tmp_path / "log").steps(*[1] * 12, torch.nan)
+    assert main(["report", str(tmp_path / "log"), f"--tensorboard={tmp_path / 'events'}"]) == 0
+    (events := EventAccumulator(str(tmp_path / "events"))).Reload()
+    tag = f"gradient_norm/{RunLog(tmp_path / 'log').names[0]}"
+    assert [(x.step, str(x.value)) for x in events.Scalars(tag)] == [
+        (0, "1.0"),
+        (10, "1.0"),
+        (12, "nan"),
+    ]
+    assert [x.step for x in events.Tensors("gradient_alerts/text_summary")] == [12]

@@ -167,3 +167,13 @@ def is_wrapper(module: nn.Module) -> bool:
 def replicated_by(wrapper: DistributedDataParallel) -> list[nn.Parameter]:
     """Return the parameters that DDP keeps the same, without those that it was told to ignore."""
     return list(wrapper._module_parameters)
+
+
+def is_built(module: nn.Module) -> bool:
+    """Whether its constructor has got far enough for it to be asked for its parts."""
+    return "_modules" in vars(module)
+
+
+def hold_as_parameter(holder: Any, name: str, tensor: Tensor) -> None:
+    """As ``register_parameter``, which takes no plain tensor, although an optimizer does."""
+    holder._parameters[name] = tensor

@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+LoaderIterator = _BaseDataLoaderIter
 
 
 @contextlib.contextmanager

@@ -5,10 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradkeel._compat.deepspeed import is_zero_optimizer, note_host
+from gradkeel._compat.optimizers import loss_scale_of
 from gradkeel._compat.wrappers import calling_frames
 
 _Trainer = TypeVar("_Trainer")
@@ -51,34 +52,38 @@ def calling_trainer(kind: type[_Trainer]) -> tuple[_Trainer | None, Path | None]
     return trainer, None
 
 
-def after_last_backward(trainer: Any, function: Callable[[Any], object]) -> Callable[[], None]:
-    """Have a transformers Trainer pass a step's loss to a function. Return what undoes that.
+def loss_of_batch(trainer: Any, model: nn.Module, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    """Return what a transformers Trainer's ``training_step`` would differentiate."""
+    count = args[0] if args else kwargs.get("num_items_in_batch")
+    with trainer.compute_loss_context_manager():
+        inputs = trainer._prepare_inputs(batch)
+        return trainer.compute_loss(model, inputs, num_items_in_batch=count).mean()
 
-    The Trainer calls no callback between a step's last backward pass and its clipping.
-    """
-    losses = []  # Each is its micro-batch's share of the step's.
 
-    def step_and_call(training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        losses.append(loss := training_step(*args, **kwargs))
-        if trainer.accelerator.sync_gradients:
-            total = sum(share.detach().float().mean() for share in losses)
-            losses.clear()
-            function(total)
-        return loss
+class _Wrapped:
+    def __init__(self, wrapper: Callable[..., Any], method: Callable[..., Any], own: Any) -> None:
+        self.call: Callable[..., Any] = partial(wrapper, method)
+        self.method, self.own = method, own
 
-    return wrap_method(trainer, "training_step", step_and_call)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
 
 
 def wrap_method(owner: object, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """Have one object call ``wrapper(method, ...)`` for a method. Return what undoes that."""
-    own = vars(owner).get(name)
+    """Have one object call ``wrapper(method, ...)`` for a method. Return what undoes that.
+
+    Several callbacks may wrap one method, and undo that in any order.
+    """
 
     def undo() -> None:
-        delattr(owner, name)
-        if own:
-            setattr(owner, name, own)
+        wrapped.call = wrapped.method
+        while isinstance(top := vars(owner).get(name), _Wrapped) and top.call is top.method:
+            delattr(owner, name)
+            if top.own:
+                setattr(owner, name, top.own)
 
-    setattr(owner, name, partial(wrapper, getattr(owner, name)))
+    wrapped = _Wrapped(wrapper, getattr(owner, name), vars(owner).get(name))
+    setattr(owner, name, wrapped)
     return undo
 
 
@@ -95,3 +100,39 @@ def lightning_callbacks(trainer: Any) -> list[Any]:
 def call_first(trainer: Any, callback: object) -> None:
     """Move a callback ahead of the others, in a new list because Lightning is iterating the old."""
     trainer.callbacks = [callback, *(x for x in trainer.callbacks if x is not callback)]
+
+
+def batch_of_calling_trainer() -> tuple[bool, Any]:
+    """Return whether a trainer is calling us, and its batch. Both kinds may fetch ahead."""
+    for frame in calling_frames():
+        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if module.endswith("loops.training_epoch_loop") and function == "advance":
+            return True, frame.f_locals.get("batch")
+        if module == "transformers.trainer":
+            return True, None  # It has let go of its batch, which was the model's input.
+    return False, None
+
+
+def batch_being_handed_out(fetched: Any) -> Any:
+    """Return the batch that the loop is about to get. accelerate's loader fetches one ahead."""
+    for frame in calling_frames():
+        if frame.f_globals.get("__name__") == "accelerate.data_loader":
+            return frame.f_locals.get("current_batch")
+    return fetched
+
+
+def scaler_of(trainer: Any) -> Any:
+    """Return a Lightning Trainer's GradScaler, if it has one."""
+    return getattr(trainer.precision_plugin, "scaler", None)
+
+
+def unscaled_loss(trainer: Any, loss: Tensor) -> Tensor:
+    """Undo what Lightning has done to a loss, for accumulation and float16, before any callback."""
+    is_automatic = trainer.lightning_module.automatic_optimization
+    batches: int = trainer.accumulate_grad_batches if is_automatic else 1
+    return loss.detach().float() * batches / loss_scale_of(scaler_of(trainer))
+
+
+def steps_between_logs(trainer: Any) -> int:
+    """Return a Lightning Trainer's ``log_every_n_steps``, which one of its parts sets on it."""
+    return int(trainer.log_every_n_steps)

@@ -3,6 +3,7 @@
 import contextlib
 import random
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,6 +33,26 @@ class RandomState:
         torch.set_rng_state(self._on_host[0])
         random.setstate(self._on_host[1])
         np.random.set_state(self._on_host[2])
+
+    def to_saved(self) -> dict[str, Any]:
+        """Return it in a form that ``torch.load(weights_only=True)`` accepts."""
+        of_torch, of_python, of_numpy = self._on_host
+        inner = {key: np.asarray(x).tolist() for key, x in of_numpy["state"].items()}
+        return {
+            "torch": of_torch,
+            "python": of_python,
+            "numpy": of_numpy | {"state": inner},
+            "devices": {device.type: state for device, state in self._on_devices.items()},
+        }
+
+    @staticmethod
+    def from_saved(saved: dict[str, Any], device: torch.device) -> "RandomState":
+        """The saved state of any device of its type goes to this one."""
+        state = RandomState(())
+        state._on_host = saved["torch"], saved["python"], saved["numpy"]
+        if device.type in saved["devices"]:
+            state._on_devices[device] = saved["devices"][device.type]
+        return state
 
 
 @contextlib.contextmanager

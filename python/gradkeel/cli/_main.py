@@ -12,11 +12,19 @@ from rich.console import Console
 
 from gradkeel import __version__
 from gradkeel._backends import why_isa_is_unusable
-from gradkeel.cli import _audit, _demo, _doctor, _graph, _report
+from gradkeel.cli import _audit, _demo, _doctor, _graph, _report, _run, _watch
 from gradkeel.cli._arguments import STANDARD_OUTPUT, Terminal
 from gradkeel.cli._loading import CommandError
 
-_COMMANDS = {"demo": _demo, "doctor": _doctor, "report": _report, "graph": _graph, "audit": _audit}
+_COMMANDS = {
+    "run": _run,
+    "watch": _watch,
+    "report": _report,
+    "graph": _graph,
+    "audit": _audit,
+    "demo": _demo,
+    "doctor": _doctor,
+}
 _EXIT_CODES = "Exit codes: 0 done, 1 a check failed, 2 the command could not run, 130 interrupted."
 
 
@@ -28,6 +36,7 @@ class _Console(Console):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code."""
     args = _parser().parse_args(argv)
+    args.is_own_process = argv is None
     if "resolve_target" in args:
         args.resolve_target(args)
     if isinstance(sys.stdout, io.TextIOWrapper):

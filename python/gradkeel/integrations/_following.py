@@ -31,10 +31,11 @@ class Followable:
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
 
-    def _begin_digest(self, monitor: GradientMonitor, prefix: str = "gradkeel") -> "Digest":
-        digest = Digest(prefix)
-        outputs = watcher_of(monitor).outputs
-        outputs.listeners += [digest.add, self._tell_listeners]
+    def _begin_digest(self, monitor: GradientMonitor, number: int | None = None) -> "Digest":
+        """Monitors after the first have a number. Listeners get only the first one's steps."""
+        digest = Digest("gradkeel" if number is None else f"gradkeel/{number}")
+        listeners = watcher_of(monitor).outputs.listeners
+        listeners += [digest.add, self._tell_listeners] if number is None else [digest.add]
         return digest
 
     def _tell_listeners(self, step: Step) -> None:

@@ -4,36 +4,68 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from gradkeel._arguments import check_count
 from gradkeel._tracing import refuse_shards
-from gradkeel.losses import LossDebugger, TermsFunction, check_on_all_ranks
+from gradkeel.losses import LossDebugger, TermsFunction, WatchedPass, check_on_all_ranks
 
 
 class ProbeCallback:
-    """Checks a probe batch from time to time. Each trainer's subclass says when, and how."""
+    """Checks a probe batch from time to time, or else watches each training batch.
+
+    Each trainer's subclass says when, and how.
+    """
 
     def __init__(
         self,
-        terms: Callable[[Any, Any], Any],
-        batch: Any,
+        terms: Callable[[Any, Any], Any] | None = None,
+        batch: Any = None,
         *,
         every: int | None = None,
         **settings: Any,
     ) -> None:
-        if not callable(terms):
+        if not (callable(terms) or (terms is None and batch is None)):
             raise TypeError(f"terms must be a function of the model and a batch; got {terms!r}")
         if every is not None:
             check_count("every", every, 1)
+            if batch is None:
+                raise ValueError("every is for a probe batch. Without one, each step is checked")
         inspect.signature(LossDebugger).bind(None, **settings)
         self._terms, self._batch, self._every, self._settings = terms, batch, every, settings
         self.debugger: LossDebugger | None = None
         self._last_step = 0
+        self._watched: WatchedPass | None = None
+        self._failed_step: int | None = None
 
-    def _begin(self, model: nn.Module, step: int) -> None:
+    def _begin(self, model: nn.Module, step: int, scaler: Any) -> None:
         refuse_shards(model)  # Now, and not an epoch later.
-        self.debugger, self._last_step = LossDebugger(model, **self._settings), step
+        settings = {"scaler": scaler} | self._settings
+        self.debugger, self._last_step = LossDebugger(model, **settings), step
+        self._failed_step = None
+
+    @property
+    def _probes_at_epoch_end(self) -> bool:
+        return self._batch is not None and self._every is None
+
+    def _watch(self, terms: TermsFunction, step: int) -> None:
+        """After one micro-batch has spoilt a step's gradients, the later ones would be blamed."""
+        assert self.debugger
+        self._stop_watching()
+        if step != self._failed_step:
+            self._watched = WatchedPass(self.debugger, terms)
+
+    def _review(self, loss: Tensor, step: int, epoch: int) -> None:
+        if self._watched and self.debugger:
+            self._watched.review(loss, step, epoch)
+            report = self.debugger.logs[-1].report
+            if report and any(fault.kind in ("nan", "inf") for fault in report.faults):
+                self._failed_step, self._watched = step, None
+
+    def _stop_watching(self) -> None:
+        if self._watched:
+            self._watched.close()
+        self._watched = None
 
     def _is_due(self, step: int) -> bool:
         """Several batches may make one step, and with several optimizers one batch makes many."""

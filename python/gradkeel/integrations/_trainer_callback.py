@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from gradkeel._compat.trainers import after_last_backward, calling_trainer
+from gradkeel._compat.trainers import calling_trainer, wrap_method
 from gradkeel._errors import UnusableError, needing_extra
+from gradkeel.integrations._following import Followable
 from gradkeel.monitor import GradientMonitor, watcher_of
 
 with needing_extra("transformers"):
@@ -17,10 +18,11 @@ with needing_extra("transformers"):
 _STATE_FILE = "gradkeel_monitor.pt"
 
 
-class MonitorCallback(TrainerCallback):
+class MonitorCallback(Followable, TrainerCallback):
     """Watches a Trainer's loss and updates, and its gradients, unscaled and before it clips them.
 
-    Its state goes into each checkpoint, and comes back with ``resume_from_checkpoint``.
+    Its state goes into each checkpoint, and comes back with ``resume_from_checkpoint``. Its main
+    statistics and its alerts join the Trainer's own logs, as ``gradkeel/...``.
 
     Args:
         **settings: Those of :class:`~gradkeel.GradientMonitor`.
@@ -32,9 +34,10 @@ class MonitorCallback(TrainerCallback):
     __module__ = "gradkeel.integrations.transformers"
 
     def __init__(self, **settings: Any) -> None:
+        super().__init__()
         self._settings = settings
         self.monitor: GradientMonitor | None = None
-        self._unhook: Callable[[], None] | None = None
+        self._undos: list[Callable[[], None]] = []
 
     def on_train_begin(
         self, args: Arguments, state: TrainerState, control: TrainerControl, **given: Any
@@ -53,14 +56,37 @@ class MonitorCallback(TrainerCallback):
         watcher = watcher_of(monitor)
         watcher.follow_trainer(lambda: trainer.state.global_step)
         watcher.max_norm = args.max_grad_norm
+        digest, losses = self._begin_digest(monitor), []
 
-        # Even with max_grad_norm=0 the Trainer clips, to infinity, and that can spread one NaN to
-        # all layers.
-        def look(loss: torch.Tensor) -> None:
-            monitor.record(loss=loss)
-            monitor.update()
+        # The Trainer calls no callback between a step's last backward pass and its clipping. Even
+        # with max_grad_norm=0 it clips, to infinity, and that can spread one NaN to all layers.
+        def training_step(
+            method: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+        ) -> Any:
+            monitor.record(batch=inputs)
+            loss = method(model, inputs, *args, **kwargs)
+            losses.append(loss.detach().float().mean())  # Each is its share of the step's.
+            if trainer.accelerator.sync_gradients:
+                monitor.record(loss=torch.stack(losses).sum())
+                losses.clear()
+                monitor.update()
+            return loss
 
-        self._unhook = after_last_backward(trainer, look)
+        # In on_log it would be too late: the callbacks of report_to come before the user's.
+        def log(
+            method: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any
+        ) -> None:
+            if is_last := "train_runtime" in logs:
+                watcher.flush()
+            if "loss" in logs or (is_last and digest.alerts):
+                values, text = digest.take()
+                logs = logs | values | ({"gradkeel/alert_text": text} if text else {})
+            method(logs, *args, **kwargs)
+
+        self._undos = [
+            wrap_method(trainer, "training_step", training_step),
+            wrap_method(trainer, "log", log),
+        ]
 
     def on_optimizer_step(
         self, args: Arguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -83,8 +109,7 @@ class MonitorCallback(TrainerCallback):
         self._finish()
 
     def _finish(self) -> None:
-        if self._unhook:
-            self._unhook()
-            self._unhook = None
+        while self._undos:
+            self._undos.pop()()
         if self.monitor:
             self.monitor.close()

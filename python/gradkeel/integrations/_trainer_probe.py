@@ -1,29 +1,31 @@
 """The loss debugger as a callback of the transformers Trainer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 
-from gradkeel._errors import needing_extra
+from gradkeel._compat.trainers import calling_trainer, loss_of_batch, wrap_method
+from gradkeel._errors import UnusableError, needing_extra
 from gradkeel._tracing import map_tensors
 from gradkeel.integrations._probe import ProbeCallback
 
 with needing_extra("transformers"):
-    from transformers import TrainerCallback, TrainerControl, TrainerState
+    from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
     from transformers import TrainingArguments as Arguments
 
 
 class LossDebuggerCallback(ProbeCallback, TrainerCallback):
-    """Checks the loss's terms on a probe batch, and stops training at a NaN or inf gradient.
+    """Diagnoses the batch that gives a NaN or inf gradient, and stops training before its step.
 
     ``train()`` then raises NonFiniteGradientError, with the report, on every rank.
 
     Args:
-        terms: Takes the model and the batch, and returns the terms by name.
-        batch: Its tensors are moved to the model's device.
-        every: Check after this many optimizer steps. By default, at each epoch's end.
+        terms: Takes the model and the batch, and returns the terms by name. By default, the
+            Trainer's own loss is the one term.
+        batch: A probe, to check in place of the training batches. It is moved to their device.
+        every: Check the probe after this many steps. By default, at each epoch's end.
         **settings: Those of :class:`~gradkeel.LossDebugger`.
 
     Attributes:
@@ -32,10 +34,25 @@ class LossDebuggerCallback(ProbeCallback, TrainerCallback):
 
     __module__ = "gradkeel.integrations.transformers"
 
+    _undo: Callable[[], None] = staticmethod(lambda: None)
+
     def on_train_begin(
         self, args: Arguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        self._begin(given["model"], state.global_step)
+        self._undo()  # An earlier run may have ended in an exception.
+        trainer, _ = calling_trainer(Trainer)
+        self._begin(given["model"], state.global_step, trainer and trainer.accelerator.scaler)
+        if self._batch is None:
+            if trainer is None:
+                raise UnusableError(
+                    "without a probe batch, the callback needs a Trainer to call it"
+                )
+            self._watch_batches(trainer, given["model"])
+
+    def on_train_end(
+        self, args: Arguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._undo()
 
     def on_step_end(
         self, args: Arguments, state: TrainerState, control: TrainerControl, **given: Any
@@ -46,19 +63,41 @@ class LossDebuggerCallback(ProbeCallback, TrainerCallback):
     def on_epoch_end(
         self, args: Arguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        if self._every is None:
+        if self._probes_at_epoch_end:
             self._probe(args, state, given["model"])
 
+    def _watch_batches(self, trainer: Trainer, model: nn.Module) -> None:
+        def training_step(
+            method: Callable[..., Any], wrapped: Any, inputs: Any, *args: Any, **kwargs: Any
+        ) -> Any:
+            def own_loss() -> Any:
+                return loss_of_batch(trainer, model.train(), inputs, *args, **kwargs)
+
+            state = trainer.state
+            terms = self._terms_on(trainer.args, model, inputs) if self._terms else own_loss
+            self._watch(terms, state.global_step)
+            try:
+                loss = method(wrapped, inputs, *args, **kwargs)
+                self._review(loss, state.global_step, int(state.epoch or 0))
+            finally:
+                self._stop_watching()
+            return loss
+
+        self._undo = wrap_method(trainer, "training_step", training_step)
+
     def _probe(self, args: Arguments, state: TrainerState, model: nn.Module) -> None:
-        # A tokenizer's batch is a mapping, but no dict.
-        batch = dict(self._batch) if isinstance(self._batch, Mapping) else self._batch
-        batch = map_tensors(lambda tensor: tensor.to(args.device), batch)
         epoch = max(math.ceil(state.epoch or 0) - 1, 0)
+        self._check(self._terms_on(args, model, self._batch), state.global_step, epoch)
+
+    def _terms_on(self, args: Arguments, model: nn.Module, batch: Any) -> Callable[[], Any]:
         # Named in the closure, so that the check puts back what the user's function refers to.
-        user_terms = self._terms
+        user_terms, device = self._terms, args.device
 
         def terms() -> Any:
+            assert user_terms
             model.train()  # An evaluation leaves it otherwise. The check puts the mode back.
-            return user_terms(model, batch)
+            # A tokenizer's batch is a mapping, but no dict.
+            plain = dict(batch) if isinstance(batch, Mapping) else batch
+            return user_terms(model, map_tensors(lambda tensor: tensor.to(device), plain))
 
-        self._check(terms, state.global_step, epoch)
+        return terms

@@ -1,31 +1,41 @@
 """The gradient monitor, the loss debugger and steps in the backward pass as Lightning callbacks."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradkeel._compat.optimizers import loss_scale_of
-from gradkeel._compat.trainers import call_first, lightning_callbacks, unwrap_optimizer
+from gradkeel._compat.trainers import (
+    call_first,
+    lightning_callbacks,
+    scaler_of,
+    steps_between_logs,
+    unscaled_loss,
+    unwrap_optimizer,
+)
 from gradkeel._dry_run import is_dry_run
 from gradkeel._errors import needing_extra
+from gradkeel.integrations._following import Digest, Followable
 from gradkeel.integrations._lightning_in_backward import StepInBackwardCallback
-from gradkeel.integrations._probe import ProbeCallback
+from gradkeel.integrations._lightning_probe import LossDebuggerCallback
 from gradkeel.monitor import GradientMonitor, OfOptimizer, watcher_of
 
 with needing_extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
     from lightning.pytorch.utilities.model_helpers import is_overridden
 
 __all__ = ["LossDebuggerCallback", "MonitorCallback", "StepInBackwardCallback"]
 
 
-class MonitorCallback(Callback):
+class MonitorCallback(Followable, Callback):
     """Watches a Trainer's loss and updates, and its gradients, unscaled and before it clips them.
 
     Its state goes into each checkpoint. Several optimizers get a monitor each, for their own
-    parameters, with a numbered folder in ``log_dir``.
+    parameters, with a numbered folder in ``log_dir``. The main statistics and the alerts go to the
+    Trainer's loggers, as ``gradkeel/...``.
 
     Args:
         **settings: Those of :class:`~gradkeel.GradientMonitor`.
@@ -35,7 +45,10 @@ class MonitorCallback(Callback):
     """
 
     def __init__(self, **settings: Any) -> None:
+        super().__init__()
         self._settings = settings
+        self._digests: list[Digest] = []
+        self._logged_step = 0
         self.monitors: dict[int, GradientMonitor] = {}
         self._saved: dict[str, Any] = {}
         self._looks_after_backward = self._looks_before_step = False
@@ -49,7 +62,8 @@ class MonitorCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.monitors, self._last_step = {}, -1
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._digests, self._logged_step = [], trainer.global_step
+        scaler = scaler_of(trainer)
         for index, optimizer in enumerate(trainer.optimizers):
             settings: dict[str, Any] | None = self._settings
             if len(trainer.optimizers) > 1:
@@ -57,6 +71,7 @@ class MonitorCallback(Callback):
             if settings is None:
                 continue
             monitor = GradientMonitor(pl_module, optimizer, scaler=scaler, **settings)
+            self._digests.append(self._begin_digest(monitor, index if self.monitors else None))
             self.monitors[index] = monitor
             if saved := self._saved.get(str(index)):
                 monitor.load_state_dict(saved)
@@ -85,15 +100,17 @@ class MonitorCallback(Callback):
             [*map(is_hooked, hooks), trainer.gradient_clip_val, self._looks_after_backward]
         )
 
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        for monitor in self.monitors.values():
+            watcher_of(monitor).record(None, batch)
+
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        if loss.numel() != 1 or is_dry_run():
-            return
-        # Lightning has already divided it for accumulation, and scaled it for float16.
-        batches = trainer.accumulate_grad_batches if pl_module.automatic_optimization else 1
-        scale = loss_scale_of(getattr(trainer.precision_plugin, "scaler", None))
-        self._losses.append(loss.detach().float() * batches / scale)
+        if loss.numel() == 1 and not is_dry_run():
+            self._losses.append(unscaled_loss(trainer, loss))
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._looks_after_backward:
@@ -121,6 +138,25 @@ class MonitorCallback(Callback):
         if pl_module.automatic_optimization:
             for monitor in self.monitors.values():
                 watcher_of(monitor).drop_held()  # The next step may have no backward pass.
+        every, step = steps_between_logs(trainer), trainer.global_step
+        is_due = every > 0 and step // every > self._logged_step // every
+        if is_due or any(digest.alerts for digest in self._digests):
+            self._log(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for monitor in self.monitors.values():
+            watcher_of(monitor).flush()
+        if any(digest.alerts for digest in self._digests):
+            self._log(trainer)
+
+    def _log(self, trainer: Trainer) -> None:
+        self._logged_step, step = trainer.global_step, max(trainer.global_step - 1, 0)
+        for digest in self._digests:
+            values, text = digest.take()
+            for logger in trainer.loggers if values else ():
+                logger.log_metrics(values, step)
+                if text:
+                    _log_text(logger, f"{digest.prefix}/alert_text", text, step)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
@@ -141,35 +177,12 @@ class MonitorCallback(Callback):
             monitor.close()
 
 
-class LossDebuggerCallback(ProbeCallback, Callback):
-    """Checks the loss's terms on a probe batch, and stops training at a NaN or inf gradient.
-
-    It takes the arguments of :class:`gradkeel.integrations.transformers.LossDebuggerCallback`.
-    ``terms`` gets the LightningModule, and runs in the Trainer's precision.
-    """
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._begin(pl_module, trainer.global_step)
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._is_due(trainer.global_step):
-            self._probe(trainer, pl_module)
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._every is None:
-            self._probe(trainer, pl_module)
-
-    def _probe(self, trainer: Trainer, module: LightningModule) -> None:
-        # Named in the closure, so that the check puts back what the user's function refers to.
-        user_terms = self._terms
-
-        def terms() -> Any:
-            batch = trainer.precision_plugin.convert_input(self._batch)
-            batch = module.transfer_batch_to_device(batch, module.device, 0)
-            with trainer.precision_plugin.train_step_context():
-                return user_terms(module, batch)
-
-        self._check(terms, trainer.global_step, trainer.current_epoch)
+def _log_text(logger: Any, tag: str, text: str, step: int) -> None:
+    """Loggers share no way to log text, so the others get only the number of each kind of alert."""
+    if isinstance(logger, TensorBoardLogger):
+        logger.experiment.add_text(tag, textwrap.indent(text, "    "), step)
+    elif isinstance(logger, WandbLogger):
+        logger.log_text(tag, columns=["step", "alerts"], data=[[str(step), text]], step=step)
 
 
 def _for_one_of_several(

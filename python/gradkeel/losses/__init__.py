@@ -1,6 +1,7 @@
 """Which loss term, operation and line made a gradient NaN; and terms that do not."""
 
 from gradkeel.losses._debugger.debugger import LossDebugger
+from gradkeel.losses._debugger.debugger import WatchedPass as WatchedPass
 from gradkeel.losses._debugger.debugger import check_on_all_ranks as check_on_all_ranks
 from gradkeel.losses._debugger.diagnosis import diagnose as diagnose
 from gradkeel.losses._debugger.norms import norms_of as norms_of

@@ -28,6 +28,7 @@ from gradkeel.monitor._tracker import check_names, to_norms
 from gradkeel.monitor._watcher import Watcher
 from gradkeel.monitor.collect.forward.losses import LossLike
 from gradkeel.monitor.collect.layers import Layers, NameFilter
+from gradkeel.monitor.incidents.saving import IncidentKeeper
 from gradkeel.monitor.log.reader import RunLog
 from gradkeel.monitor.rules.base import Settings
 from gradkeel.monitor.rules.engine import RuleEngine
@@ -59,7 +60,9 @@ class GradientMonitor:
             ``on_alert`` or ``logging``.
         update_frequency: Look at one step in this many.
         activations: Also watch the outputs and attention logits of the model's blocks, at every
-            tenth step. Only this puts hooks on modules.
+            tenth step. Only this puts hooks on the blocks.
+        keep_incidents: Save the batch, the random state and the weights of this many steps with a
+            critical alert, for ``RunLog.incidents``. That writes your data to ``log_dir``.
 
     The other arguments are those of :class:`NormTracker`.
 
@@ -98,12 +101,16 @@ class GradientMonitor:
         update_frequency: int = 1,
         history_window_size: int = 100,
         activations: bool = False,
+        keep_incidents: int = 0,
     ) -> None:
         optimizer = unwrap_optimizer(optimizer)
         _check_types(model, optimizer, on_alert, scaler)
         check_count("update_frequency", update_frequency, 1)
         check_flag("enable_real_time_monitoring", enable_real_time_monitoring)
         check_flag("activations", activations)
+        check_count("keep_incidents", keep_incidents, 0)
+        if keep_incidents and log_dir is None:
+            raise ValueError("keep_incidents needs a log_dir to save them in")
         layers = Layers(model, optimizer, name_filter)
         settings = Settings(
             rules,
@@ -121,7 +128,12 @@ class GradientMonitor:
         folder = None if log_dir is None else Path(log_dir).absolute()
         stages = stages_of(optimizer)
         outputs = Outputs(layers.names, folder, on_alert, enable_real_time_monitoring, stages)
-        self._watcher = Watcher(layers, engine, outputs, scaler, update_frequency, activations)
+        incidents = None
+        if keep_incidents and outputs.log_dir:
+            incidents = IncidentKeeper(model, outputs.log_dir, keep_incidents, outputs.is_writer)
+        self._watcher = Watcher(
+            layers, engine, outputs, scaler, update_frequency, activations, incidents
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is a closed monitor: it has the results and the state, but no model or log."""
@@ -133,15 +145,18 @@ class GradientMonitor:
         return self._watcher.engine.names
 
     @run_eagerly
-    def record(self, loss: LossLike) -> None:
-        """Note the loss of the step to come. It does not wait for a GPU, or keep the graph.
+    def record(self, loss: LossLike | None = None, batch: Any = None) -> None:
+        """Note the loss or the batch of the step to come. It does not wait for a GPU.
 
         Args:
             loss: A tensor with one element, a number, or a dict of such terms. The loss is then
                 their sum, unless one is named ``"loss"``, ``"total"`` or ``"total_loss"``. With
                 several calls before one step, as under gradient accumulation, their mean counts.
+            batch: One micro-batch, for ``keep_incidents``. It is copied only at an incident.
         """
-        self._watcher.record(loss)
+        if loss is None and batch is None:
+            raise TypeError("record() needs a loss or a batch, and both are None")
+        self._watcher.record(loss, batch)
 
     @run_eagerly
     def update(self) -> list[Alert]:

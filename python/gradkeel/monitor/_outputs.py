@@ -46,7 +46,8 @@ class Outputs:
         if stages and not self.is_writer and 0 in dist.get_process_group_ranks(stages):
             self.is_writer, self._stage = True, f"stage-{dist.get_rank(stages)}"
             log_dir = log_dir and log_dir / self._stage
-        self._names, self._log_dir = names, log_dir
+        self._names, self.log_dir = names, log_dir
+        self.uses_logging = self.is_writer
         self._on_alert, self._is_real_time = on_alert, is_real_time
         self.log = LogWriter(log_dir, names) if log_dir and self.is_writer else None
         self._overview = Overview(names) if self.is_writer and not log_dir else None
@@ -92,7 +93,7 @@ class Outputs:
         self.alerts.extend(alerts)
         if not self._is_real_time:
             return
-        for alert in alerts if self.is_writer else ():
+        for alert in alerts if self.uses_logging else ():
             level = logging.ERROR if alert.severity == "critical" else logging.WARNING
             logger.log(level, "%s. %s", alert, alert.advice)
         for alert in alerts:
@@ -113,8 +114,8 @@ class Outputs:
             self.summary().save_report(own)
 
     def summary(self) -> RunSummary:
-        if self._log_dir and (self._log_dir / HEADER_FILE).exists():
-            run = summarize_log(RunLog(self._log_dir))
+        if self.log_dir and (self.log_dir / HEADER_FILE).exists():
+            run = summarize_log(RunLog(self.log_dir))
             if self.log and self.log.held_alerts:
                 # The log may spell its layers otherwise, or may not have had room for new ones.
                 spelled = match_names(self._names, run.overview.names)

@@ -15,6 +15,7 @@ from gradkeel.monitor._results import Alert
 from gradkeel.monitor.collect.forward.losses import Losses
 from gradkeel.monitor.collect.hooks import MAX_ROUTINE_OVERFLOWS
 from gradkeel.monitor.collect.sample import Collector, Ending, Sample
+from gradkeel.monitor.incidents.saving import IncidentKeeper
 from gradkeel.monitor.rules.engine import RuleEngine
 from gradkeel.optim import ObservedStep
 
@@ -25,13 +26,15 @@ class Pipeline:
     def __init__(self, collectors: list[Collector], engine: RuleEngine, outputs: Outputs) -> None:
         self.collectors, self.engine, self.outputs = collectors, engine, outputs
         self.losses = Losses()
+        self.incidents: IncidentKeeper | None = None
         self._pending: deque[Sample] = deque()
         self._overflows = 0
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has what the collectors remember, and none of their links to the model."""
         memories = [Collector.with_memory(collector.memory) for collector in self.collectors]
-        return vars(self) | {"collectors": memories, "losses": Losses(), "_pending": deque()}
+        links = {"collectors": memories, "losses": Losses(), "incidents": None}
+        return vars(self) | links | {"_pending": deque()}
 
     @property
     def is_open(self) -> bool:
@@ -39,7 +42,16 @@ class Pipeline:
 
     def open(self, sample: Sample) -> None:
         self.losses.give_to(sample)
+        sample.inputs = self._take_inputs()
         self._pending.append(sample)
+
+    def drop_records(self) -> None:
+        """Forget the losses and the batches of a step that gets no sample."""
+        self.losses.drop()
+        self._take_inputs()
+
+    def _take_inputs(self) -> list[Any]:
+        return self.incidents.inputs.take() if self.incidents else []
 
     def end(self, ending: Ending, step: ObservedStep | None = None) -> bool:
         """Tell the open sample what has followed it. Return whether there was one."""
@@ -49,6 +61,7 @@ class Pipeline:
         sample.ending, sample.is_told = ending, step is not None
         if ending is Ending.STEP:
             self.losses.give_to(sample)
+            self._take_inputs()  # L-BFGS runs the model again within its step.
         if step:
             sample.receive(step.norm, sample.totals, 0)
             sample.receive(step.factor, sample.totals, 1)
@@ -65,16 +78,21 @@ class Pipeline:
                 return alerts + self._assess_open(sample)
             self._pending.popleft()
             news = self._assess_gradients(sample) + self._assess_the_rest(sample)
-            self.outputs.announce(news)
+            self._announce(sample, news)
             alerts += news
         return alerts
 
     def discard(self) -> None:
         self._pending.clear()
 
+    def _announce(self, sample: Sample, alerts: list[Alert]) -> None:
+        if alerts and self.incidents:  # First, because on_alert may end the run.
+            self.incidents.see(sample, alerts, all(x is sample for x in self._pending))
+        self.outputs.announce(alerts)
+
     def _assess_open(self, sample: Sample) -> list[Alert]:
         try:
-            self.outputs.announce(news := self._assess_gradients(sample))
+            self._announce(sample, news := self._assess_gradients(sample))
         except BaseException:
             # The run stops here, and the log must show why.
             self.end(Ending.UNKNOWN)

@@ -16,6 +16,7 @@ from gradkeel._compat.optimizers import scale_in_gradients, scaling_left_to
 from gradkeel._distributed import is_distributed
 from gradkeel._dry_run import is_dry_run
 from gradkeel._errors import FormatError, UnusableError
+from gradkeel._tracing import RandomState
 from gradkeel.monitor._arrays import Floats, has_any
 from gradkeel.monitor._names import describe_misfit, match_names
 from gradkeel.monitor._outputs import Outputs
@@ -27,6 +28,7 @@ from gradkeel.monitor.collect.hooks import MAX_ROUTINE_OVERFLOWS, StallHook, Ste
 from gradkeel.monitor.collect.layers import Layers
 from gradkeel.monitor.collect.registry import make_collectors
 from gradkeel.monitor.collect.sample import Batches, Ending, Sample
+from gradkeel.monitor.incidents.saving import IncidentKeeper
 from gradkeel.monitor.rules.engine import RuleEngine
 from gradkeel.optim import ObservedStep, has_stepped_in_backward
 
@@ -34,11 +36,25 @@ from gradkeel.optim import ObservedStep, has_stepped_in_backward
 _MAX_UNUSED_GRADIENTS = 100
 
 
+def _in_hook(method: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(watcher: "Watcher", *args: Any) -> Any:
+        try:
+            return not watcher._is_closed and method(watcher, *args)
+        except Exception as error:
+            if watcher.on_error is None:
+                raise
+            watcher.on_error(error)
+            return False
+
+    return guarded
+
+
 class Watcher:
     """What works behind a GradientMonitor. The trainers' callbacks tell it when to look.
 
     Attributes:
         max_norm: What a trainer clips the gradients to after the look, if anything.
+        on_error: If set, it gets any error within a step's hooks, and the step goes on.
     """
 
     def __init__(
@@ -49,14 +65,17 @@ class Watcher:
         scaler: GradScaler | None,
         frequency: int,
         activations: bool,
+        incidents: IncidentKeeper | None,
     ) -> None:
         self.optimizer, self.outputs = layers.optimizer, outputs
         self.max_norm: float | None = None
+        self.on_error: Callable[[Exception], None] | None = None
         self._layers, self._changed = layers, layers.changed
         self._make_collectors = partial(
             make_collectors, frequency=frequency, activations=activations
         )
         self._pipeline = Pipeline(self._make_collectors(layers), engine, outputs)
+        self._pipeline.incidents = incidents
         self._scaler, self._frequency = scaler, frequency
         # Steps are counted from the same 0 on all ranks, and numbered from where the log ends.
         self._count, self._first_step = 0, outputs.log.last_step + 1 if outputs.log else 0
@@ -85,7 +104,12 @@ class Watcher:
         links = "optimizer", "_layers", "_scaler", "_step_hook", "_stall_hook", "_trainer_step"
         pipeline = copy.copy(self._pipeline)
         pipeline.outputs = copy.copy(self.outputs)
-        copies = {"outputs": pipeline.outputs, "_pipeline": pipeline, "_held": None}
+        copies = {
+            "outputs": pipeline.outputs,
+            "_pipeline": pipeline,
+            "_held": None,
+            "on_error": None,
+        }
         return vars(self) | dict.fromkeys(links) | copies | {"_is_closed": True}
 
     def close(self) -> None:
@@ -99,6 +123,8 @@ class Watcher:
             self._pipeline.discard()
             for collector in self._pipeline.collectors:
                 collector.close()
+            if incidents := self._pipeline.incidents:
+                incidents.inputs.close()
             self.outputs.close()
 
     def take_in(self, *, wait: bool) -> list[Alert]:
@@ -109,11 +135,18 @@ class Watcher:
         self._end(Ending.UNKNOWN)
         self.take_in(wait=True)
 
-    def record(self, loss: LossLike) -> None:
+    def record(
+        self, loss: LossLike | None, batch: Any = None, start: RandomState | None = None
+    ) -> None:
+        """``start`` is the random state with which a batch began, if that was some time ago."""
         if self._is_closed:
             raise UnusableError("the monitor is closed")
-        if not (is_dry_run() or is_capturing()):
+        if is_dry_run() or is_capturing():
+            return
+        if loss is not None:
             self._pipeline.losses.record(loss)
+        if batch is not None and (incidents := self._pipeline.incidents) and not incidents.is_full:
+            incidents.inputs.record(batch, start)
 
     # Looking when told to.
 
@@ -188,22 +221,37 @@ class Watcher:
 
     # Looking when a hook calls.
 
+    @_in_hook
     def _wants_step(self) -> bool:
         if is_dry_run():
             return False
         has_seen, self._has_seen_next_step = self._has_seen_next_step, False
-        return self._pipeline.is_open if has_seen else self._count_step()
+        if has_seen:
+            return self._pipeline.is_open
+        is_wanted, incidents = self._count_step(), self._pipeline.incidents
+        # BGEAdam tells of its gradients when the weights that an incident needs are gone.
+        if (
+            is_wanted
+            and incidents
+            and not self._is_left_to_step()
+            and incidents.could_save_weights()
+        ):
+            self._see_gradients(())
+        return is_wanted
 
+    @_in_hook
     def _see_gradient(self, param: Tensor) -> None:
         self._held = None  # It is from an earlier micro-batch.
         if (layer := self._layers.places.get(id(param))) is not None:
             for collector in self._pipeline.collectors:
                 collector.see_gradient(layer, param)
 
+    @_in_hook
     def _see_gradients(self, batches: Batches) -> None:
         self._open(batches, is_after_update=False)
         self.take_in(wait=False)
 
+    @_in_hook
     def _see_step(self, step: ObservedStep | None) -> None:
         if step:
             self._open(step.batches, is_after_update=True)
@@ -231,6 +279,7 @@ class Watcher:
         for collector in self._pipeline.collectors:
             collector.prepare(will_look=self._count % self._frequency == 0)
 
+    @_in_hook
     def _see_stall(self) -> None:
         """Gradients that get no step are of unknown scale, so they count only if not finite.
 
@@ -263,7 +312,7 @@ class Watcher:
         if self._stall_hook:
             self._stall_hook.see_step(self._layers.params)
         if (self._count - 1) % self._frequency:
-            self._pipeline.losses.drop()
+            self._pipeline.drop_records()
             self._prepare()
             return False
         for collector in self._pipeline.collectors:
@@ -367,5 +416,5 @@ class Watcher:
         self._carry_over(engine, memory, names, [places.get(name, -1) for name in names])
         self._count, self._first_step = int(state["steps"]), int(state["first_step"])
         self._has_seen_next_step, self._held = False, None
-        self._pipeline.losses.drop()
+        self._pipeline.drop_records()
         self.outputs.resume_after(engine.step, self._frequency, alerts)

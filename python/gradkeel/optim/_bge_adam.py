@@ -492,9 +492,8 @@ def add_observer(optimizer: BGEAdam, observer: Observer) -> None:
 
 
 def has_stepped_in_backward(optimizer: Optimizer) -> bool:
-    """Whether a backward pass has freed gradients that the next ``step()`` will tell about."""
-    step = optimizer._open_step if isinstance(optimizer, BGEAdam) else None
-    return bool(step and step.stepped)
+    """Whether a backward pass frees gradients that the next ``step()`` will tell about."""
+    return isinstance(optimizer, BGEAdam) and optimizer._has_begun_in_backward
 
 
 def stages_of(optimizer: Optimizer | None) -> ProcessGroup | None:

@@ -1,5 +1,6 @@
 """LossDebugger: its two entry points, its log, and when it stops training."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -34,7 +35,7 @@ from gradkeel.losses._debugger.replay import (
     shared_report,
 )
 from gradkeel.losses._debugger.results import LogEntry, LossReport
-from gradkeel.losses._debugger.terms import TermsFunction, evaluate
+from gradkeel.losses._debugger.terms import Terms, TermsFunction, evaluate
 from gradkeel.optim import screening_steps_in_backward
 
 
@@ -129,10 +130,27 @@ class LossDebugger:
         early = EarlySteps(self._model, evaluated, self._keep_grads)
         with screening_steps_in_backward(early.may_step):
             (self._scaler.scale(loss) if self._scaler else loss).backward()
+        self._review(terms, start, early, evaluated.values(), outputs, step, epoch)
+        return loss.detach()
 
+    def reset(self) -> None:
+        """Clear ``logs`` and ``last_report``. Steps count from 0 again."""
+        self.logs.clear()
+        self.last_report = None
+
+    def _review(
+        self,
+        terms: TermsFunction,
+        start: Snapshot,
+        early: EarlySteps,
+        values: dict[str, float],
+        outputs: list[Any],
+        step: int | None,
+        epoch: int | None,
+    ) -> None:
+        """Read the gradients after a backward pass, and replay it if it went wrong."""
         grads = [param.grad for param in self._model.parameters() if param.grad is not None]
         norm = total_norm([*norms_of(grads).tolist(), *early.norms()])
-        values = evaluated.values()
         bad_values = {name: value for name, value in values.items() if not math.isfinite(value)}
         # The search is slow. A model that was wrapped since then fails on all ranks at once.
         if self._wrappers is None or not (self._wrappers or math.isfinite(norm)):
@@ -155,12 +173,6 @@ class LossDebugger:
         self._record(entry, diagnosis, kept, outputs, peers)
         if diagnosis:
             self._stop_at(diagnosis.report)
-        return loss.detach()
-
-    def reset(self) -> None:
-        """Clear ``logs`` and ``last_report``. Steps count from 0 again."""
-        self.logs.clear()
-        self.last_report = None
 
     def _check(
         self, terms: TermsFunction, step: int | None, epoch: int | None, peers: Peers | None
@@ -215,6 +227,24 @@ class LossDebugger:
             error = NonFiniteGradientError(f"stopped at step {self.logs[-1].step}.\n{faults}")
             error.report = report
             raise error
+
+
+class WatchedPass:
+    """``LossDebugger.backward`` for passes that a trainer runs. Make it before the forward pass."""
+
+    def __init__(self, debugger: LossDebugger, terms: TermsFunction) -> None:
+        self._debugger, self._terms, self._start = debugger, terms, Snapshot(debugger._model)
+        self._early = EarlySteps(debugger._model, Terms({}, ()), debugger._keep_grads)
+        self._screening = contextlib.ExitStack()
+        self._screening.enter_context(screening_steps_in_backward(self._early.may_step))
+
+    def review(self, loss: Tensor, step: int, epoch: int) -> None:
+        self.close()
+        values = {"loss": loss.detach().float().mean().item()}
+        self._debugger._review(self._terms, self._start, self._early, values, [], step, epoch)
+
+    def close(self) -> None:
+        self._screening.close()
 
 
 def check_on_all_ranks(debugger: LossDebugger, terms: TermsFunction, step: int, epoch: int) -> None:

@@ -84,6 +84,8 @@ def explain_failure(
             return None
     if not any(fault.term is None for fault in faults):
         explained, why = {fault.term for fault in faults}, failure or _VALUE_NOT_REPEATED
+        if faults:  # A trainer tells only of the sum of the terms that the replay has seen.
+            explained |= bad_values.keys() - diagnosis.report.terms.keys()
         faults = faults + [
             Fault(name, kind_of_value(value), (), message=why, fix=UNTRACED)
             for name, value in bad_values.items()

@@ -89,6 +89,7 @@ class Sample(Inbox):
         self.scalars: dict[str, float] = {}
         self.subjects: Subjects = {}
         self.losses: list[tuple[list[str], Floats]] = []  # Each record's terms and values.
+        self.inputs: list[Any] = []  # The micro-batches, if incidents are kept.
         self.is_after_update = is_after_update
         self.ending: Ending | None = None
         self.may_overflow = self.is_scale_a_clip = self.is_dropped = self.is_told = False

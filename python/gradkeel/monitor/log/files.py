@@ -18,6 +18,7 @@ from gradkeel._files import replacing
 from gradkeel._results import spell_nonfinite
 from gradkeel.monitor._names import describe_misfit, match_names
 from gradkeel.monitor._results import FIELDS, Alert, rename_layers
+from gradkeel.monitor.incidents.files import INCIDENTS_FOLDER
 from gradkeel.monitor.log import format as log_format
 from gradkeel.monitor.log.format import (
     ALERTS_FILE,
@@ -146,15 +147,8 @@ class LogFiles:
             os.truncate(self.folder / COUNTS_FILE, 0)
 
     def move_aside(self) -> Path:
-        """Move the log into a new folder within its own, and return that."""
-        folders = (self.folder / f"earlier-{number}" for number in itertools.count(1))
-        aside = next(folder for folder in folders if not folder.exists())
-        aside.mkdir()
         self.close()
-        for name in reversed(MAX_BYTES):
-            with contextlib.suppress(FileNotFoundError):
-                (self.folder / name).rename(aside / name)
-        return aside
+        return _move_aside(self.folder)
 
     def close(self) -> None:
         """Close the files, but keep the lock."""
@@ -190,6 +184,28 @@ class LogFiles:
         if difference := describe_misfit(match_names(header.names, names), names, changed):
             raise ValueError(f"the log in {folder} is of other layers ({difference}): {remedy}")
         return header
+
+
+def make_way(folder: Path) -> Path | None:
+    """Move any log out of the way of a new run. Raises ValueError if it is still being written."""
+    if not (folder / HEADER_FILE).exists():
+        return None
+    (lock := LogLock(folder)).acquire()
+    try:
+        return _move_aside(folder)
+    finally:
+        lock.release()
+
+
+def _move_aside(folder: Path) -> Path:
+    """Move the log into a new folder within its own, and return that."""
+    folders = (folder / f"earlier-{number}" for number in itertools.count(1))
+    aside = next(each for each in folders if not each.exists())
+    aside.mkdir()
+    for name in (INCIDENTS_FOLDER, *reversed(MAX_BYTES)):
+        with contextlib.suppress(FileNotFoundError):
+            (folder / name).rename(aside / name)
+    return aside
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -7,6 +7,8 @@ import os
 import weakref
 from pathlib import Path
 
+LOCK_FILE = ".lock"
+
 _holders: "weakref.WeakValueDictionary[Path, LogLock]" = weakref.WeakValueDictionary()
 
 
@@ -38,7 +40,7 @@ class LogLock:
             earlier.why_lost = "a newer monitor has taken the folder over"
             earlier.release()
         _holders[key] = self
-        self._file = io.FileIO(self._folder / ".lock", "a+")
+        self._file = io.FileIO(self._folder / LOCK_FILE, "a+")
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

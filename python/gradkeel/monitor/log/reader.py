@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradkeel._errors import reading_saved_data
+from gradkeel._errors import FormatError, reading_saved_data, warn
 from gradkeel._files import PathLike, replacing
 from gradkeel._results import Convertible, spell_nonfinite
+from gradkeel._text import some_of
 from gradkeel.monitor._arrays import Columns
 from gradkeel.monitor._causes import KINDS
 from gradkeel.monitor._results import (
@@ -26,6 +27,7 @@ from gradkeel.monitor._results import (
     by_module,
     read_alert,
 )
+from gradkeel.monitor.incidents.files import Incident, batch_paths
 from gradkeel.monitor.log import format as log_format
 from gradkeel.monitor.log.format import (
     ALERTS_FILE,
@@ -121,6 +123,30 @@ class RunLog(Convertible):
             self.notes.append(
                 f"{SCALARS_FILE} lacks or has damaged {missing:,} of {len(self.steps):,} steps."
             )
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """The steps that ``keep_incidents`` has saved, in order. A damaged one gives a warning."""
+        found, problems = self._read_incidents()
+        for problem in problems:
+            warn(problem)
+        return found
+
+    def _read_incidents(self) -> tuple[list[Incident], list[str]]:
+        found, problems = [], []
+        for path in batch_paths(self._folder):
+            try:
+                found.append(Incident(path))
+            except FormatError as error:
+                problems.append(str(error))
+        # A step that was run again after a resume is later in time, and keeps its incident only
+        # if it has alerted again.
+        alerted = {alert.step for alert in self.alerts}
+        kept = [x for x in found if x.step in alerted or x.rank or not self._was_run_again(x.alert)]
+        return sorted(kept, key=lambda incident: (incident.step, incident.rank)), problems
+
+    def _was_run_again(self, alert: Alert) -> bool:
+        return bool(((self.steps <= alert.step) & (self.times > alert.timestamp)).any())
 
     def __getitem__(self, field: str) -> NDArray[np.floating[Any]]:
         if field in self.scalars:
@@ -307,4 +333,11 @@ def summarize_log(log: RunLog) -> RunSummary:
     overview = Overview(log.names)
     for step, _, values, scalars in log._steps():
         overview.add(step, values, scalars)
-    return RunSummary(overview, log.alerts, log.notes, log._is_complete)
+    incidents, problems = log._read_incidents()
+    notes = [*log.notes, *(f"Skipped an incident: {problem}." for problem in problems)]
+    if steps := dict.fromkeys(f"{x.step:,}" for x in incidents if x.micro_batches):
+        notes.append(
+            f"Batches were saved at step {some_of(list(steps))}. To run one again, use "
+            "gradkeel.RunLog(folder).incidents[0].replay(model, loss_fn)."
+        )
+    return RunSummary(overview, log.alerts, notes, log._is_complete)

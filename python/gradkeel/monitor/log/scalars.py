@@ -63,7 +63,7 @@ class Scalars:
         )
         if path.exists():
             with path.open("rb") as file:
-                for line in filter(None, map(_read_line, file)):
+                for line in filter(None, map(read_line, file)):
                     if (place := places.pop((line.step, line.time), None)) is not None:
                         self.has_line[place] = True
                         for name, value in line.values.items():
@@ -89,7 +89,7 @@ class Scalars:
             yield dict(zip(map(names.__getitem__, owners[own]), values[own].tolist(), strict=True))
 
 
-def _read_line(line: bytes) -> _Line | None:
+def read_line(line: bytes) -> _Line | None:
     text, _, checksum = line.rstrip().rpartition(_CHECKSUM)
     if checksum != b"%d}" % zlib.crc32(text + b"}"):
         return None

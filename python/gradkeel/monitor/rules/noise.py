@@ -61,7 +61,8 @@ class Noise:
         return roughness
 
     def is_heavy_tailed(self) -> Mask:
-        return ((self._roughness() > _HEAVY) & (self._jumps > _MIN_JUMPS))[self._own]
+        """Return this for each series."""
+        return (self._roughness() > _HEAVY) & (self._jumps > _MIN_JUMPS)
 
     def allowance(self) -> Floats | float:
         """Return what to add to each series' limit, in a run that has had ordinary spikes."""
@@ -82,7 +83,7 @@ class Noise:
         of_layers = spikes[:-1].reshape(2, -1)
         of_layers &= ~(climbs & (value < recent + _LEAP))
         surprises = ((values - medians) / self._roughness())[:-1].reshape(2, -1)
-        is_expected = self.is_heavy_tailed() & ~(np.fmax.reduce(surprises) > _ORDINARY)
+        is_expected = self.is_heavy_tailed()[self._own] & ~(np.fmax.reduce(surprises) > _ORDINARY)
         if has_any(is_expected & (of_layers.any(axis=0) | spikes[-1])):
             self._patience[-1] += _PATIENCE
         is_ordinary: Mask = is_expected | climbs | (value < strongest + math.log(ROUNDING_SHARE))

@@ -234,7 +234,7 @@ class RobustRules(NormRules):
             # A layer that rises towards its peers is catching up, as attention's queries do.
             level = stats.median[own]
             is_behind = level < np.nanmedian(level)
-            is_heavy = self._noise.is_heavy_tailed()
+            is_heavy = self._noise.is_heavy_tailed()[relative]
             is_behind |= is_heavy & (level < np.nanmax(level) - math.log(_FAR_BEHIND))
             is_real = is_heavy | (lowest[own] > np.nanmax(level) + math.log(ROUNDING_SHARE))
             is_lasting = grows & ~np.append(np.tile(is_behind, 2), False)

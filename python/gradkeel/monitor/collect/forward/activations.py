@@ -1,6 +1,5 @@
 """The size of each block's output and attention logits, every few steps."""
 
-import contextlib
 import math
 import threading
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from gradkeel._text import dtype_name
 from gradkeel.monitor._arrays import Columns, Floats
 from gradkeel.monitor._results import MODULE_STATISTICS
 from gradkeel.monitor.collect.forward.attention import AttentionWatch
+from gradkeel.monitor.collect.forward.hooks import OwnHook
 from gradkeel.monitor.collect.layers import Layers
 from gradkeel.monitor.collect.sample import Batches, Collector, Ending, Inbox, Sample
 from gradkeel.monitor.collect.subsample import own_values
@@ -84,8 +84,8 @@ class _Block:
         self.compiled = torch.full((3,), math.nan, dtype=torch.float32, device="cpu")
         self._watches: dict[int, AttentionWatch] = {}  # by thread, for DataParallel
         self._handles = [
-            module.register_forward_pre_hook(_Hook(self._before)),
-            module.register_forward_hook(_Hook(self._after), always_call=True),
+            module.register_forward_pre_hook(OwnHook(self._before)),
+            module.register_forward_hook(OwnHook(self._after), always_call=True),
         ]
 
     def start(self, is_due: bool) -> None:
@@ -128,19 +128,6 @@ class _Block:
         if watch := self._watches.pop(threading.get_ident(), None):
             watch.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         return watch
-
-
-class _Hook:
-    """A copy or a pickle of the model gets a hook that does nothing, and needs no gradkeel."""
-
-    def __init__(self, method: Any) -> None:
-        self._method = method
-
-    def __call__(self, *args: Any) -> None:
-        self._method(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (contextlib.nullcontext(), "__exit__")
 
 
 def _first_float(output: Any) -> Tensor | None:

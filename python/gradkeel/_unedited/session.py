@@ -1,0 +1,259 @@
+"""Giving each optimizer of the process a monitor, and telling those what the loop does."""
+
+import atexit
+import contextlib
+import functools
+import itertools
+import multiprocessing.util
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gradkeel._backends import is_capturing
+from gradkeel._compat.optimizers import run_eagerly
+from gradkeel._compat.trainers import unwrap_optimizer
+from gradkeel._dry_run import is_dry_run
+from gradkeel._unedited.loops import observe_loops
+from gradkeel._unedited.models import model_of, optimizers_of, params_of
+from gradkeel._unedited.pending import Pending
+from gradkeel._unedited.settings import Settings
+from gradkeel._unedited.telling import describe_error, say, tell_of_nothing, tell_verdict
+from gradkeel.monitor import (
+    Alert,
+    GradientMonitor,
+    OfOptimizer,
+    Watcher,
+    make_way,
+    watcher_of,
+    written_since,
+)
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+# A script may make an optimizer for each tensor, or for each of a thousand trials.
+_MAX_MONITORS = 16
+
+
+def _harmless(method: _Method) -> _Method:
+    """A fault of ours ends the watching, and not the run."""
+
+    def guarded(session: "_Session", *args: Any) -> Any:
+        if session.has_ended or is_dry_run():
+            return None
+        try:
+            return method(session, *args)
+        except Exception as error:
+            session.give_up(error)
+            return None
+
+    eager = run_eagerly(guarded)
+
+    # Keeping the compiler out imports it, which a script that does not compile should not pay for.
+    @functools.wraps(method)
+    def choose(*args: Any) -> Any:
+        return (eager if "torch._dynamo" in sys.modules else guarded)(*args)
+
+    return cast(_Method, choose)
+
+
+class _Session:
+    """A monitor lives as long as its optimizer, so that a script can still free its models."""
+
+    def __init__(self, settings: Settings, is_top_process: bool) -> None:
+        self._settings, self.has_ended = settings, False
+        self._top_process = os.getpid() if is_top_process else None
+        self._pending = Pending(keeps_batches=settings.keep_incidents > 0)
+        self._links: weakref.WeakKeyDictionary[Optimizer, weakref.ref[Watcher] | None]
+        self._links = weakref.WeakKeyDictionary()
+        self._folders: list[tuple[int, Path]] = []  # with the process that writes each
+        self._count = 0
+        self._has_searched = False
+        self._clipped: set[int] = set()
+
+    # What the loop does.
+
+    @_harmless
+    def see_batch(self, iterator: object, batch: Any) -> None:
+        self._pending.see_batch(iterator, batch)
+
+    @_harmless
+    def see_scaling(self, scaler: GradScaler) -> None:
+        self._pending.see_scaling(scaler)
+
+    @_harmless
+    def see_backward(self, loss: Any) -> None:
+        if is_capturing():
+            return
+        self._pending.see_backward(loss)
+        self._clipped.clear()
+        for watcher in self._watchers():
+            watcher.drop_held()
+
+    @_harmless
+    def see_clipping(self, params: list[Tensor], max_norm: float | None) -> None:
+        """Clipping would hide a spike, and spread one NaN to all layers, so look before it."""
+        if not (self._count or self._has_searched):
+            self._has_searched = True
+            if len(optimizers := optimizers_of(params)) == 1:
+                self._watcher_of(optimizers[0])
+        clipped = set(map(id, params))
+        for watcher in self._watchers():
+            assert watcher.optimizer
+            own = params_of(watcher.optimizer)
+            if id(watcher) not in self._clipped and not clipped.isdisjoint(own):
+                self._clipped.add(id(watcher))
+                watcher.max_norm = float(max_norm) if max_norm and clipped >= own.keys() else None
+                watcher.hold()
+
+    @_harmless
+    def see_scaler_update(self) -> None:
+        self._pending.see_scaler_update()
+
+    @_harmless
+    def see_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Torch calls the monitor's own hooks after this, even those that it has just added."""
+        if unwrap_optimizer(optimizer) is not optimizer or not self._watcher_of(optimizer):
+            return None
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": self._telling_after(kwargs["closure"], optimizer)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._telling_after(args[1], optimizer), *args[2:]), kwargs
+        return self._tell(optimizer)
+
+    def _telling_after(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
+        calls = itertools.count()
+
+        def wrapper() -> Any:
+            loss = closure()
+            if next(calls) == 0:
+                self._tell(optimizer)
+            self._pending.use()  # The later passes of L-BFGS are not the next step's.
+            return loss
+
+        return wrapper
+
+    @_harmless
+    def _tell(self, optimizer: Optimizer) -> None:
+        if watcher := self._watcher_of(optimizer):
+            loss, batches = self._pending.use()
+            watcher.record(loss)
+            for batch, start in batches:
+                watcher.record(None, batch, start)
+
+    # Monitors.
+
+    def _watchers(self) -> list[Watcher]:
+        return [watcher for link in self._links.values() if link and (watcher := link())]
+
+    def _watcher_of(self, optimizer: Optimizer) -> Watcher | None:
+        if optimizer not in self._links and not is_capturing():
+            self._links[optimizer], self._count = None, self._count + 1
+            if self._count <= _MAX_MONITORS:
+                self._links[optimizer] = weakref.ref(self._attach(optimizer))
+            elif self._count == _MAX_MONITORS + 1:
+                say(f"only the first {_MAX_MONITORS} optimizers are watched.")
+        link = self._links.get(optimizer)
+        return link() if link else None
+
+    def _attach(self, optimizer: Optimizer) -> Watcher:
+        model, settings, own = model_of(optimizer), self._settings, params_of(optimizer)
+        others = [x for x in model.parameters() if x.requires_grad and id(x) not in own]
+        folder = self._choose_folder()
+        monitor = GradientMonitor(
+            model,
+            optimizer,
+            log_dir=folder,
+            # What no optimizer has is watched too, and gets its alert.
+            name_filter=cast(Any, OfOptimizer(optimizer, None)) if optimizers_of(others) else None,
+            on_alert=functools.partial(self._see_alert, folder),
+            scaler=self._pending.scaler,
+            activations=settings.activations,
+            keep_incidents=settings.keep_incidents,
+        )
+        watcher = watcher_of(monitor)
+        watcher.on_error, watcher.outputs.uses_logging = self.give_up, False
+        if watcher.outputs.is_writer and (written := watcher.outputs.log_dir):
+            self._folders.append((os.getpid(), written))
+            what = f"{len(monitor.names):,} layers under {type(optimizer).__name__}"
+            say(f"watching {what}, with a log in {written}.")
+            if settings.keep_incidents and self._count == 1:
+                say(
+                    f"up to {settings.keep_incidents} batches with a critical alert will be saved "
+                    "there. To keep your data off the disk, pass --keep-incidents 0."
+                )
+        # A process that multiprocessing has forked ends without atexit.
+        multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
+        return watcher
+
+    def _choose_folder(self) -> Path:
+        """The first optimizer gets log_dir itself, unless another process of this run has it."""
+        root = Path(self._settings.log_dir)
+        is_writer = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+        for number in itertools.count(self._count):
+            folder = root if number == 1 else root / f"optimizer-{number}"
+            if not is_writer:
+                break
+            if not written_since(folder, self._settings.started):
+                if aside := make_way(folder):
+                    say(f"{folder} had the log of an earlier run, which is now in {aside}.")
+                break
+        return folder
+
+    def _see_alert(self, folder: Path, alert: Alert) -> None:
+        stop_on = self._settings.stop_on
+        stops = stop_on in ("warning", alert.severity) and not self.has_ended
+        # Ranks have the same gradients, but each has a loss of its own.
+        if stops or any(written == folder for _, written in self._folders) or alert.kind == "loss":
+            say(f"{alert.severity} at {alert}.", alert.severity)
+        if stops:
+            say(f"stopping the run, because of --stop-on {stop_on}.")
+            raise SystemExit(1)
+
+    # The end.
+
+    def give_up(self, error: Exception) -> None:
+        if not self.has_ended:
+            say(f"training goes on unwatched, because of {describe_error(error)}")
+            self._close()
+
+    def _close(self) -> None:
+        self.has_ended, self._pending.keeps_batches = True, False
+        for watcher in self._watchers():
+            with contextlib.suppress(Exception):  # What was logged can still be reported.
+                watcher.close()
+
+    def finish(self) -> None:
+        has_failed, process = self.has_ended, os.getpid()
+        self._close()
+        folders = [folder for writer, folder in self._folders if writer == process]
+        self._folders = []
+        for folder in folders:
+            tell_verdict(folder, is_partial=has_failed)
+        has_log = written_since(Path(self._settings.log_dir), self._settings.started)
+        if process == self._top_process and not (self._count or has_failed or has_log):
+            tell_of_nothing(self._pending.passes)
+        _remember_ctrl_c()
+
+
+def _remember_ctrl_c() -> None:
+    """Python exits by SIGINT only if the last ``exec`` ended in one, and imports call ``exec``."""
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
+
+
+def watch_this_process(is_top_process: bool) -> None:
+    """Watch all training from now on. Only the top process says so if there was none."""
+    session = _Session(Settings.of_this_process(), is_top_process)
+    observe_loops(session)
+    register_optimizer_step_pre_hook(session.see_step)
+    atexit.register(session.finish)

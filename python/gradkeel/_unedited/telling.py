@@ -1,0 +1,52 @@
+"""What ``gradkeel run`` says. It all goes to stderr, so that the script's output stays its own."""
+
+import contextlib
+import sys
+import traceback
+from pathlib import Path
+
+from rich.console import Console
+
+from gradkeel._text import printable
+from gradkeel.monitor import STYLES, RunLog, print_summary, summarize_log
+
+
+def _console() -> Console:
+    # The script may have replaced sys.stderr, with a file that it has closed by its end.
+    return Console(file=sys.__stderr__, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def say(text: str, health: str = "") -> None:
+    with contextlib.suppress(OSError, ValueError):
+        _console().print(printable(f"gradkeel: {text}"), style=STYLES.get(health))
+
+
+def describe_error(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: {error}"
+
+
+def tell_verdict(folder: Path, is_partial: bool) -> None:
+    try:
+        summary = summarize_log(RunLog(folder))
+        if is_partial:
+            summary.notes.append("The monitor failed, so later steps were not watched.")
+            summary.is_complete = False
+        say(f"the verdict on {folder}")
+        print_summary(_console(), summary)
+        summary.save_report(page := folder / "report.html")
+        say(f"wrote {page}")
+    except Exception as error:
+        say(f"cannot write the report, because of {describe_error(error)}")
+
+
+def tell_of_nothing(passes: int) -> None:
+    if passes:
+        say(
+            f"nothing was watched: the script ran backward() {passes:,} times, but no "
+            "torch.optim.Optimizer took a step. Check that optimizer.step() is called, and that a "
+            "GradScaler does not skip every step. If the script updates its weights by hand, use "
+            "gradkeel.GradientMonitor(model) and its update()."
+        )
+    else:
+        say("nothing was watched, because no torch.optim.Optimizer took a step.")

@@ -1,0 +1,1 @@
+"""The batch behind a critical alert: keeping it, and running its step again."""

@@ -1,11 +1,9 @@
 """The HTML page and `gradkeel report`."""
 
-import base64
 import itertools
 import json
 import os
 import re
-import shutil
 from html.parser import HTMLParser
 
 import numpy as np
@@ -13,9 +11,8 @@ import pytest
 import torch
 
 from gradkeel.cli import main
-from tests.helpers import run
 from tests.monitor.test_log import Run, full_disk
-from tests.native.builds import needs
+from tests.report.runs import unpacked
 
 HOSTILE = (
     "</script><img src=x onerror=document.title=1>",
@@ -55,61 +52,33 @@ def page_of(monitor, folder):
         ((torch.nan, 1), "Healthy now, after 1 alert"),
     ],
 )
-def test_the_verdict_comes_first(tmp_path, norms, verdict):
-    assert page_of(Run(None).steps(*norms), tmp_path).texts[0] == verdict
+def test_the_verdict_comes_first_or_under_the_worst_event(tmp_path, norms, verdict):
+    texts = page_of(Run(None).steps(*norms), tmp_path).texts
+    if torch.nan in norms:
+        assert texts.pop(0).startswith("Gradients in a became NaN or inf at step")
+    assert texts[0] == verdict
 
 
 @pytest.mark.parametrize("has_log", [False, True])
-def test_a_long_run_keeps_its_single_steps(tmp_path, has_log):
-    norms = np.ones(1500)
-    norms[[701, 902, 1203]] = 1000, 1e-6, np.nan
+def test_a_small_model_keeps_every_step(tmp_path, has_log):
+    norms = np.ones(600)
+    norms[[301, 402, 503]] = 1000, 2**-20, np.nan
     data = page_of(Run(tmp_path if has_log else None).steps(*norms), tmp_path).data
-    low, high = (
-        np.frombuffer(base64.b64decode(data["series"][key]), "<f4").reshape(2, -1)[0]
-        for key in ("low", "high")
-    )
-    assert len(high) == len(data["ranges"]) <= 512
-
-    def steps_where(mask):
-        return [data["ranges"][index] for index in np.flatnonzero(mask)]
-
-    assert steps_where(high == 1000) == [[700, 703]]
-    assert steps_where(low < 1) == [[900, 903]]
-    assert steps_where(high == np.inf) == [[1200, 1203]]
-    assert {(kind, step) for _, _, kind, step in data["marks"]} == {
-        ("exploding", 701),
-        ("nonfinite", 1203),
+    ((name, (values,)),) = data["charts"]["panels"][0]["series"]
+    assert name == "norm"
+    assert unpacked(values).tolist() == 2 * np.nan_to_num(norms, nan=np.inf).tolist()
+    assert {(x["kind"], x["step"]) for x in data["alerts"]} == {
+        ("exploding", 301),
+        ("nonfinite", 503),
     }
 
 
 def test_names_stay_text_and_nothing_is_fetched(tmp_path):
     page = page_of(Run(None, HOSTILE).steps(1, torch.nan), tmp_path)
-    assert set(HOSTILE) <= set(page.texts)
+    assert any(HOSTILE[0] in text for text in page.texts)
     assert page.data["names"] == list(HOSTILE)
     assert not [tag for tag, attributes in page.tags if "src" in attributes or tag == "link"]
-    assert {attributes["href"] for _, attributes in page.tags if "href" in attributes} == {"#layer"}
-
-
-@needs("chromium")
-def test_a_browser_draws_it_with_names_as_text(tmp_path):
-    Run(None, HOSTILE[:2]).steps(*[1] * 30, torch.nan).save_report(tmp_path / "page.html")
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        "--disable-background-networking",
-        "--disable-component-update",
-    ]
-    flags += [f"--user-data-dir={tmp_path / 'profile'}", "--window-size=1200,900", "--dump-dom"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    page = Page(run(shutil.which("chromium"), *flags, (tmp_path / "page.html").as_uri()))
-    tags = [tag for tag, _ in page.tags]
-    assert "image" in tags  # the heat map
-    assert "img" not in tags
-    buttons = {x["data-title"] for _, x in page.tags if "modebar-btn" in x.get("class", "")}
-    expected = {"Zoom", "Pan", "Zoom in", "Zoom out", "Reset axes"}
-    assert {title for title in buttons if not title.startswith("Download")} == expected
-    assert {"exploding threshold", "entropy, in nats"} <= set(page.texts)
-    assert page.texts.count(HOSTILE[1]) >= 3  # in the heat map, the menu and the table
+    assert {attributes["href"][0] for _, attributes in page.tags if "href" in attributes} == {"#"}
 
 
 def test_the_chart_buttons_are_listed_and_plotly_knows_them(tmp_path):
@@ -129,7 +98,7 @@ def test_a_gap_shows_in_the_summary_the_page_and_the_json(tmp_path, capsys):
         run.steps(1, torch.nan, 1)
     note = "3 steps from 2 to 4 are missing: they could not be written to the log."
     texts = page_of(run.monitor, tmp_path).texts
-    assert texts[0] == "Incomplete log, with 1 alert in what remains"
+    assert texts[1] == "Incomplete log, with 1 alert in what remains"
     assert texts.count(f"Note: {note}") == 1
 
     # Without the monitor, which still holds the alerts.

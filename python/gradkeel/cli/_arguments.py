@@ -51,10 +51,18 @@ class Terminal(NamedTuple):
             self.say(f"The page could not be written ({error}): choose a place with --html")
 
 
-def add_json(parser: argparse.ArgumentParser, what: str) -> None:
+def add_json(
+    parser: argparse.ArgumentParser, what: str, action: str | type[argparse.Action] = "store"
+) -> None:
     text = f"write {what} as JSON; without FILE, to stdout, with the usual text on stderr"
     parser.add_argument(
-        "--json", type=Path, nargs="?", const=STANDARD_OUTPUT, metavar="FILE", help=text
+        "--json",
+        action=action,
+        type=Path,
+        nargs="?",
+        const=STANDARD_OUTPUT,
+        metavar="FILE",
+        help=text,
     )
 
 

@@ -1,24 +1,32 @@
-"""A run of any length in a fixed amount of memory, for its report."""
+"""A run of any length in a bounded amount of memory, for its report."""
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradkeel.monitor._results import DRAWN_FIELDS, FIELDS
+from gradkeel.monitor.summary.bins import Binned, Bins, widened
+from gradkeel.monitor.summary.close_ups import CloseUps
+
+# The scalars that are kept in the finest bins.
+TOTALS = ("loss", "global_norm")
+LARGEST = float(np.finfo(np.float32).max)
 
 _HEALTH = FIELDS.index("health")
-_DRAWN = [FIELDS.index(name) for name in DRAWN_FIELDS]
+_DRAWN = np.array([FIELDS.index(name) for name in DRAWN_FIELDS])
+_LAYER_CELLS, _SCALAR_CELLS = 1 << 19, 1 << 16
 # Beyond this many, a series is only in the exports.
 _MAX_SCALARS = 2000
 
 
 class Overview:
-    """Neighbouring steps share a bin, which keeps their extremes, so that no spike is lost.
-
-    In ``high``, a norm of inf stands for any that was not finite, and likewise for a scalar.
+    """A run's series in bins. There, a norm or a scalar of inf stands for any that was not finite.
 
     Attributes:
+        last_values: Those of the last step, by field and layer.
         last_scalars: The latest value of each.
     """
 
@@ -26,70 +34,89 @@ class Overview:
         self.names = names
         self.step_count = 0
         self.last_values = np.full((len(FIELDS), len(names)), np.nan, np.float32)
-        self._capacity = 512 if len(names) <= 500 else 256
-        self._steps_per_bin = 1
-        self._step_ranges = np.zeros((self._capacity, 2), np.int64)
-        shape = self._capacity, len(DRAWN_FIELDS), len(names)
-        self._low, self._high = np.empty(shape, np.float32), np.empty(shape, np.float32)
         self.last_scalars: dict[str, float] = {}
-        self._scalars: dict[str, NDArray[np.float64]] = {}
+        self._layers = Bins((len(DRAWN_FIELDS), len(names)), _LAYER_CELLS)
+        self._totals = Bins((len(TOTALS),), _SCALAR_CELLS)
+        self._others = Bins((0,), _SCALAR_CELLS)
+        self._other_names: list[str] = []
+        self._close_ups = CloseUps()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state if "_layers" in state else vars(_from_earlier_release(state)))
 
     def add_layers(self, names: tuple[str, ...]) -> None:
         """Take the names so far, followed by new ones."""
-
-        def widened(values: NDArray[np.float32]) -> NDArray[np.float32]:
-            result = np.full((*values.shape[:-1], len(names)), np.nan, np.float32)
-            result[..., : len(self.names)] = values
-            return result
-
-        self._low, self._high = widened(self._low), widened(self._high)
-        self.last_values, self.names = widened(self.last_values), names
+        self._layers.widen(len(names))
+        self.last_values, self.names = widened(self.last_values, len(names)), names
 
     def add(self, step: int, values: NDArray[np.float32], scalars: dict[str, float]) -> None:
         """Take a step's values, by field and layer, and its scalars."""
-        if self.step_count == self._capacity * self._steps_per_bin:
-            self._join_neighbours()
-        index, place = divmod(self.step_count, self._steps_per_bin)
-        low, high, drawn = self._low[index], self._high[index], values[_DRAWN]
-        if place == 0:
-            low[:] = high[:] = drawn
-            self._step_ranges[index, 0] = step
-        else:
-            np.fmin(low, drawn, out=low)
-            np.fmax(high, drawn, out=high)
-        high[0, np.isnan(values[0]) & ~np.isnan(values[_HEALTH])] = np.inf
-        self._step_ranges[index, 1] = step
+        drawn, healths = values[_DRAWN], values[_HEALTH]
+        drawn[0, np.isnan(drawn[0]) & (healths >= 0)] = np.inf
+        self._layers.add(step, drawn)
+        if not scalars.keys() <= self.last_scalars.keys():
+            self._add_scalars(name for name in scalars if name not in self.last_scalars)
+        self._totals.add(step, totals := _as_row(scalars, TOTALS))
+        self._others.add(step, _as_row(scalars, self._other_names))
+        self._close_ups.add(step, drawn[0].copy(), healths, totals, scalars.get("global_health", 0))
         self.last_values = values
-        self.step_count += 1
         self.last_scalars |= scalars
-        for name, value in scalars.items():
-            if name not in self._scalars:
-                if len(self._scalars) == _MAX_SCALARS:
-                    continue
-                self._scalars[name] = np.full((self._capacity, 2), np.nan)
-            extremes = self._scalars[name][index]
-            if math.isfinite(value) and not extremes[0] <= value:
-                extremes[0] = value
-            if not extremes[1] >= (value := value if math.isfinite(value) else math.inf):
-                extremes[1] = value
+        self.step_count += 1
 
-    def bins(self) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.float32]]:
-        """Return each bin's first and last step, and its lows and highs by field and layer."""
-        count = -(-self.step_count // self._steps_per_bin)
-        return self._step_ranges[:count], self._low[:count], self._high[:count]
+    def bins(self) -> Binned:
+        """Return the layers' bins, whose extremes are by DRAWN_FIELDS and layer."""
+        return self._layers.binned()
 
-    def scalar_bins(self) -> dict[str, NDArray[np.float64]]:
-        """Return each scalar's low and high in each bin."""
-        count = len(self.bins()[0])
-        return {name: extremes[:count] for name, extremes in self._scalars.items()}
+    def scalar_bins(self) -> dict[str, Binned]:
+        """Return the bins of each scalar that the run has had."""
+        groups = (TOTALS, self._totals.binned()), (self._other_names, self._others.binned())
+        return {
+            name: binned.select(column)
+            for names, binned in groups
+            for column, name in enumerate(names)
+            if name in self.last_scalars
+        }
 
-    def _join_neighbours(self) -> None:
-        half, ranges = self._capacity // 2, self._step_ranges
-        self._low[:half] = np.fmin(self._low[::2], self._low[1::2])
-        self._high[:half] = np.fmax(self._high[::2], self._high[1::2])
-        ranges[:half] = np.stack([ranges[::2, 0], ranges[1::2, 1]], axis=1)
-        for extremes in self._scalars.values():
-            extremes[:half, 0] = np.fmin(extremes[::2, 0], extremes[1::2, 0])
-            extremes[:half, 1] = np.fmax(extremes[::2, 1], extremes[1::2, 1])
-            extremes[half:] = np.nan
-        self._steps_per_bin *= 2
+    def close_ups(self) -> list[tuple[Binned, Binned]]:
+        """Return the norms and the TOTALS of every step around the worst moments."""
+        return self._close_ups.binned(len(self.names))
+
+    def _add_scalars(self, names: Iterable[str]) -> None:
+        self._other_names += [name for name in names if name not in TOTALS]
+        del self._other_names[_MAX_SCALARS:]
+        self._others.widen(len(self._other_names))
+
+
+def _as_row(scalars: dict[str, float], names: Iterable[str]) -> NDArray[np.float32]:
+    return np.array([_as_kept(scalars.get(name)) for name in names], np.float32)
+
+
+def _as_kept(value: float | None) -> float:
+    if value is None:
+        return math.nan
+    if -LARGEST <= value <= LARGEST:
+        return value
+    return math.copysign(LARGEST, value) if math.isfinite(value) else math.inf
+
+
+def _from_earlier_release(state: dict[str, Any]) -> Overview:
+    """Such an overview had one set of bins for the layers and the scalars, and no close-ups."""
+    run, ranges = Overview(state["names"]), state["_step_ranges"]
+    run.step_count, run.last_scalars = state["step_count"], state.get("last_scalars", {})
+    run.last_values[: len(state["last_values"])] = state["last_values"]
+    scalars = state.get("_scalars", {})
+    run._add_scalars(scalars)
+
+    def restore(bins: Bins, low: NDArray[Any], high: NDArray[Any]) -> None:
+        bins.restore(Binned(ranges.copy(), low, high), run.step_count, state["_steps_per_bin"])
+
+    # The first release drew fewer fields.
+    low, high = (state[key].swapaxes(1, 2) for key in ("_low", "_high"))
+    restore(run._layers, *(widened(x, len(DRAWN_FIELDS)).swapaxes(1, 2) for x in (low, high)))
+    for bins, names in (run._totals, TOTALS), (run._others, run._other_names):
+        extremes = np.full((2, len(ranges), len(names)), np.nan, np.float32)
+        for column, name in enumerate(names):
+            if name in scalars:
+                extremes[..., column] = scalars[name].T
+        restore(bins, *extremes)
+    return run

@@ -1,28 +1,26 @@
 """A run's summary, and the values for its HTML template."""
 
-import base64
+import itertools
+import json
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlencode
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gradkeel.monitor._causes import KINDS_WITHOUT_LAYERS
-from gradkeel.monitor._results import (
-    DRAWN_FIELDS,
-    FIELDS,
-    HEALTHS,
-    MODULE_STATISTICS,
-    TITLES,
-    Alert,
-    by_module,
-)
-from gradkeel.monitor.summary.overview import Overview
-from gradkeel.monitor.summary.verdict import TOLD_STORIES, Verdict, events, judge
+from gradkeel.monitor._results import FIELDS, MODULE_STATISTICS, TITLES, Alert, by_module
+from gradkeel.monitor._stories import Story
+from gradkeel.monitor.summary.overview import TOTALS, Overview
+from gradkeel.monitor.summary.panels import packed, panels_of
+from gradkeel.monitor.summary.verdict import Verdict, events, judge
 from gradkeel.report import Reportable, Section
 
-_MAX_LISTED_ALERTS = 400
+_ALERT_BYTES = 1_000_000
+_LINES_IN_A_CHART = 6
+_DRAWN_MODULES_WITH_ALERTS = 32
 
 
 @dataclass
@@ -41,71 +39,95 @@ class RunSummary(Reportable):
 
     def _section(self) -> Section:
         run, (verdict, alerts) = self.overview, self.judged()
-        places = {name: index for index, name in enumerate(run.names)}
-        half = _MAX_LISTED_ALERTS // 2
-        listed = alerts if len(alerts) <= 2 * half else alerts[:half] + alerts[-half:]
+        listed = _alert_data(run, verdict)
         values = {
             "verdict": verdict,
-            "told_stories": TOLD_STORIES,
+            "title": str(Story([verdict.stories[0].worst])) if verdict.stories else None,
+            "link_to": _link_to,
             "notes": self.notes,
-            "alerts": listed,
-            "unlisted_alerts": len(alerts) - len(listed),
-            "places": places,
+            "kinds": Counter(alert["kind"] for alert in listed["alerts"]).most_common(),
+            "unlisted_alerts": len(alerts) - len(listed["alerts"]),
             "titles": TITLES,
-            "layers": _layer_rows(run, alerts),
-            "chart_data": _chart_data(run, alerts, places) if run.step_count else None,
-            "first_layer": places.get(verdict.first.layer, 0) if verdict.first else 0,
-            "modules": by_module(run.last_scalars),
-            "statistics": MODULE_STATISTICS,
-            "has_loss": "loss" in run.last_scalars,
+            "data": {"names": run.names, **listed},
+            "chart_data": _chart_data(run, verdict) if run.step_count else None,
+            "totals": [name for name in TOTALS if name in run.last_scalars],
+            "has_modules": bool(by_module(run.last_scalars)),
         }
         return Section("Run health", "monitor/summary/templates/run.html", values)
 
 
-def _layer_rows(run: Overview, alerts: list[Alert]) -> list[dict[str, Any]]:
-    """Return each layer at the last step, the worst first."""
+def _link_to(alert: Alert) -> str:
+    layer = {} if alert.kind in KINDS_WITHOUT_LAYERS else {"layer": alert.layer}
+    return f"#{urlencode(layer | {'step': alert.step, 'kind': alert.kind})}"
+
+
+def _alert_data(run: Overview, verdict: Verdict) -> dict[str, Any]:
+    """Return the alerts of the worst events, as many as there is room for, and their advice."""
+    places = {name: index for index, name in enumerate(run.names)}
+    linked = [alert for story in verdict.told for alert in (story.worst, story.origin)]
+    worst_first = [alert for story in verdict.stories for alert in story.alerts]
+    advice: dict[str, int] = {}
+    records: dict[tuple[int, str], dict[str, Any]] = {}
+    size = 0
+    for alert in linked + worst_first:
+        if (alert.step, alert.kind) in records:
+            continue
+        has_layers = alert.kind not in KINDS_WITHOUT_LAYERS
+        size += 0 if alert.advice in advice else len(alert.advice)
+        records[alert.step, alert.kind] = record = {
+            "step": alert.step,
+            "since": alert.since,
+            "kind": alert.kind,
+            "severity": alert.severity,
+            "isNonfinite": alert.kind == "nonfinite" or not math.isfinite(alert.value),
+            "size": alert.size if alert.size is not None and math.isfinite(alert.size) else None,
+            "name": alert.layer,
+            "spans": _spans([places[name] for name in alert.layers]) if has_layers else [],
+            "subjects": () if has_layers else alert.layers,
+            "message": alert.message,
+            "advice": advice.setdefault(alert.advice, len(advice)),
+        }
+        if (size := size + len(json.dumps(record))) > _ALERT_BYTES:
+            break
+    in_order = (records.get((alert.step, alert.kind)) for alert in worst_first)
+    return {"alerts": list(filter(None, in_order)), "advice": list(advice)}
+
+
+def _spans(places: list[int]) -> list[list[int]]:
+    """Return the first and the last of each run of neighbours: an alert may be of all layers."""
+    spans: list[list[int]] = []
+    for place in sorted(places):
+        if spans and spans[-1][1] == place - 1:
+            spans[-1][1] = place
+        else:
+            spans.append([place, place])
+    return spans
+
+
+def _chart_data(run: Overview, verdict: Verdict) -> dict[str, Any]:
+    alerts = [alert for story in verdict.stories for alert in story.alerts]
+    bins = run.scalar_bins()
+    peaks = {name: np.fmax.reduce(x.high, initial=-np.inf) for name, x in bins.items()}
+    highest_first = sorted(peaks, key=peaks.__getitem__, reverse=True)
+    lines = {
+        kind: [name for name in highest_first if name.startswith(f"{kind}/")][:_LINES_IN_A_CHART]
+        for kind in ("loss", "activation_rms", "attention_logit")
+    }
+    # An alert's link opens its module, whether or not that is among the highest.
+    alerted = list(dict.fromkeys(x.layer for x in alerts if x.kind == "activation"))
+    del alerted[_DRAWN_MODULES_WITH_ALERTS:]
+    of_alerts = [f"{statistic}/{name}" for name in alerted for statistic in MODULE_STATISTICS]
     counts = Counter(name for alert in alerts for name in alert.layers)
-    rows = []
-    for name, values in zip(run.names, run.last_values.T.tolist(), strict=True):
-        fields = dict(zip(FIELDS, values, strict=True))
-        rank = int(fields["health"]) if fields["health"] in (0, 1, 2) else -1
-        health = HEALTHS[rank] if rank >= 0 else "unwatched"
-        rows.append(fields | {"name": name, "health": health, "rank": rank, "alerts": counts[name]})
-    return sorted(rows, key=lambda row: (-row["rank"], -row["alerts"]))
-
-
-def _chart_data(run: Overview, alerts: list[Alert], places: dict[str, int]) -> dict[str, Any]:
-    ranges, low, high = run.bins()
-    lows, highs = (dict(zip(DRAWN_FIELDS, x.transpose(1, 2, 0), strict=True)) for x in (low, high))
-    series = {
-        "low": lows["norm"],
-        "high": highs["norm"],
-        "vanishing": lows["vanishing_threshold"],
-        "exploding": highs["exploding_threshold"],
-        **{name: (lows[name] + highs[name]) / 2 for name in ("entropy", "beta1", "beta2")},
-        "update_ratio": highs["update_ratio"],
-    }
-    # However many alerts there are, a bin needs one mark for each kind and set of layers.
-    bins = np.searchsorted(ranges[:, 1], [alert.step for alert in alerts]).tolist()
-    marks: dict[tuple[int, int, str], int] = {}
-    other_marks: dict[tuple[int, str], int] = {}
-    for index, alert in zip(bins, alerts, strict=True):
-        if index < len(ranges) and alert.step >= ranges[0, 0]:
-            if alert.kind in KINDS_WITHOUT_LAYERS:
-                other_marks.setdefault((index, alert.kind), alert.step)
-                continue
-            for name in alert.layers:
-                marks.setdefault((index, places[name], alert.kind), alert.step)
+    last = {name: run.last_values[FIELDS.index(name)] for name in ("health", *TITLES)}
+    modules = by_module(run.last_scalars)
     return {
-        "names": run.names,
-        "ranges": ranges.tolist(),
-        "series": {name: _packed(x) for name, x in series.items() if not np.isnan(x).all()},
-        "marks": [[*mark, step] for mark, step in marks.items()],
-        "scalars": {name: _packed(x.T) for name, x in run.scalar_bins().items()},
-        "otherMarks": [[kind, step] for (_, kind), step in other_marks.items()],
+        "panels": panels_of(run, alerts, itertools.chain(TOTALS, *lines.values(), of_alerts)),
+        "stepCount": run.step_count,
+        "lines": lines,
+        "last": [[name, packed(values)] for name, values in last.items()],
+        "alertCounts": [counts[name] for name in run.names],
+        "modules": [
+            [name, *(f"{found[x]:.3g}" if x in found else "" for x in MODULE_STATISTICS)]
+            for name, found in modules.items()
+        ],
     }
-
-
-@np.errstate(over="ignore")
-def _packed(values: NDArray[np.floating[Any]]) -> str:
-    return base64.b64encode(values.astype("<f4").tobytes()).decode()

@@ -1,23 +1,26 @@
-"""A run's summary for a terminal."""
+"""A run's summary, and a comparison of runs, for a terminal."""
 
 from collections import Counter
+from functools import partial
 from typing import TYPE_CHECKING
 
-from gradkeel._text import printable
+from gradkeel._text import printable, text_table
+from gradkeel.monitor.summary.comparison.result import RunComparison
 from gradkeel.monitor.summary.page import RunSummary
-from gradkeel.monitor.summary.verdict import TOLD_STORIES
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 STYLES = {"healthy": "bold green", "warning": "bold yellow", "critical": "bold red"}
-_MAX_ALERTS = 10
+_MAX_ALERTS, _MAX_DIFFERENCES = 10, 6
+
+
+def _say(console: "Console", text: str, style: str | None = None) -> None:
+    console.print(printable(text), style=style, markup=False, emoji=False, highlight=False)
 
 
 def print_summary(console: "Console", summary: RunSummary) -> None:
-    def say(text: str, style: str | None = None) -> None:
-        console.print(printable(text), style=style, markup=False, emoji=False, highlight=False)
-
+    say = partial(_say, console)
     verdict, alerts = summary.judged()
     say(verdict.headline, STYLES.get(verdict.health))
     say(verdict.extent)
@@ -29,7 +32,7 @@ def print_summary(console: "Console", summary: RunSummary) -> None:
     say(f"Worst event: {verdict.stories[0]}.", "bold")
     say(f"Start with {verdict.first}.")
     say(verdict.first.advice)
-    for story in verdict.stories[1:TOLD_STORIES]:
+    for story in verdict.told[1:]:
         say(f"Also: {story}.")
     say("")
     kinds = Counter(alert.kind for alert in alerts)
@@ -39,3 +42,28 @@ def print_summary(console: "Console", summary: RunSummary) -> None:
         say(f"  {alert}")
     if len(alerts) > _MAX_ALERTS:
         say(f"  ... and {len(alerts) - _MAX_ALERTS:,} more")
+
+
+def print_comparison(console: "Console", comparison: RunComparison) -> None:
+    say = partial(_say, console)
+    for pairing in comparison.pairings:
+        is_identical = pairing.is_comparable and not pairing.first
+        say(pairing.headline, STYLES["healthy" if is_identical else "warning"])
+        for line in [*pairing.explanation(), *(f"Note: {note}" for note in pairing.notes)]:
+            say(line)
+        titles, *rows = pairing.rows()
+        if len(rows) > 1:
+            say("What differs at that step, with causes before effects:")
+            for line in text_table([titles, *rows[:_MAX_DIFFERENCES]], left_aligned=2):
+                say(f"  {line}")
+        if len(rows) > _MAX_DIFFERENCES:
+            say(f"  ... and {len(rows) - _MAX_DIFFERENCES} more")
+        say("")
+    for line in text_table(comparison.rows()):
+        say(line)
+    say("")
+    for run in comparison.facts():
+        worst = f" Worst event: {run['worst_event']}." if run["worst_event"] else ""
+        say(f"{run['run']}: {run['verdict']}.{worst}")
+        for note in run["notes"]:
+            say(f"  Note: {note}")

@@ -11,7 +11,7 @@ from gradkeel.monitor._stories import Story, stories
 from gradkeel.monitor.summary.overview import Overview
 
 # How many of the worst events a summary tells.
-TOLD_STORIES = 5
+_TOLD_STORIES = 5
 
 
 class Verdict(NamedTuple):
@@ -24,6 +24,15 @@ class Verdict(NamedTuple):
     def first(self) -> Alert | None:
         """The alert to start with."""
         return self.stories[0].origin if self.stories else None
+
+    @property
+    def told(self) -> list[Story]:
+        """The few events to tell, the worst first. Many of one kind do not crowd out another."""
+        firsts: dict[str, int] = {}
+        for place, story in enumerate(self.stories):
+            firsts.setdefault(story.worst.kind, place)
+        places = list(dict.fromkeys([*firsts.values(), *range(len(self.stories))]))
+        return [self.stories[place] for place in sorted(places[:_TOLD_STORIES])]
 
 
 def counted(count: int, noun: str) -> str:

@@ -171,7 +171,7 @@ class ShuffledLabels(Fault):
         return super().loss(inputs, labels[torch.randperm(len(labels))] if is_shuffled else labels)
 
     def names_it(self, alert):
-        return super().names_it(alert) and alert.severity == "critical"
+        return super().names_it(alert) and alert.since is not None
 
 
 class IgnoredLabels(Fault):

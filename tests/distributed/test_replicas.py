@@ -41,6 +41,10 @@ def test_it_names_the_rank_and_the_first_layer(ranks, kind, size):
 
 
 def _finds_a_loop_that_bypasses_ddp():
+    earlier = setups.spread("ddp", setups.make_model())
+    if dist.get_rank() == 0:  # This must not put the ranks out of step in the next run.
+        GradientMonitor(*earlier[:2])
+    train(earlier, range(2))
     model, optimizer, reader = setups.spread("ddp", setups.make_model())
     with GradientMonitor(model.module, optimizer) as monitor:
         train((model.module, optimizer, reader), range(32))

@@ -167,7 +167,7 @@ def test_evaluation_and_copies_of_the_model_are_not_watched():
     monitor = GradientMonitor(model, optimizer := BGEAdam(model.parameters()), activations=True)
     torch.save(model, file := io.BytesIO())
     assert b"gradkeel" not in file.getvalue()
-    copy.deepcopy(model)(x * math.nan)
+    assert not has_hooks(copy.deepcopy(model))
     with torch.no_grad():
         model.eval()(x * math.nan)
     step(model.train(), optimizer, x)

@@ -92,3 +92,17 @@ def test_a_loop_that_sets_gradients_to_none_gets_no_probe():
         optimizer.step()
 
     assert run(AdamW, step).alerts == []
+
+
+@optimizers
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_zero_grad_between_update_and_step_is_named(make, set_to_none):
+    monitor = GradientMonitor(model := make_model(), optimizer := make(model.parameters()))
+    for _ in range(12):
+        loss_of(model).backward()
+        monitor.update()
+        optimizer.zero_grad(set_to_none)
+        optimizer.step()
+    (alert,) = monitor.alerts
+    assert (alert.kind, alert.step, alert.layers) == ("no_flow", 9, monitor.names)
+    assert "zero_grad() runs between" in alert.message

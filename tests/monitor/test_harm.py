@@ -92,6 +92,12 @@ def test_a_slow_build_up_opens_the_story_of_its_consequences():
     assert (worst.origin, other.alerts) == (alerts[1], alerts[:1])
 
 
+def test_large_updates_open_the_story_of_the_layers_that_they_kill():
+    kinds = {0: "large_update", 57: "no_flow", 160: "dead_units"}
+    (story,) = stories(Alert(kind, "x", step, 1.0, None) for step, kind in kinds.items())
+    assert (story.origin.kind, story.worst.kind) == ("large_update", "no_flow")
+
+
 def test_a_layer_that_comes_back_from_vanishing_does_not_explode():
     rows, tracker = noise(700), NormTracker(NAMES)
     rows[200:400, 5] *= 1e-9

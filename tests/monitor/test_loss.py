@@ -87,16 +87,37 @@ def test_a_spike_is_a_warning_that_has_a_size_and_names_its_term():
     assert monitor.results().ok
 
 
-@pytest.mark.parametrize("offset", [0, -3])
-def test_a_lasting_rise_is_critical_and_tells_when_it_began(offset):
+@pytest.mark.parametrize(("offset", "expected"), [(0, ["warning", "critical"]), (-3, ["warning"])])
+def test_a_lasting_rise_tells_when_it_began(offset, expected):
     losses = learning(400) + offset + np.clip(np.arange(400) - 250, 0, 100) / 50
-    (alert,) = (monitor := watch(losses)).alerts
-    assert (alert.kind, alert.severity) == ("loss", "critical")
-    assert 245 <= alert.since < alert.step < 300
+    alerts = (monitor := watch(losses)).alerts
+    assert [alert.severity for alert in alerts] == expected
+    assert all(245 <= alert.since < alert.step < 300 for alert in alerts)
     assert (monitor.results().health, monitor.results().conditions) == (
-        "critical",
+        expected[-1],
         {"loss": ("loss",)},
     )
+
+
+def test_a_loss_that_swings_about_its_start_is_healthy():
+    assert watch(1.3 + 0.15 * np.cos(np.arange(1000) / 40)).alerts == []
+
+
+def test_a_nan_at_a_step_that_is_not_looked_at_still_alerts():
+    monitor = watch([1, math.nan, 1, 1], update_frequency=3)
+    assert [(alert.kind, alert.step) for alert in monitor.alerts] == [("loss", 3)]
+    assert monitor.results().scalars["loss"] == 1
+
+
+@pytest.mark.parametrize(("loss", "kinds"), [(1.0, []), (math.nan, ["nonfinite", "loss"])])
+def test_an_overflow_is_routine_only_if_the_loss_is_finite(loss, kinds):
+    model, scaler = nn.Linear(2, 1, bias=False), torch.amp.GradScaler("cpu")
+    monitor = GradientMonitor(model, optimizer := torch.optim.AdamW(model.parameters(), fused=True))
+    monitor.record(loss=loss)
+    scaler.scale(model(torch.full((2,), 1e37)).sum()).backward()
+    scaler.step(optimizer)
+    assert [alert.kind for alert in monitor.alerts] == kinds
+    assert monitor.results().scalars.get("skipped") == (1 if kinds else None)
 
 
 def test_nan_is_critical_although_the_gradients_are_finite():

@@ -120,7 +120,7 @@ def scheduled(make, schedule, steps, every=1, lr=0.01):
 )
 def test_a_rate_near_zero_stalls_and_the_alert_says_why(make, schedule, every, words):
     (alert,) = (monitor := scheduled(make, schedule, 90, every)).alerts
-    assert (alert.kind, alert.severity, alert.layers) == ("stalled", "critical", monitor.names)
+    assert (alert.kind, alert.layers) == ("stalled", monitor.names)
     assert words in alert.message
     assert monitor.results().health == "critical"
 
@@ -133,27 +133,39 @@ def test_the_ends_of_a_warm_up_and_a_decay_are_healthy(make):
     assert scheduled(make, schedule, 300).alerts == []
 
 
+def test_the_first_epoch_of_a_short_warm_up_is_only_a_warning():
+    (alert,) = (monitor := scheduled(AdamW, lambda x: 0.01 + x / 5, 50, every=40)).alerts
+    assert (alert.kind, alert.severity, monitor.results().ok) == ("stalled", "warning", True)
+    assert "If it counts epochs, nothing is wrong" in alert.advice
+
+
 @pytest.mark.parametrize(("make", "kinds"), [(AdamW, ["stalled"]), (BGEAdam, [])])
 def test_updates_that_round_away(make, kinds):
     model = make_model().bfloat16()
     optimizer = make(model.parameters(), lr=1e-5)
     monitor, before = GradientMonitor(model, optimizer), copies(model.parameters())
-    for x in torch.randn(30, 32, 6, dtype=torch.bfloat16):
+    scheduler = LambdaLR(optimizer, lambda step: min(step / 15, (120 - step) / 105))
+    for x in torch.randn(120, 32, 6, dtype=torch.bfloat16):
         optimizer.zero_grad()
         (model(x) - x[:, :3]).square().mean().backward()
         optimizer.step()
+        scheduler.step()
     assert [alert.kind for alert in monitor.alerts] == kinds
+    assert monitor.results().ok == (not kinds)
     for alert in monitor.alerts:
         assert "(bfloat16), and round away" in alert.message
         stuck = (model[2].weight == before[2]).float().mean().item()
         assert (alert.layer, alert.value) == ("2.weight", pytest.approx(stuck, abs=0.05))
 
 
-def test_an_optimizer_that_never_steps():
+@pytest.mark.parametrize(("steps", "passes"), [(0, 120), (1, 600)])
+def test_an_optimizer_that_never_steps_or_stops(steps, passes):
     model = make_model()
     monitor = GradientMonitor(model, optimizer := AdamW(model.parameters()))
-    for _ in range(120):
-        optimizer.zero_grad()
+    train(model, optimizer, steps)
+    for _ in range(passes):
+        if not steps:
+            optimizer.zero_grad()
         loss_of(model).backward()
     (alert,) = monitor.alerts
     assert alert.kind == "stalled"
@@ -192,6 +204,7 @@ def test_one_nan_among_many_weights_is_found_in_its_layer(make):
     train(model, optimizer, 1)
     (alert,) = (alert for alert in monitor.alerts if "weights" in alert.message)
     assert (alert.kind, alert.step, alert.layers) == ("nonfinite", 3, ("1.weight",))
+    assert monitor.results().stories[0].startswith("weights in 1.weight became NaN")
 
 
 def test_an_infinite_mask_among_the_weights_is_healthy():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -177,3 +178,37 @@ def is_built(module: nn.Module) -> bool:
 def hold_as_parameter(holder: Any, name: str, tensor: Tensor) -> None:
     """As ``register_parameter``, which takes no plain tensor, although an optimizer does."""
     holder._parameters[name] = tensor
+
+
+class OwnHook:
+    """A forward hook or pre-hook that the copies and the pickles of its module do not get."""
+
+    def __init__(self, module: nn.Module, method: Callable[..., None]) -> None:
+        self._method = method
+        for hooks in _hook_tables(module):
+            hooks.__reduce_ex__ = functools.partial(_reduce_without_own_hooks, hooks)
+
+    def __call__(self, *args: Any) -> None:
+        self._method(*args)
+
+
+def _hook_tables(module: nn.Module) -> list[Any]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def _reduce_without_own_hooks(hooks: dict[int, Any], _: int) -> tuple[Any, ...]:
+    others = [item for item in hooks.items() if not isinstance(item[1], OwnHook)]
+    return OrderedDict, (), None, None, iter(others)
+
+
+@contextlib.contextmanager
+def without_own_hooks(model: nn.Module) -> Iterator[None]:
+    tables = (hooks for module in model.modules() for hooks in _hook_tables(module))
+    own = [(x, key, hook) for x in tables for key, hook in x.items() if isinstance(hook, OwnHook)]
+    for hooks, key, _ in own:
+        del hooks[key]
+    try:
+        yield
+    finally:
+        for hooks, key, hook in own:
+            hooks[key] = hook

@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 LoaderIterator = _BaseDataLoaderIter
+# Where ``torch.jit.script`` compiles a module.
+SCRIPTING = torch.jit._recursive, "create_script_module"
 
 
 @contextlib.contextmanager
@@ -124,3 +126,10 @@ def _replacing(owner: object, name: str, replacement: Callable[..., Any]) -> Ite
             setattr(owner, name, original)
         elif name in vars(owner):
             delattr(owner, name)
+
+
+def leave_uncompiled(function: Callable[..., Any]) -> None:
+    """Have the compiler pass over a function's own frame, and still compile what that calls."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)

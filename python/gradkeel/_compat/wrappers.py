@@ -37,6 +37,15 @@ def default_store() -> Store:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def collectives_so_far(group: ProcessGroup | None) -> int:
+    """Return how many a group, or the default one, has had. Some back ends do not count them."""
+    try:
+        group = group or torch.distributed.distributed_c10d._get_default_group()
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except RuntimeError:
+        return 0
+
+
 def calling_frames() -> Iterator[FrameType]:
     # A frame that held itself in a local would keep all its callers' locals alive.
     frame = inspect.currentframe()

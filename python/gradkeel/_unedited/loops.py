@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
-from gradkeel._compat.patches import LoaderIterator
+from gradkeel._compat.modules import without_own_hooks
+from gradkeel._compat.patches import SCRIPTING, LoaderIterator, leave_uncompiled
 
 
 class LoopObserver(Protocol):
@@ -62,6 +63,11 @@ def observe_loops(observer: LoopObserver) -> None:
         observer.see_clipping(params, kw.get("max_norm", *args[:1]) if is_by_norm else None)
         return original(params, *args, **kw)
 
+    def script(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        with without_own_hooks(model):  # TorchScript would try to compile them too.
+            return original(model, *args, **kwargs)
+
+    _wrap([SCRIPTING[0]], SCRIPTING[1], script)
     _wrap([LoaderIterator], "__next__", fetch)
     _wrap([GradScaler], "scale", scale)
     _wrap([GradScaler], "update", update)
@@ -75,7 +81,11 @@ def _wrap(owners: list[Any], name: str, wrapper: Callable[..., Any]) -> None:
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # Hearing of it would break the graph.
+            return original(*args, **kwargs)
         return wrapper(original, *args, **kwargs)
 
+    leave_uncompiled(wrapped)
+    leave_uncompiled(wrapper)
     for owner in owners:
         setattr(owner, name, wrapped)

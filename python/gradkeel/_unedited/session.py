@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradkeel._backends import is_capturing
 from gradkeel._compat.optimizers import run_eagerly
+from gradkeel._compat.patches import leave_uncompiled
 from gradkeel._compat.trainers import unwrap_optimizer
 from gradkeel._dry_run import is_dry_run
 from gradkeel._unedited.loops import observe_loops
@@ -62,6 +63,7 @@ def _harmless(method: _Method) -> _Method:
     def choose(*args: Any) -> Any:
         return (eager if "torch._dynamo" in sys.modules else guarded)(*args)
 
+    leave_uncompiled(choose)
     return cast(_Method, choose)
 
 

@@ -91,6 +91,7 @@ class Cause(Enum):
         "Call zero_grad() before backward() or after step(). If it is there already, look for "
         "other code that writes to .grad, such as clipping to a norm of 0.",
     )
+    DISCARDED_AFTER_LOOK = Wording(*DISCARDED[:4], track="discarded")
     IDLE_EXPERT = Wording(
         "no_flow",
         "the router stopped using {place}",
@@ -254,6 +255,12 @@ class Cause(Enum):
         "and the scheduler {pace}",
         "Call scheduler.step() after every optimizer.step(), not once in an epoch.",
     )
+    WAITING_IN_WARM_UP = Wording(
+        *STUCK_IN_WARM_UP[:3],
+        "If the warm-up counts steps, call scheduler.step() after every optimizer.step(). If it "
+        "counts epochs, nothing is wrong.",
+        severity="warning",
+    )
     RATE_NEAR_ZERO = Wording(
         "stalled",
         "the learning rate of {place} was near 0",
@@ -281,7 +288,8 @@ class Cause(Enum):
     NEVER_STEPPED = Wording(
         "stalled",
         "the optimizer of {place} never stepped",
-        "{value:.0f} backward passes have made gradients, and optimizer.step() was never called",
+        "{value:.0f} backward passes have made gradients, and optimizer.step() was never called "
+        "on them",
         "Call step() after backward(), on the optimizer that the monitor was given.",
     )
     LARGE_UPDATE = Wording(
@@ -315,6 +323,13 @@ class Cause(Enum):
         "the rise, and lower the learning rate. Check the loss's sign if it never fell.",
         track="lasting_loss",
     )
+    SLIGHT_LOSS_RISE = Wording(
+        *LOSS_RISE[:3],
+        "Adversarial, policy-gradient and annealed losses may do this. For any other, look for a "
+        "change in the data or the schedule, and lower the learning rate if it goes on.",
+        severity="warning",
+        track="slight_loss",
+    )
     NEAR_OVERFLOW = Wording(
         "activation",
         "{what} in {place} neared overflow",
@@ -342,7 +357,7 @@ class Cause(Enum):
     REPLICAS_DIFFER = Wording(
         "replicas",
         "replicas of {place} differed",
-        "its weights on {ranks}, by about {percent:.2g}%",
+        "its weights on {ranks}, by about {percent:.3g}%",
         "Call the DistributedDataParallel wrapper, not its .module, and run the last micro-batch "
         "outside no_sync(). Every rank must load the same checkpoint, use the same learning rate "
         "and take or skip the same steps.",

@@ -46,9 +46,18 @@ class Pipeline:
         self._pending.append(sample)
 
     def drop_records(self) -> None:
-        """Forget the losses and the batches of a step that gets no sample."""
         self.losses.drop()
         self._take_inputs()
+
+    def pass_over_step(self) -> None:
+        self.losses.pass_over()
+        self._take_inputs()
+
+    def look_again(self) -> bool:
+        """Tell the open sample that its step is about to begin. Return whether there is one."""
+        for collector in self.collectors if self.is_open else ():
+            collector.see_step_begin(self._pending[-1])
+        return self.is_open
 
     def _take_inputs(self) -> list[Any]:
         return self.incidents.inputs.take() if self.incidents else []
@@ -105,7 +114,9 @@ class Pipeline:
         if sample.alerts is not None:
             return []
         sample.alerts, sample.is_dropped = [], True
-        overflowed = sample.may_overflow and has_any(sample.columns["nonfinite"] > 0)
+        overflowed = sample.may_overflow and bool(has_any(sample.columns["nonfinite"] > 0))
+        # A loss that is not finite before its scaling is no overflow that a scaler can cure.
+        overflowed = overflowed and all(np.isfinite(x).all() for _, x in sample.losses)
         self._overflows = self._overflows + 1 if overflowed else 0
         if 0 < self._overflows <= MAX_ROUTINE_OVERFLOWS:
             return []

@@ -5,13 +5,15 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gradkeel._text import printable
-from gradkeel.monitor._causes import KINDS
+from gradkeel.monitor._causes import KINDS, Cause
 from gradkeel.monitor._results import Alert
 
 _STEPS_OF_ONE_EVENT = 30
 # These can take hundreds of steps to do their harm, which then shows as one of the next.
 _BUILD_UPS = frozenset({"activation", "large_update", "uncleared"})
 _CONSEQUENCES = frozenset({"activation", "exploding", "loss", "nonfinite"})
+# Large updates also kill units, and then no gradient flows.
+_DEATHS = frozenset({"dead_units", "no_flow", "vanishing"})
 _STEPS_OF_A_BUILD_UP = 300
 _MAX_CLAUSES = 6
 
@@ -29,6 +31,8 @@ class Story(NamedTuple):
     def origin(self) -> Alert:
         """The alert to start with: later ones are often its consequences."""
         worst = self.worst
+        if worst.kind in _DEATHS and (cause := next(filter(_is_deadly, self.alerts), None)):
+            return cause
         if worst.kind not in _CONSEQUENCES:
             return next(alert for alert in self.alerts if _harm(alert)[:2] == _harm(worst)[:2])
         leading_up = (x for x in self.alerts if _builds_up(x) or x.kind in _CONSEQUENCES)
@@ -37,7 +41,7 @@ class Story(NamedTuple):
     def __str__(self) -> str:
         firsts: dict[tuple[object, ...], Alert] = {}
         for alert in self.alerts:
-            key = alert.kind, alert.since is None, math.isfinite(alert.value)
+            key = alert.kind, alert.since is None, math.isfinite(alert.value), _is_of_weights(alert)
             firsts.setdefault(key, alert)
         kept = sorted(firsts.values(), key=_harm)[-_MAX_CLAUSES:]
         return printable("; ".join(_clause(alert) for alert in firsts.values() if alert in kept))
@@ -50,7 +54,8 @@ def stories(alerts: Iterable[Alert]) -> list[Story]:
     event: list[Alert] = []
     building = event
     for alert in sorted(alerts, key=lambda alert: alert.step):
-        if alert.kind in _CONSEQUENCES and alert.step <= build_up_end:
+        is_death = alert.kind in _DEATHS and any(map(_is_deadly, building))
+        if (is_death or alert.kind in _CONSEQUENCES) and alert.step <= build_up_end:
             event = building
         elif alert.step > last_step + _STEPS_OF_ONE_EVENT:
             events.append(event := [])
@@ -59,12 +64,23 @@ def stories(alerts: Iterable[Alert]) -> list[Story]:
         if _builds_up(alert):
             length = max(_STEPS_OF_A_BUILD_UP, 3 * (alert.step - _start(alert)))
             building, build_up_end = event, max(build_up_end, alert.step + length)
-    told = (Story(sorted(event, key=_start)) for event in events)
+    told = (
+        Story(sorted(event, key=lambda x: (_start(x), not _is_of_weights(x)))) for event in events
+    )
     return sorted(told, key=lambda story: _harm(story.worst), reverse=True)
 
 
 def _start(alert: Alert) -> int:
     return alert.step if alert.since is None else alert.since
+
+
+def _is_of_weights(alert: Alert) -> bool:
+    """Weights that are NaN at the same step as the gradients were so before them."""
+    return alert.kind == "nonfinite" and alert.advice == Cause.NONFINITE_WEIGHTS.advice
+
+
+def _is_deadly(alert: Alert) -> bool:
+    return alert.kind == "large_update"
 
 
 def _builds_up(alert: Alert) -> bool:

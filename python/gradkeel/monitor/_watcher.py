@@ -24,16 +24,13 @@ from gradkeel.monitor._pipeline import Pipeline
 from gradkeel.monitor._results import Alert, read_alert, rename_layers
 from gradkeel.monitor._state import load_arrays, load_engine, save_arrays, save_engine, upgraded
 from gradkeel.monitor.collect.forward.losses import LossLike
-from gradkeel.monitor.collect.hooks import MAX_ROUTINE_OVERFLOWS, StallHook, StepHook
+from gradkeel.monitor.collect.hooks import StallHook, StepHook
 from gradkeel.monitor.collect.layers import Layers
 from gradkeel.monitor.collect.registry import make_collectors
 from gradkeel.monitor.collect.sample import Batches, Ending, Sample
 from gradkeel.monitor.incidents.saving import IncidentKeeper
 from gradkeel.monitor.rules.engine import RuleEngine
 from gradkeel.optim import ObservedStep, has_stepped_in_backward
-
-# A few dozen backward passes may come before training, as for a Fisher matrix or a probe.
-_MAX_UNUSED_GRADIENTS = 100
 
 
 def _in_hook(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,7 +78,6 @@ class Watcher:
         self._count, self._first_step = 0, outputs.log.last_step + 1 if outputs.log else 0
         self._trainer_step: Callable[[], int] | None = None
         self._held: Sample | None = None
-        self._unused_gradients = 0
         self._has_seen_next_step = self._is_closed = False
         self._step_hook = self._stall_hook = None
         if self.optimizer is not None:
@@ -227,7 +223,7 @@ class Watcher:
             return False
         has_seen, self._has_seen_next_step = self._has_seen_next_step, False
         if has_seen:
-            return self._pipeline.is_open
+            return self._pipeline.look_again()
         is_wanted, incidents = self._count_step(), self._pipeline.incidents
         # BGEAdam tells of its gradients when the weights that an incident needs are gone.
         if (
@@ -283,7 +279,7 @@ class Watcher:
     def _see_stall(self) -> None:
         """Gradients that get no step are of unknown scale, so they count only if not finite.
 
-        If there has never been a step, that is a fault in itself.
+        If very many get none, that is a fault in itself.
         """
         if is_capturing() or any(map(is_distributed, self._layers.params)):
             return  # A collective could cross one of the backward pass's own.
@@ -291,12 +287,10 @@ class Watcher:
             return
         sample = self._collect((), self._count)
         sample.wait()
-        self._unused_gradients += MAX_ROUTINE_OVERFLOWS + 1
         if has_any(is_nonfinite := sample.columns["nonfinite"] > 0):
             sample.is_watched &= is_nonfinite
-        elif self._count == 0 and self._unused_gradients > _MAX_UNUSED_GRADIENTS:
-            passes = np.full(len(sample.params), float(self._unused_gradients))
-            sample.late_columns["unused_gradients"] = passes
+        elif self._stall_hook and (passes := self._stall_hook.overdue_passes()):
+            sample.late_columns["unused_gradients"] = np.full(len(sample.params), float(passes))
         else:
             return
         self._count += 1
@@ -312,7 +306,7 @@ class Watcher:
         if self._stall_hook:
             self._stall_hook.see_step(self._layers.params)
         if (self._count - 1) % self._frequency:
-            self._pipeline.drop_records()
+            self._pipeline.pass_over_step()
             self._prepare()
             return False
         for collector in self._pipeline.collectors:

@@ -46,6 +46,8 @@ def compiled_with_a_scaler():
         scaler.step(optimizer)
         scaler.update()
     assert len(graphs) == 1
+    clip = torch.compile(lambda x: nn.utils.clip_grad_norm_(x, 1), backend="eager", fullgraph=True)
+    clip(list(model.parameters()))
 
 
 def accelerated():

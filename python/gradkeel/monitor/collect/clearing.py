@@ -88,7 +88,7 @@ def _is_nonzero(grad: Tensor | None) -> Tensor | bool:
 
 
 class Clearing(Collector):
-    """Adds ``uncleared_steps`` and ``is_discarded``, while either holds for any layer."""
+    """Adds ``uncleared_steps``, ``is_discarded`` and ``lost_steps``, while they hold anywhere."""
 
     def __init__(self, layers: Layers) -> None:
         self._layers, count = layers, len(layers.params)
@@ -97,8 +97,25 @@ class Clearing(Collector):
         self._suspects: list[int] = []
         self._probes: dict[int, _Probe] = {}
         self._is_probing = self._ends_cycle = False
+        self._lost_steps = 0
         self._idle, self._kept, self._given = np.zeros((3, count))
         self.memory = {key: np.zeros(count) for key in ("uncleared_steps", "is_discarded")}
+
+    def see_step_begin(self, sample: Sample) -> None:
+        """One layer will do, because zero_grad() clears them all."""
+        if len(layers := np.flatnonzero(sample.has_gradient & self._layers.is_optimized)):
+            is_kept = np.ones(1)
+            sample.receive(_is_nonzero(sample.params[layers[-1]].grad), is_kept, 0)
+            sample.last_look = int(layers[-1]), is_kept
+
+    def finish_late(self, sample: Sample) -> None:
+        if sample.last_look:
+            layer, is_kept = sample.last_look
+            is_lost = not is_kept[0] and sample.columns["zero_fraction"][layer] < 0.5
+            is_lost = is_lost and np.isfinite(sample.columns["norm"]).all()
+            self._lost_steps = self._lost_steps + 1 if is_lost else 0
+            if self._lost_steps:
+                sample.late_columns["lost_steps"] = self._lost_steps * sample.has_gradient
 
     def see_ending(self, sample: Sample, batches: Batches) -> None:
         if sample.ending is not Ending.STEP and self._layers.optimizer is not None:

@@ -19,6 +19,10 @@ from gradkeel.optim import BGEAdam, ObservedBatch, ObservedStep, add_observer, r
 
 # A GradScaler that halves its scale this often in a row is not just finding its level.
 MAX_ROUTINE_OVERFLOWS = 20
+# A few dozen fresh gradients may come before training, as for a Fisher matrix or a probe.
+_MAX_PASSES_AT_FIRST = 100
+# Later, passes of any kind may reach this number, and this many times the most that a step has had.
+_MAX_PASSES_LATER, _MAX_PASSES_FACTOR = 500, 10
 
 
 class StepHook:
@@ -110,7 +114,7 @@ class StepHook:
 
 
 class StallHook:
-    """Calls ``on_stall`` after a backward pass if many fresh gradients have had no step.
+    """Calls ``on_stall`` after a backward pass if many gradients have had no step.
 
     A GradScaler skips step() on NaN, so no hook on the optimizer would hear of a run that has died.
     """
@@ -118,6 +122,7 @@ class StallHook:
     def __init__(self, params: Sequence[Tensor], on_stall: Callable[[], None]) -> None:
         self._on_stall = weakref.WeakMethod(on_stall)
         self._handle: RemovableHandle | None = None
+        self._passes = self._most_passes = 0
         self.attach(params)
 
     def attach(self, params: Sequence[Tensor]) -> None:
@@ -138,7 +143,8 @@ class StallHook:
             self._handle = self._param.register_hook(unserializable_hook(hook))
 
     def see_step(self, params: Sequence[Tensor]) -> None:
-        self._unused_gradients = 0
+        self._most_passes = max(self._most_passes, self._passes, 1)
+        self._unused_gradients = self._passes = 0
         if self._param is not None and not self._param.requires_grad:
             self.attach(params)
 
@@ -146,9 +152,19 @@ class StallHook:
         if self._handle:
             self._handle.remove()
 
+    def overdue_passes(self) -> int:
+        """Return how many passes have had no step, if that is a fault in itself, or else 0."""
+        later = max(_MAX_PASSES_LATER, _MAX_PASSES_FACTOR * self._most_passes)
+        return self._passes * (
+            self._passes > (later if self._most_passes else _MAX_PASSES_AT_FIRST)
+        )
+
     def _count_gradient(self) -> None:
-        if self._param is not None and self._param.grad is None and not is_dry_run():
-            self._unused_gradients += 1
-            if self._unused_gradients > MAX_ROUTINE_OVERFLOWS and (on_stall := self._on_stall()):
-                self._unused_gradients = 0
-                after_backward(on_stall)
+        if self._param is None or is_dry_run():
+            return
+        is_fresh = self._param.grad is None
+        self._passes += is_fresh or self._most_passes > 0
+        self._unused_gradients += is_fresh or self.overdue_passes() > 0
+        if self._unused_gradients > MAX_ROUTINE_OVERFLOWS and (on_stall := self._on_stall()):
+            self._unused_gradients = 0
+            after_backward(on_stall)

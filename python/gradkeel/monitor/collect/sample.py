@@ -89,6 +89,8 @@ class Sample(Inbox):
         self.scalars: dict[str, float] = {}
         self.subjects: Subjects = {}
         self.losses: list[tuple[list[str], Floats]] = []  # Each record's terms and values.
+        self.last_look: tuple[int, Floats] | None = None  # A layer, and if its gradient was kept.
+        self.unseen_losses: list[Floats] = []  # Those of the steps that were passed over.
         self.inputs: list[Any] = []  # The micro-batches, if incidents are kept.
         self.is_after_update = is_after_update
         self.ending: Ending | None = None
@@ -158,6 +160,9 @@ class Collector:
 
     def finish(self, sample: Sample) -> None:
         """Work out the remaining columns about the gradients."""
+
+    def see_step_begin(self, sample: Sample) -> None:
+        """Look again, if the sample was taken by ``update()`` and other code has run since."""
 
     def see_ending(self, sample: Sample, batches: Batches) -> None:
         """Start measuring what the step has done. On a GPU, this may come before ``finish``."""

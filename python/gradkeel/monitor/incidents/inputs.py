@@ -8,10 +8,10 @@ from torch import nn
 
 from gradkeel._backends import is_capturing
 from gradkeel._compat.dispatch import tensors_in
+from gradkeel._compat.modules import OwnHook
 from gradkeel._compat.tensors import version_of
 from gradkeel._dry_run import is_dry_run
 from gradkeel._tracing import RandomState
-from gradkeel.monitor.collect.forward.hooks import OwnHook
 
 # This bounds the memory of a loop that runs the model and never steps.
 _MAX_MICRO_BATCHES = 1024
@@ -52,7 +52,7 @@ class Inputs:
         self._calls: dict[int, MicroBatch] = {}
         self._call_count = 0
         self._handles = [
-            module.register_forward_pre_hook(OwnHook(self._see_call), with_kwargs=True)
+            module.register_forward_pre_hook(OwnHook(module, self._see_call), with_kwargs=True)
             for module in entries_of(model)
             if not isinstance(module, torch.jit.ScriptModule)  # It takes no hooks.
         ]

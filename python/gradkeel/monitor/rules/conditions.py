@@ -21,7 +21,12 @@ _ROWS = {track: row for row, track in enumerate(TRACKS)}
 _NORM_KINDS = ("exploding", "vanishing", "oscillating")
 # One mistake causes these in all their layers.
 _SHARED_KINDS = ("uncleared", "stalled", "large_update", "activation", "replicas")
-_SHARED_CAUSES = (Cause.DISCARDED, Cause.IDLE_EXPERT, Cause.NONFINITE_WEIGHTS)
+_SHARED_CAUSES = (
+    Cause.DISCARDED,
+    Cause.DISCARDED_AFTER_LOOK,
+    Cause.IDLE_EXPERT,
+    Cause.NONFINITE_WEIGHTS,
+)
 _MAX_SEPARATE_ALERTS = 15
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gradkeel.monitor._arrays import Columns, Floats, Subjects, has_any
+from gradkeel.monitor._causes import Cause
 from gradkeel.monitor._results import (
     HEALTHS,
     MODULE_STATISTICS,
@@ -88,7 +89,9 @@ class RuleEngine:
         is_usable = is_finite & measured["has_gradient"] & is_watched
         columns["usable_norm"] = np.where(is_usable, norms, np.nan)
         columns["step"] = np.array(step)
-        if (loss := self.subjects.get("loss")) and loss.conditions.healths()[0] > 1:
+        if (loss := self.subjects.get("loss")) and {*loss.conditions.causes_in(0)} - {
+            Cause.LOSS_SPIKE
+        }:
             columns["is_loss_harmed"] = np.array(True)
         findings = _check(self._gradient_rules, columns)
         if has_any(is_finite) < len(norms):

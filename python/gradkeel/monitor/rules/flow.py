@@ -9,7 +9,7 @@ from gradkeel.monitor._arrays import Columns, Floats, has_any
 from gradkeel.monitor._causes import Cause
 from gradkeel.monitor.rules.base import Finding, Rule
 
-_NO_FLOW_STEPS = 10
+NO_FLOW_STEPS = 10
 # A router may rest an expert for a good while, and then come back to it.
 _IDLE_EXPERT_STEPS = 200
 # A layer that has come back from this many pauses may pause for this many times its longest.
@@ -41,16 +41,16 @@ class UnusableGradients(Rule):
         idle += 1
         idle *= (norms == 0) & columns["is_watched"]
         findings = [Finding(Cause.NONFINITE, ~np.isfinite(norms), norms, None)]
-        if idle.max() < _NO_FLOW_STEPS:
+        if idle.max() < NO_FLOW_STEPS:
             return findings
         is_resting = np.isin(self._families, self._families[flows])
         limit = self._limit()
         is_idle = (idle >= limit) & ~is_resting
-        is_discarded = (idle >= _NO_FLOW_STEPS) & columns.get("is_discarded", False)
+        is_discarded = (idle >= NO_FLOW_STEPS) & columns.get("is_discarded", False)
         is_unused = is_resting & (idle >= _IDLE_EXPERT_STEPS)
         return [
             *findings,
-            Finding(Cause.DISCARDED, is_discarded, idle, _NO_FLOW_STEPS),
+            Finding(Cause.DISCARDED, is_discarded, idle, NO_FLOW_STEPS),
             Finding(Cause.IDLE_EXPERT, is_unused, idle, _IDLE_EXPERT_STEPS),
             Finding(Cause.NO_GRADIENT, is_idle & ~has_gradient, idle, limit),
             Finding(Cause.ZERO_GRADIENT, is_idle & has_gradient, idle, limit),
@@ -58,4 +58,4 @@ class UnusableGradients(Rule):
 
     def _limit(self) -> Floats:
         patience = _PATIENCE * self.memory["longest_pause"] * (self.memory["pauses"] >= _PAUSES)
-        return np.clip(patience, _NO_FLOW_STEPS, _IDLE_EXPERT_STEPS)
+        return np.clip(patience, NO_FLOW_STEPS, _IDLE_EXPERT_STEPS)

@@ -22,6 +22,9 @@ _RUNAWAY_FACTOR = 100.0
 _SPIKE_SHARE, _RISE_SHARE = 0.01, 0.1
 # A smaller share will do for a rise by this factor.
 _STEEP_FACTOR, _STEEP_SHARE = 10.0, 0.01
+_GRAVE_FACTOR = 2.0
+# A loss that has not fallen to this share of its start may swing by this factor, as a GAN's does.
+_LEARNT_SHARE, _SWING_FACTOR = 0.7, 1.5
 # Noise grows as a model learns, so the latest jumps count by themselves too.
 _LATEST_JUMPS = 20
 # The best level gives way at this rate, so that harder data does not count against a run for ever.
@@ -34,6 +37,8 @@ _HOLDS = np.ones(1, dtype=bool)
 class Loss(Rule):
     def __init__(self, _: int) -> None:
         self.memory = {key: np.full(1, np.nan) for key in ("first", "best", "calm_step")}
+        # The present rise, and the highest slight one that the loss has come back from.
+        self.memory |= {key: np.zeros(1) for key in ("rise", "swing")}
         self.memory["recent"] = np.full(_WINDOW, np.nan)
 
     def check(self, columns: Columns) -> list[Finding]:
@@ -45,7 +50,10 @@ class Loss(Rule):
         findings = []
         if len(known) == _RISE_LEVEL and (rise := self._rise(known, int(columns["step"]))):
             since = {"since": self.memory["calm_step"]}
-            findings.append(Finding(Cause.LOSS_RISE, _HOLDS, *rise, details | since))
+            level, best, first = rise[0][0], rise[2], self.memory["first"][0]
+            is_grave = level > (_GRAVE_FACTOR * best if best > 0 else 2 * first - best)
+            causes = [*[Cause.LOSS_RISE] * int(is_grave), Cause.SLIGHT_LOSS_RISE]
+            findings += [Finding(cause, _HOLDS, *rise, details | since) for cause in causes]
         if known and (spike := self._spike(loss, known[-_SPIKE_LEVEL:])):
             findings.append(Finding(Cause.LOSS_SPIKE, _HOLDS, *spike, details))
         recent[:-1], recent[-1] = recent[1:], loss
@@ -72,9 +80,16 @@ class Loss(Rule):
         progress = memory["first"][0] - best
         steep = max((_STEEP_FACTOR - 1) * abs(best), _STEEP_SHARE * progress)
         least = max((_RISE_FACTOR - 1) * abs(best), min(_RISE_SHARE * progress, steep))
+        if best > _LEARNT_SHARE * memory["first"][0] > 0:
+            least = max(least, (_SWING_FACTOR - 1) * best)
+        memory["rise"][0] = max(memory["rise"][0], level - best)
         if level <= best + least / 2:
+            if memory["rise"][0] < (_GRAVE_FACTOR - 1) * abs(best):
+                memory["swing"][0] = max(memory["swing"][0], memory["rise"][0])
+            memory["rise"][0] = 0
             memory["calm_step"][0] = max(step - _RISE_LEVEL // 2, 0)  # A median lags by this.
-        if level <= best + least:
+        memory["swing"] *= 1 - _FORGETTING
+        if level <= best + (least := max(least, _SWING_FACTOR * memory["swing"][0])):
             return None
         limit = max(best + least, self._above_noise(best, _RISE_SIGMAS, 0))
         return (np.array([level]), limit, best) if level > limit else None

@@ -10,13 +10,13 @@ from gradkeel.monitor.collect.clearing import PROBED_STEPS
 from gradkeel.monitor.collect.dead_units import START_SHARE
 from gradkeel.monitor.rules.activations import Activations
 from gradkeel.monitor.rules.base import Finding, NormRules, Rule
-from gradkeel.monitor.rules.flow import UnusableGradients
+from gradkeel.monitor.rules.flow import NO_FLOW_STEPS, UnusableGradients
 from gradkeel.monitor.rules.loss import Loss
 from gradkeel.monitor.rules.updates import LargeUpdates, Stalls
 
 SUBJECT_RULES: dict[str, Callable[[int], Rule]] = {"loss": Loss, "activation": Activations}
 # The tracks of the causes that the update's rules find.
-UPDATE_TRACKS = "nonfinite_weights", "stalled", "large_update", "replicas"
+UPDATE_TRACKS = "nonfinite_weights", "stalled", "large_update", "replicas", "discarded"
 
 
 def make_gradient_rules(names: Sequence[str], norm_rules: NormRules) -> list[Rule]:
@@ -36,6 +36,7 @@ def make_update_rules(layers: int) -> list[Rule]:
     return [
         NonfiniteWeights(layers),
         NeverStepped(layers),
+        DiscardedAfterLook(layers),
         Stalls(layers),
         LargeUpdates(layers),
         Replicas(layers),
@@ -103,6 +104,14 @@ class NeverStepped(Rule):
     def check(self, columns: Columns) -> list[Finding]:
         holds = columns["has_gradient"] & columns["is_optimized"]
         return [Finding(Cause.NEVER_STEPPED, holds, columns["unused_gradients"], None)]
+
+
+class DiscardedAfterLook(Rule):
+    reads = frozenset({"lost_steps"})
+
+    def check(self, columns: Columns) -> list[Finding]:
+        steps = columns["lost_steps"]
+        return [Finding(Cause.DISCARDED_AFTER_LOOK, steps >= NO_FLOW_STEPS, steps, NO_FLOW_STEPS)]
 
 
 class Replicas(Rule):

@@ -11,7 +11,7 @@ from gradkeel.monitor.collect.weights.rounding import WINDOW
 from gradkeel.monitor.rules.base import Finding, Rule
 
 _STREAKS = "warm_up_steps", "still_steps", "unchanged_steps"
-_STILL_STEPS = 25
+_STILL_STEPS, _LONG_EPOCH = 25, 1000
 # A decay may rightly end near 0, but not spend this long and this share of the run there.
 _DECAYED_STEPS, _DECAYED_SHARE = 50, 0.25
 # A rate that changes at least this often is following its schedule.
@@ -23,7 +23,8 @@ _TINY_RATE, _TINY_16_BIT_RATE = 1e-5, 1e-7
 _STILL_RATIO, _LONE_STILL_RATIO = 1e-6, 2e-8
 # Plain SGD would move the weights by this much, which float32 cannot round away.
 _VISIBLE_RATIO = 1e-5
-_STUCK_SHARE = 0.5
+# Past the second share, twice the rate would not help either.
+_STUCK_SHARE, _HOPELESS_SHARE = 0.5, 0.9
 
 _LARGE_START, _LARGE_END = 0.2, 0.05
 _PACE_WEIGHT, _SCALE_WEIGHT = 0.1, 0.002
@@ -47,7 +48,7 @@ class Stalls(Rule):
 
     def __init__(self, layers: int) -> None:
         # The rate has been the same for `flat_steps`, and was so for `pause` steps before that.
-        keys = "age", "peak_lr", "flat_steps", "pause", *_STREAKS
+        keys = "age", "peak_lr", "flat_steps", "pause", "rounds_away", *_STREAKS
         self.memory = {key: np.zeros(layers) for key in keys}
         self.memory["last_lr"] = np.full(layers, np.nan)
         self.memory["steps_since_rise"] = np.full(layers, np.inf)
@@ -136,16 +137,14 @@ class Stalls(Rule):
         )
         history = np.where(has_decayed, np.char.mod(", down from %.3g", peak), "")
         size = columns["elements"]
+        details = {"pace": pace, "since": np.maximum(step - warm_up - _SCHEDULE_STEPS + 1, 0)}
+        planned, is_stuck = columns["planned_lr"], warm_up >= _STILL_STEPS
+        stuck = Finding(Cause.STUCK_IN_WARM_UP, is_stuck, lr, planned, planned, details, size)
+        # The first epoch of a warm-up that is meant to take a few of them looks the same.
+        may_be_meant = (lr > 0) & np.isinf(memory["steps_since_rise"]) & (warm_up < _LONG_EPOCH)
         return [
-            Finding(
-                Cause.STUCK_IN_WARM_UP,
-                warm_up >= _STILL_STEPS,
-                lr,
-                columns["planned_lr"],
-                columns["planned_lr"],
-                {"pace": pace, "since": np.maximum(step - warm_up - _SCHEDULE_STEPS + 1, 0)},
-                size,
-            ),
+            stuck._replace(holds=is_stuck & ~may_be_meant),
+            stuck._replace(cause=Cause.WAITING_IN_WARM_UP, holds=is_stuck & may_be_meant),
             Finding(
                 Cause.RATE_NEAR_ZERO,
                 still >= np.where(has_decayed, patience, _STILL_STEPS + _SCHEDULE_STEPS),
@@ -169,11 +168,13 @@ class Stalls(Rule):
         memory, stuck = self.memory, columns["stuck_fraction"]
         # Both ends of a schedule make small updates on purpose, and a tiny rate is its own cause.
         is_at_full_rate = ~(2 * columns["lr"] < memory["peak_lr"])
-        is_at_full_rate &= memory["steps_since_rise"] >= 2 * WINDOW
+        is_near_plan = (2 * columns["lr"] >= columns["planned_lr"]) & (stuck > _HOPELESS_SHARE)
+        is_at_full_rate &= (memory["steps_since_rise"] >= 2 * WINDOW) | is_near_plan
         is_at_full_rate &= (memory["still_steps"] == 0) & (memory["warm_up_steps"] == 0)
-        is_stuck = (stuck > _STUCK_SHARE) & is_at_full_rate
+        is_stuck = (stuck > _STUCK_SHARE) & (is_at_full_rate | (memory["rounds_away"] > 0))
         # Gains of 1 in a normalization seldom move in bfloat16, and a model learns all the same.
         is_stuck &= _in_most_of_group(is_stuck, weights, np.zeros_like(columns["group"]))
+        memory["rounds_away"][:] = is_stuck
         details = {"steps": WINDOW, "dtype": columns["dtype"]}
         return Finding(Cause.ROUNDED_AWAY, is_stuck, stuck, _STUCK_SHARE, None, details, weights)
 
@@ -197,7 +198,7 @@ class LargeUpdates(Rule):
         share = columns["update_norm"] / scale
         np.add(pace, _PACE_WEIGHT * (share - pace), out=pace, where=share < np.inf)
         goal = np.maximum(columns["weight_norm"], default)
-        follows = (share < np.inf) & (goal < np.inf) & (pace < _LARGE_END)
+        follows = (share < np.inf) & (goal < np.inf) & (pace < _LARGE_START)
         np.add(scale, _SCALE_WEIGHT * (goal - scale), out=scale, where=follows)
         if not (pace.max() > _LARGE_START or has_any(held)):
             return []

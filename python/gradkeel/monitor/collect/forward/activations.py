@@ -11,14 +11,13 @@ from torch import Tensor, nn
 
 from gradkeel._backends import COLUMNS, is_capturing, measure
 from gradkeel._compat.dispatch import tensors_in, unobserved
-from gradkeel._compat.modules import is_wrapper, named_modules
+from gradkeel._compat.modules import OwnHook, is_wrapper, named_modules
 from gradkeel._compat.tensors import without_autocast
 from gradkeel._dry_run import is_dry_run
 from gradkeel._text import dtype_name
 from gradkeel.monitor._arrays import Columns, Floats
 from gradkeel.monitor._results import MODULE_STATISTICS
 from gradkeel.monitor.collect.forward.attention import AttentionWatch
-from gradkeel.monitor.collect.forward.hooks import OwnHook
 from gradkeel.monitor.collect.layers import Layers
 from gradkeel.monitor.collect.sample import Batches, Collector, Ending, Inbox, Sample
 from gradkeel.monitor.collect.subsample import own_values
@@ -84,8 +83,8 @@ class _Block:
         self.compiled = torch.full((3,), math.nan, dtype=torch.float32, device="cpu")
         self._watches: dict[int, AttentionWatch] = {}  # by thread, for DataParallel
         self._handles = [
-            module.register_forward_pre_hook(OwnHook(self._before)),
-            module.register_forward_hook(OwnHook(self._after), always_call=True),
+            module.register_forward_pre_hook(OwnHook(module, self._before)),
+            module.register_forward_hook(OwnHook(module, self._after), always_call=True),
         ]
 
     def start(self, is_due: bool) -> None:

@@ -27,6 +27,7 @@ class Losses:
 
     def __init__(self) -> None:
         self._records: deque[tuple[Inbox, list[str], Floats]] = deque(maxlen=_MAX_RECORDS)
+        self._unseen = self._records.copy()
         self._usual: dict[str, float] = {}
 
     def record(self, loss: LossLike) -> None:
@@ -42,12 +43,22 @@ class Losses:
 
     def drop(self) -> None:
         self._records.clear()
+        self._unseen.clear()
+
+    def pass_over(self) -> None:
+        """A step that is not looked at counts only if its loss is not finite."""
+        self._unseen += self._records
+        self._records.clear()
 
     def give_to(self, sample: Sample) -> None:
         while self._records:
             inbox, names, values = self._records.popleft()
             sample.adopt(inbox)
             sample.losses.append((names, values))
+        while self._unseen:
+            inbox, _, values = self._unseen.popleft()
+            sample.adopt(inbox)
+            sample.unseen_losses.append(values)
 
     def finish_late(self, sample: Sample) -> None:
         """Each term is the mean of its records, and the loss is their sum unless it is one."""
@@ -62,6 +73,9 @@ class Losses:
         loss = terms.pop(total) if total else sum(terms.values())
         sample.scalars |= {"loss": loss} | {f"loss/{name}": x for name, x in terms.items()}
         columns = {"loss": np.array([loss]), "term": np.array([self._blame(terms)])}
+        if bad := [x for values in sample.unseen_losses for x in values if not np.isfinite(x)]:
+            where = " at a step since the last one that the monitor looked at"
+            columns = {"loss": np.array(bad[:1]), "term": np.array([where])}
         sample.subjects["loss"] = ("loss",), columns
 
     def _blame(self, terms: dict[str, float]) -> str:

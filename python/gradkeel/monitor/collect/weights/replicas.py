@@ -13,9 +13,10 @@ import numpy as np
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from gradkeel._compat.modules import replicated_by
-from gradkeel._compat.wrappers import default_store
+from gradkeel._compat.wrappers import collectives_so_far, default_store
 from gradkeel._distributed import is_distributed, is_elsewhere
 from gradkeel._tracing import find_wrappers
 from gradkeel.monitor._arrays import Floats, Mask, has_any
@@ -34,7 +35,8 @@ _SUMS = "norm", "l1"
 # Other processors round differently.
 _SUM_TOLERANCE, _ELEMENT_TOLERANCE = 1e-6, 1e-5
 
-# How many monitors of each model this process has made. All ranks count alike.
+# How many monitors of each model have begun after the same number of collectives. Counting all
+# of a process's would go wrong once a rank has had one that the others lacked.
 _made: Counter[str] = Counter()
 
 
@@ -61,9 +63,7 @@ class Replicas(Collector):
     def __init__(self, layers: Layers, frequency: int) -> None:
         super().__init__(layers)
         self._layers, self._steps = layers, 0
-        model = f"{zlib.crc32(repr(layers.names).encode()):08x}-{frequency}"
-        _made[model] += 1
-        self._prefix = f"gradkeel/replicas/{model}-{_made[model]}"
+        self._prefix = f"gradkeel/replicas/{zlib.crc32(repr(layers.names).encode()):x}-{frequency}"
         self._peers: dict[int, _Peer] = {}
         self._unposted: list[tuple[int, Inbox, dict[str, Floats], Subsample]] = []
         self._own: dict[int, NDArray[np.float32]] = {}
@@ -74,7 +74,11 @@ class Replicas(Collector):
         if not (dist.is_available() and dist.is_initialized()):
             return
         if step == 0:
-            self._peers = _find_peers(self._layers)
+            wrappers = find_wrappers(self._layers.model) if dist.get_world_size() > 1 else []
+            self._peers = _find_peers(self._layers, wrappers)
+            group = wrappers[0].process_group if wrappers else None
+            _made[key := f"{self._prefix}-{collectives_so_far(group)}"] += 1
+            self._prefix = f"{key}-{_made[key]}"
         if not self._peers:
             return
         number, phase = divmod(step, _STEPS_IN_A_ROUND)
@@ -163,11 +167,10 @@ def _describe(ranks: list[int]) -> str:
     return f"rank{plural} {shown}{more} differ from those on rank {dist.get_rank()}"
 
 
-def _find_peers(layers: Layers) -> dict[int, _Peer]:
+def _find_peers(layers: Layers, wrappers: list[DistributedDataParallel]) -> dict[int, _Peer]:
     rank, world = dist.get_rank(), dist.get_world_size()
     if world == 1:
         return {}
-    wrappers = find_wrappers(layers.model)
     wrapped = {
         id(param): ranks
         for wrapper in wrappers

@@ -1,6 +1,7 @@
-"""Write a synthetic log of 1,000 layers and 100,000 steps (4.8 GB), and time its report."""
+"""Write a synthetic log, which takes 72 bytes for each layer and step, and time its report."""
 
 import argparse
+import resource
 import time
 from pathlib import Path
 
@@ -11,36 +12,43 @@ from gradkeel.cli import main
 from gradkeel.monitor._results import FIELDS
 from gradkeel.monitor.log.writer import LogWriter
 
-LAYERS, STEPS = 1000, 100_000
-# Single steps of single layers, which the page must not lose.
-SPIKES = {12_345: 17, 54_321: 503, 99_001: 998}
+# Single steps of single layers, as shares of the run and the model, which the page must not lose.
+SPIKES = {0.12345: 0.017, 0.54321: 0.503, 0.99001: 0.998}
 
 
-def write_log(folder):
-    names = tuple(f"model.layers.{i // 8}.block.part_{i % 8}.weight" for i in range(LAYERS))
+def write_log(folder, layers, steps):
+    names = tuple(f"model.layers.{i // 8}.block.part_{i % 8}.weight" for i in range(layers))
+    spikes = {int(when * steps): int(where * layers) for when, where in SPIKES.items()}
     generator, writer = np.random.default_rng(0), LogWriter(folder, names)
-    levels = generator.lognormal(-3, 1, LAYERS)
-    values = generator.random((len(FIELDS), LAYERS), np.float32)
-    values[FIELDS.index("health")] = 0
-    for step in range(STEPS):
-        typical = levels * (1 + 3 / (1 + step / 5000))
-        values[:3] = typical * generator.lognormal(0, 0.1, LAYERS), typical / 50, typical * 5
+    levels = generator.lognormal(-3, 1, layers)
+    for step in range(steps):
+        # Every field is noise, which is the hardest to pack.
+        values = generator.random((len(FIELDS), layers), np.float32)
+        values[FIELDS.index("health")] = 0
+        typical = levels * (1 + 3 / (1 + 20 * step / steps))
+        values[:3] = typical * generator.lognormal(0, 0.1, layers), typical / 50, typical * 5
         alerts = []
-        if (layer := SPIKES.get(step)) is not None:
+        if (layer := spikes.get(step)) is not None:
             values[0, layer] *= 100
+            values[FIELDS.index("health"), layer] = 2
             norm, _, limit = values[:3, layer].tolist()
             name = names[layer]
             alerts = [Alert("exploding", name, step, norm, limit, (name,), "a planted spike")]
-        writer.append(step, time.time(), values, alerts)
+        scalars = {"loss": 10 * typical[0], "global_norm": float(np.linalg.norm(values[0]))}
+        writer.append(step, time.time(), values, scalars, alerts)
     writer.close()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder for the log")
-    folder = parser.parse_args().folder
-    write_log(folder)
-    start = time.perf_counter()
-    main(["report", str(folder)])
-    size = (folder / "report.html").stat().st_size
-    print(f"{time.perf_counter() - start:.0f} s for a page of {size / 1e6:.0f} MB")
+    parser.add_argument("--layers", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=100_000)
+    args = parser.parse_args()
+    write_log(args.folder, args.layers, args.steps)
+    for copies, page in (1, "report.html"), (2, "comparison.html"):
+        start = time.process_time()
+        main(["report", *[str(args.folder)] * copies])
+        seconds, size = time.process_time() - start, (args.folder / page).stat().st_size
+        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        print(f"{page}: {size / 1e6:.1f} MB, {seconds:.0f} s of CPU, {memory / 1e6:.0f} MB at most")

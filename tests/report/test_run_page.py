@@ -113,6 +113,7 @@ def test_alerts_show_their_size_and_sort_filter_and_open(browse, troubled):
     assert (column(page, 2), page.inner_text("#alert-count")) == (["loss"], "1 of 4 alerts")
     page.click("#alerts td.name a")
     assert page.inner_text("#focus-title") == "The loss"
+    expect(page.locator("#entropy")).to_be_hidden()
     assert trace(page, "norms", "loss")[400] == pytest.approx(30.5, abs=0.1)
     page.select_option("#alert-kind", "")
     page.select_option("#alert-severity", "warning")

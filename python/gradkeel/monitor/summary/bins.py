@@ -78,8 +78,7 @@ class Bins:
         return min(max(self._cells // max(columns, 1), _MIN_BINS), _MAX_BINS)
 
     def _join_neighbours(self) -> None:
-        self._stored = self.binned().halved()
-        self._steps_per_bin *= 2
+        self._stored, self._steps_per_bin = self.binned().halved(), 2 * self._steps_per_bin
 
     def _make_room(self) -> None:
         capacity = self._capacity(self._stored.low.shape[-1])

@@ -53,7 +53,7 @@ class CloseUps:
             elif global_health > self._global_health:
                 self._notice(global_health, self._jump(slice(None)))
         self._levels, self._global_health = levels, global_health
-        if self._open and not self._steps_due:
+        if self._open and self._steps_due <= 0:
             self._keep(self._open)
             self._open = None
 

@@ -17,7 +17,7 @@ LARGEST = float(np.finfo(np.float32).max)
 
 _HEALTH = FIELDS.index("health")
 _DRAWN = np.array([FIELDS.index(name) for name in DRAWN_FIELDS])
-_LAYER_CELLS, _SCALAR_CELLS = 1 << 19, 1 << 16
+_LAYER_CELLS, _SCALAR_CELLS = 1 << 18, 1 << 16
 # Beyond this many, a series is only in the exports.
 _MAX_SCALARS = 2000
 

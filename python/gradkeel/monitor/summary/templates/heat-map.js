@@ -109,15 +109,18 @@ function extremeCells(series, layers, medians, steps, columns) {
 
 // Gives each cell its worst alert, and returns where the rings go.
 function placeAlerts(alerts, rows, cells, [from, to], columns) {
-  const rowOf = new Map(rows.flatMap((row, y) => row.layers.map((layer) => [layer, y])));
+  const rowOf = [];
+  rows.forEach((row, y) => row.layers.forEach((layer) => (rowOf[layer] = y)));
   const rings = [];
   for (const alert of alerts.filter(({ step }) => step >= from && step <= to)) {
     const x = columns.at(alert.step);
-    for (const layer of layersOf(alert)) {
-      const y = rowOf.get(layer);
-      if (y === undefined || cells[y][x].alert) continue;
-      cells[y][x] = { ...cells[y][x], alert };
-      rings.push({ x: alert.step, y });
+    for (const [first, last] of alert.spans) {
+      for (let layer = first; layer <= last; ++layer) {
+        const y = rowOf[layer];
+        if (y === undefined || cells[y][x].alert) continue;
+        cells[y][x].alert = alert;
+        rings.push({ x: alert.step, y });
+      }
     }
   }
   return rings;

@@ -16,7 +16,9 @@ function drawLines(id, extent, lines, { title, isLog = false, mayBeLog = false, 
   const count = Math.max(chart.clientWidth / 2, 50);
   const pointsOf = ({ series, name, row = 0 }) => series.points(name, row, steps, count).flatMap((point) => placed(point, steps));
   const drawn = lines.map((line) => ({ ...line, points: pointsOf(line) }));
-  const hasLogAxis = isLog || (mayBeLog && spansDecades(drawn.flatMap((line) => line.points)));
+  const values = drawn.flatMap((line) => line.points.flatMap(({ low, high }) => [low, high]));
+  const decades = decadesOf(values);
+  const hasLogAxis = isLog || (mayBeLog && decades > 1 && values.every((value) => value > 0));
   const isDrawable = (value) => Number.isFinite(value) && (value > 0 || !hasLogAxis);
   const traces = [
     ...drawn.flatMap((line) => lineTraces(line, isDrawable)),
@@ -31,17 +33,20 @@ function drawLines(id, extent, lines, { title, isLog = false, mayBeLog = false, 
   plot(chart, steps, traces, {
     showlegend: true,
     shapes: step === null ? [] : [upright],
-    yaxis: axis({ type: hasLogAxis ? "log" : "linear", title: { text: title, standoff: 6 }, automargin: true, nticks: 6 }),
+    yaxis: axis({
+      type: hasLogAxis ? "log" : "linear", title: { text: title, standoff: 6 }, automargin: true, nticks: 6,
+      // Over a decade or two, Plotly would label every digit, and the labels would overlap.
+      dtick: hasLogAxis && decades > 0.7 && decades < 2.5 ? "D2" : undefined,
+    }),
     // What has no value is drawn against the chart's edges, so that it cannot be read as one.
     yaxis2: axis({ overlaying: "y", range: [0, 1], visible: false }),
     yaxis3: axis({ overlaying: "y", side: "right", showgrid: false, tickmode: "auto", automargin: true }),
   });
 }
 
-function spansDecades(points) {
-  const values = points.flatMap(({ low, high }) => [low, high]).filter(Number.isFinite);
-  const lowest = values.reduce((a, b) => Math.min(a, b), Infinity);
-  return lowest > 0 && values.some((value) => value > 10 * lowest);
+function decadesOf(values) {
+  const logs = values.map(Math.log10).filter(Number.isFinite);
+  return logs.reduce((a, b) => Math.max(a, b), -Infinity) - logs.reduce((a, b) => Math.min(a, b), Infinity);
 }
 
 // A point that stands for several steps is drawn as a band from their lowest to their highest.

@@ -68,7 +68,7 @@ function drawAdvice() {
     return byId("advice").replaceChildren(element("p", {}, "This layer has had no alerts."));
   }
   const name = alert.spans.length ? names[chosenLayer()] : alert.name;
-  const evidence = name === alert.name ? alert.message : `in ${alert.name}, which is one of the same alert's layers, ${alert.message}`;
+  const evidence = name === alert.name ? alert.message : `this is one of several layers. In ${alert.name}, ${alert.message}`;
   const others = alert.spans.length ? own.filter((other) => other !== alert) : [];
   const list = element("ul");
   fillInPages(list, others, (other) => element("li", {}, linkToAlert(other, `${other.kind} at step ${whole(other.step)}`, name)), undefined, 5);

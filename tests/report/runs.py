@@ -14,7 +14,12 @@ from gradkeel.monitor._results import FIELDS
 from gradkeel.monitor.summary.overview import Overview
 from tests.monitor.test_log import Run
 
-NAMES = tuple(f"block{index}.weight" for index in range(40))
+HOSTILE = (
+    "</script><img src=x onerror=document.title=1>",
+    '<a href="x">&amp;{{ 1 }}',
+    "[red]\x1b[2J",
+)
+NAMES = (*HOSTILE[:2], *(f"block{index}.weight" for index in range(2, 40)))
 SPIKED, BROKEN, FADING = NAMES[:15], NAMES[20], NAMES[30]
 
 

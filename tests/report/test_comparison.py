@@ -3,7 +3,6 @@
 import json
 import shutil
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,8 +17,6 @@ from gradkeel.monitor.summary.comparison.differences import Matcher
 from gradkeel.monitor.summary.comparison.parting import find_partings
 from tests.helpers import ROOT
 from tests.monitor.test_log import Run
-from tests.report.test_report import HOSTILE
-from tests.report.test_run_page import drawn, trace, zooms
 
 
 @pytest.fixture(autouse=True)
@@ -207,22 +204,3 @@ def test_the_command_names_what_is_wrong(capsys, line, message):
     Run("a").steps(1), Run("b").steps(1)
     assert main(["report", *line.split()]) == 2
     assert message in capsys.readouterr().err
-
-
-def test_the_page_overlays_the_runs_and_opens_the_parting(browse):
-    name = HOSTILE[1]
-    for folder, names, count in ("a", ("x", name), 200), ("<b>", (name, "own"), 150):
-        run = Run(folder, names)
-        for step in range(count):
-            run.monitor.record(loss=2.0)
-            run.steps(3 if folder != "a" and step >= 100 else 1)
-    assert main(["report", "a", "<b>"]) == 0
-    page = drawn(browse(Path("a/comparison.html").absolute(), width=640))
-    assert page.inner_text("h1") == f"<b> parts from a at step 100, in the gradient norm of {name}"
-    assert page.locator("#loss .legendtext").all_text_contents() == ["a", "<b>", "parting"]
-    page.click("h1 a")
-    assert page.input_value("#layer-choice") == name
-    assert zooms(page) == {(67.5, 132.5)}
-    assert [trace(page, "norm", run)[100] for run in ("a", "&#60;b&#62;")] == [1, 3]
-    page.select_option("#layer-choice", "own")
-    assert page.locator("#norm .legendtext").all_text_contents() == ["<b>", "parting"]

@@ -12,13 +12,7 @@ import torch
 
 from gradkeel.cli import main
 from tests.monitor.test_log import Run, full_disk
-from tests.report.runs import unpacked
-
-HOSTILE = (
-    "</script><img src=x onerror=document.title=1>",
-    '<a href="x">&amp;{{ 1 }}',
-    "[red]\x1b[2J",
-)
+from tests.report.runs import HOSTILE, unpacked
 
 
 class Page(HTMLParser):

@@ -1,15 +1,15 @@
-"""A run's page, as a reader uses it in a browser. Loading it is slow, so each test does much."""
+"""The pages of a run and of a comparison, as a reader uses them."""
 
 from urllib.parse import parse_qsl, urlsplit
 
+import numpy as np
 import pytest
-import torch
 from playwright.sync_api import expect
 
 from gradkeel import Alert
+from gradkeel.cli import main
 from tests.monitor.test_log import Run
-from tests.report.runs import BROKEN, FADING, NAMES, SPIKED, noisy_summary, troubled_run
-from tests.report.test_report import HOSTILE
+from tests.report.runs import BROKEN, FADING, HOSTILE, NAMES, SPIKED, noisy_summary, troubled_run
 
 CHARTS = ".chart:not([hidden])"
 # A click on the heat map waits for 400 ms, in case it is half of a double-click.
@@ -20,6 +20,36 @@ LONGER_THAN_A_DOUBLE_CLICK = 600
 def troubled(tmp_path_factory):
     troubled_run().save_report(path := tmp_path_factory.mktemp("troubled") / "page.html")
     return path
+
+
+@pytest.fixture(scope="module")
+def tab(chromium):
+    """A new tab and a load take seconds, so the tests share them."""
+    page = chromium.new_page(offline=True)
+    yield page
+    page.close()
+
+
+@pytest.fixture
+def visit(tab):
+    """Return a function that shows a page with nothing chosen. An error or a request fails."""
+    faults = []
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "request": lambda x: x.url.startswith(("http", "ws")) and faults.append(x.url),
+    }
+
+    def show(path):
+        tab.set_viewport_size({"width": 1200, "height": 900})
+        tab.goto(f"{path.as_uri()}#")
+        return drawn(tab)
+
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield show
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert not faults
 
 
 def drawn(page):
@@ -63,8 +93,8 @@ def column(page, number):
     return page.locator(f"#alerts tbody td:nth-child({number})").all_inner_texts()
 
 
-def test_the_banner_leads_to_each_event_and_the_choice_outlasts_a_reload(browse, troubled):
-    page = drawn(browse(troubled))
+def test_the_banner_leads_to_each_event_and_the_choice_outlasts_a_reload(visit, troubled):
+    page = visit(troubled)
     assert page.inner_text("h1") == f"Gradients in {BROKEN} became NaN or inf at step 900"
     banner = page.inner_text("header")
     assert "What to do: Look for a log" in banner
@@ -95,8 +125,8 @@ def test_the_banner_leads_to_each_event_and_the_choice_outlasts_a_reload(browse,
     expect(page.locator("#layer-choice")).to_have_value(BROKEN)
 
 
-def test_alerts_show_their_size_and_sort_filter_and_open(browse, troubled):
-    page = drawn(browse(troubled))
+def test_alerts_show_their_size_and_sort_filter_and_open(visit, troubled):
+    page = visit(troubled)
     page.click("th[data-order=size]")
     assert column(page, 2) == ["nonfinite", "exploding", "vanishing", "loss"]
     assert column(page, 3)[0] == "NaN or inf"
@@ -130,8 +160,8 @@ def test_alerts_show_their_size_and_sort_filter_and_open(browse, troubled):
     assert trace(page, "norms", "norm")[400] > 100
 
 
-def test_zoom_is_shared_and_finer_and_clicks_land_where_they_are_aimed(browse, troubled):
-    page = drawn(browse(troubled))
+def test_zoom_is_shared_and_finer_and_clicks_land_where_they_are_aimed(visit, troubled):
+    page = visit(troubled)
     everything, coarse = zooms(page), trace(page, "norms", "norm")
     page.mouse.move(*heat_map_point(page, 350, 5))
     page.mouse.down()
@@ -158,7 +188,7 @@ def test_zoom_is_shared_and_finer_and_clicks_land_where_they_are_aimed(browse, t
     assert chosen(page) == {"layer": BROKEN, "step": "900", "kind": "nonfinite"}
 
 
-def test_charts_follow_the_window_and_the_colour_scheme(browse, troubled):
+def test_charts_follow_the_window_and_the_colour_scheme(visit, troubled):
     def sizes():
         pictures = page.locator(f"{CHARTS} .main-svg:first-child").all()
         return [picture.bounding_box() for picture in pictures]
@@ -167,7 +197,8 @@ def test_charts_follow_the_window_and_the_colour_scheme(browse, troubled):
         colour = page.locator(selector).first.evaluate(f"x => getComputedStyle(x).{style}")
         return float(colour.split(",")[1])
 
-    page = drawn(browse(troubled, color_scheme="dark"))
+    page = visit(troubled)
+    page.emulate_media(color_scheme="dark")
     page.select_option("#layer-choice", FADING)
     heights = [box["height"] for box in sizes()]
     for width in 400, 1000:
@@ -188,16 +219,30 @@ def test_charts_follow_the_window_and_the_colour_scheme(browse, troubled):
     assert max(brightness(*x) for x in inks) < 50 < 200 < brightness("body", "backgroundColor")
 
 
-def test_10_000_layers_open_by_module_down_to_the_single_step(browse, tmp_path):
+def test_names_stay_text_and_no_button_uploads_a_chart(visit, troubled):
+    page = visit(troubled)
+    page.click(f"#layers a:text-is('{HOSTILE[1]}')")
+    assert page.input_value("#layer-choice") == HOSTILE[1]
+    assert set(HOSTILE[:2]) < set(page.locator("#layers a").all_inner_texts())
+    assert HOSTILE[1] in page.locator("#heat-map .ytick").all_text_contents()
+    assert page.locator("img, a[href=x]").count() == 0
+    titles = page.locator("#norms .modebar-btn").evaluate_all("x => x.map(y => y.dataset.title)")
+    assert titles[1:] == ["Zoom", "Pan", "Zoom in", "Zoom out"]
+    assert titles[0].startswith("Download")
+
+
+def test_10_000_layers_open_by_module_down_to_the_single_step(visit, tmp_path):
     names = tuple(
         f"model.layers.{block}.mlp.experts.{expert}.projection.weight"
         for block in range(50)
         for expert in range(200)
     )
     of_all = Alert("oscillating", names[0], 20, 1, None, names, "a swing")
-    noisy_summary(names, 500, {301: 7777}, [of_all]).save_report(path := tmp_path / "page.html")
+    summary = noisy_summary(names, 340, {301: 7777}, [of_all])
+    summary.overview.last_values[0, -1] = np.nan
+    summary.save_report(path := tmp_path / "page.html")
     assert path.stat().st_size < 15e6
-    page = drawn(browse(path))
+    page = visit(path)
     assert "model.layers.2.mlp.experts" in page.locator("#heat-map .ytick").all_text_contents()
     assert page.locator("#layers tbody tr").count() == 50
 
@@ -213,22 +258,24 @@ def test_10_000_layers_open_by_module_down_to_the_single_step(browse, tmp_path):
     assert page.locator("#layers tbody tr").count() == 100
     page.fill("#layer-text", "layers.49.mlp.experts.199.")
     assert page.locator("#layers a").all_inner_texts() == [names[-1]]
+    assert page.inner_text("#layers td:nth-child(4)") == "NaN"
 
 
-def test_names_stay_text_and_a_nan_is_named_in_the_table(browse, tmp_path):
-    Run(None, HOSTILE[:2]).steps(*[1] * 30, torch.nan).save_report(tmp_path / "page.html")
-    page = drawn(browse(tmp_path / "page.html"))
-    page.click("text=and 1 more")
-    page.click("#alerts li a")
-    assert page.input_value("#layer-choice") == HOSTILE[1]
-    assert page.locator("#layers a").all_inner_texts() == [*HOSTILE[:2]]
-    assert page.locator("#layers td:nth-child(4)").all_inner_texts() == ["NaN", "NaN"]
-    assert page.locator("#heat-map .ytick").last.text_content() == HOSTILE[1]
-    assert page.locator("img, a[href=x]").count() == 0
-    titles = page.locator("#norms .modebar-btn").evaluate_all("x => x.map(y => y.dataset.title)")
-    assert [x for x in titles if not x.startswith("Download")] == [
-        "Zoom",
-        "Pan",
-        "Zoom in",
-        "Zoom out",
-    ]
+def test_a_comparison_overlays_the_runs_and_opens_the_parting(visit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = HOSTILE[1]
+    for folder, names, count in ("a", ("x", name), 200), ("<b>", (name, "own"), 150):
+        run = Run(folder, names)
+        for step in range(count):
+            run.monitor.record(loss=2.0)
+            run.steps(3 if folder != "a" and step >= 100 else 1)
+    assert main(["report", "a", "<b>"]) == 0
+    page = visit(tmp_path / "a/comparison.html")
+    assert page.inner_text("h1") == f"<b> parts from a at step 100, in the gradient norm of {name}"
+    assert page.locator("#loss .legendtext").all_text_contents() == ["a", "<b>", "parting"]
+    page.click("h1 a")
+    assert page.input_value("#layer-choice") == name
+    assert zooms(page) == {(67.5, 132.5)}
+    assert [trace(page, "norm", run)[100] for run in ("a", "&#60;b&#62;")] == [1, 3]
+    page.select_option("#layer-choice", "own")
+    assert page.locator("#norm .legendtext").all_text_contents() == ["<b>", "parting"]

@@ -196,7 +196,7 @@ def test_a_fast_head_and_a_layer_that_starts_at_zero_are_healthy(make):
 
 @optimizers
 @pytest.mark.filterwarnings("ignore::gradkeel.GradkeelWarning")
-def test_one_nan_among_many_weights_is_found_in_its_layer(make):
+def test_one_nan_among_many_weights_is_found_in_its_layer(make, tmp_path):
     model = nn.Sequential(nn.Linear(6, 200), nn.Linear(200, 200), nn.Linear(200, 3))
     monitor = GradientMonitor(model, optimizer := make(model.parameters()))
     train(model, optimizer, 3)
@@ -205,6 +205,8 @@ def test_one_nan_among_many_weights_is_found_in_its_layer(make):
     (alert,) = (alert for alert in monitor.alerts if "weights" in alert.message)
     assert (alert.kind, alert.step, alert.layers) == ("nonfinite", 3, ("1.weight",))
     assert monitor.results().stories[0].startswith("weights in 1.weight became NaN")
+    monitor.save_report(tmp_path / "page.html")
+    assert "Weights in 1.weight became NaN" in (tmp_path / "page.html").read_text()
 
 
 def test_an_infinite_mask_among_the_weights_is_healthy():

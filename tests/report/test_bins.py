@@ -1,14 +1,13 @@
 """What a report keeps of a long run."""
 
 import math
-import pickle
 
 import numpy as np
 import pytest
 
 from gradkeel import Alert
 from gradkeel.monitor import RunSummary
-from gradkeel.monitor._results import DRAWN_FIELDS, FIELDS
+from gradkeel.monitor._results import FIELDS
 from gradkeel.monitor.summary.bins import Bins
 from gradkeel.monitor.summary.overview import Overview
 from gradkeel.monitor.summary.panels import packed
@@ -25,7 +24,7 @@ def values(*norms, health=0):
 def test_each_bin_has_the_extremes_of_its_steps_also_when_columns_are_added(widens_at):
     rows = np.random.default_rng(0).random((1500, 3), np.float32)
     rows[:widens_at, 1:] = np.nan
-    bins = Bins((1,), cells=1001)
+    bins = Bins((1,), cells=1001, max_bins=2000)
     for step, row in enumerate(rows):
         if step == widens_at:
             bins.widen(3)
@@ -56,23 +55,6 @@ def test_close_ups_are_of_the_largest_jumps_and_spikes_do_not_crowd_out_a_nan():
     norms, totals = found[-1]
     assert norms.high[:, 0].tolist() == [*[1] * 32, math.inf, *[1] * 32]
     assert totals.high[:, 0].tolist() == [*range(1268, 1333)]
-
-
-def test_an_overview_that_an_earlier_release_pickled_goes_on():
-    extremes = np.ones((512, len(DRAWN_FIELDS), 1), np.float32)
-    ranges, losses = np.arange(1024).reshape(512, 2), np.full((512, 2), np.nan)
-    losses[:300] = 2, 3
-    state = {"names": ("a",), "step_count": 600, "last_values": values(1), "_capacity": 512}
-    state |= {"_steps_per_bin": 2, "_step_ranges": ranges, "_low": extremes, "_high": 2 * extremes}
-    state |= {"last_scalars": {"loss": 2, "loss/a": 2}}
-    state |= {"_scalars": {"loss": losses, "loss/a": losses}}
-    vars(earlier := Overview.__new__(Overview)).update(state)
-    run = pickle.loads(pickle.dumps(earlier))
-    run.add(600, values(5), {"loss": 7})
-    assert run.bins().ranges[-2:].tolist() == [[598, 599], [600, 600]]
-    assert run.bins().high[-2:, 0, 0].tolist() == [2, 5]
-    assert run.scalar_bins()["loss"].high[-2:].tolist() == [3, 7]
-    assert run.scalar_bins()["loss/a"].low[0] == 2
 
 
 def test_too_many_alerts_make_way_for_the_worst(tmp_path):

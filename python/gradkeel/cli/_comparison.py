@@ -27,6 +27,7 @@ class TrainingRun:
     name: str
     model: CharTransformer
     step: Callable[[], object]
+    record: Callable[[Tensor], object] = lambda loss: None
     losses: list[float] = field(default_factory=list)
     step_seconds: list[float] = field(default_factory=list)
 
@@ -35,6 +36,7 @@ class TrainingRun:
         loss = self.model(batch)
         loss.backward()
         start = time.perf_counter()
+        self.record(loss)
         self.step()
         self.step_seconds.append(time.perf_counter() - start)
         self.losses.append(loss.item())
@@ -71,7 +73,9 @@ class Comparison:
             nn.utils.clip_grad_norm_(params, _MAX_NORM)
             fused.step()
 
-        self.ours = TrainingRun("BGEAdam + monitor", model, self.optimizer.step)
+        self.ours = TrainingRun(
+            "BGEAdam + monitor", model, self.optimizer.step, self.monitor.record
+        )
         self.baseline = TrainingRun("fused AdamW", model_copy, clip_and_step)
         self._corpus, self._generator = corpus, torch.Generator().manual_seed(0)
 

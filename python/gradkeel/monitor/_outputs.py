@@ -20,6 +20,8 @@ from gradkeel.monitor.summary.overview import Overview
 from gradkeel.monitor.summary.page import RunSummary
 
 _MAX_KEPT_ALERTS = 1000
+# Fewer than a log gets for its report, since these stay in the training process.
+_BINS_IN_MEMORY = 2048
 _LARGEST = float(np.finfo(np.float32).max)
 
 Listener = Callable[[Step], None]
@@ -50,7 +52,9 @@ class Outputs:
         self.uses_logging = self.is_writer
         self._on_alert, self._is_real_time = on_alert, is_real_time
         self.log = LogWriter(log_dir, names) if log_dir and self.is_writer else None
-        self._overview = Overview(names) if self.is_writer and not log_dir else None
+        self._overview = (
+            Overview(names, _BINS_IN_MEMORY) if self.is_writer and not log_dir else None
+        )
         self.alerts: deque[Alert] = deque(maxlen=_MAX_KEPT_ALERTS)
         self.listeners: list[Listener] = []
 
@@ -105,7 +109,7 @@ class Outputs:
         if self.log:
             self.log.resume_after(step, frequency)
         if self._overview:
-            self._overview = Overview(self._names)
+            self._overview = Overview(self._names, _BINS_IN_MEMORY)
         self.alerts = deque(alerts, _MAX_KEPT_ALERTS)
 
     def save_report(self, path: Path) -> None:
@@ -123,7 +127,9 @@ class Outputs:
                 spelling = dict(zip(self._names, spelled, strict=True))
                 run.alerts += [rename_layers(alert, spelling) for _, alert in self.log.held_alerts]
         else:
-            run = RunSummary(self._overview or Overview(self._names), list(self.alerts), [])
+            run = RunSummary(
+                self._overview or Overview(self._names, _BINS_IN_MEMORY), list(self.alerts), []
+            )
             if len(self.alerts) == _MAX_KEPT_ALERTS:
                 run.notes = [
                     f"Without a log_dir, only the last {_MAX_KEPT_ALERTS:,} alerts are kept."

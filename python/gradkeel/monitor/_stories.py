@@ -41,7 +41,7 @@ class Story(NamedTuple):
     def __str__(self) -> str:
         firsts: dict[tuple[object, ...], Alert] = {}
         for alert in self.alerts:
-            key = alert.kind, alert.since is None, math.isfinite(alert.value), _is_of_weights(alert)
+            key = alert.kind, alert.since is None, math.isfinite(alert.value), is_of_weights(alert)
             firsts.setdefault(key, alert)
         kept = sorted(firsts.values(), key=_harm)[-_MAX_CLAUSES:]
         return printable("; ".join(_clause(alert) for alert in firsts.values() if alert in kept))
@@ -65,7 +65,7 @@ def stories(alerts: Iterable[Alert]) -> list[Story]:
             length = max(_STEPS_OF_A_BUILD_UP, 3 * (alert.step - _start(alert)))
             building, build_up_end = event, max(build_up_end, alert.step + length)
     told = (
-        Story(sorted(event, key=lambda x: (_start(x), not _is_of_weights(x)))) for event in events
+        Story(sorted(event, key=lambda x: (_start(x), not is_of_weights(x)))) for event in events
     )
     return sorted(told, key=lambda story: _harm(story.worst), reverse=True)
 
@@ -74,7 +74,7 @@ def _start(alert: Alert) -> int:
     return alert.step if alert.since is None else alert.since
 
 
-def _is_of_weights(alert: Alert) -> bool:
+def is_of_weights(alert: Alert) -> bool:
     """Weights that are NaN at the same step as the gradients were so before them."""
     return alert.kind == "nonfinite" and alert.advice == Cause.NONFINITE_WEIGHTS.advice
 

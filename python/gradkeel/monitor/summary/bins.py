@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 Values = NDArray[np.floating[Any]]
 
-_MIN_BINS, _MAX_BINS = 256, 16_384
+_MIN_BINS = 256
 
 
 class Binned(NamedTuple):
@@ -38,15 +38,14 @@ class Bins:
     Args:
         shape: That of a step's values. The fewer columns its last axis has, the more bins are kept.
         cells: How many bins times columns there is room for.
+        max_bins: The limit, however few columns there are.
     """
 
-    def __init__(self, shape: tuple[int, ...], cells: int) -> None:
+    def __init__(self, shape: tuple[int, ...], cells: int, max_bins: int) -> None:
+        self._max_bins = max_bins
         self._cells, self._step_count, self._steps_per_bin = cells, 0, 1
         empty = np.empty((0, *shape), np.float32)
         self._stored = Binned(np.empty((0, 2), np.int64), empty, empty)
-
-    def restore(self, binned: Binned, step_count: int, steps_per_bin: int) -> None:
-        self._stored, self._step_count, self._steps_per_bin = binned, step_count, steps_per_bin
 
     def binned(self) -> Binned:
         count = -(-self._step_count // self._steps_per_bin)
@@ -75,7 +74,7 @@ class Bins:
         self._stored = Binned(ranges, widened(low, columns), widened(high, columns))
 
     def _capacity(self, columns: int) -> int:
-        return min(max(self._cells // max(columns, 1), _MIN_BINS), _MAX_BINS)
+        return min(max(self._cells // max(columns, 1), _MIN_BINS), self._max_bins)
 
     def _join_neighbours(self) -> None:
         self._stored, self._steps_per_bin = self.binned().halved(), 2 * self._steps_per_bin
@@ -84,11 +83,9 @@ class Bins:
         capacity = self._capacity(self._stored.low.shape[-1])
         while len(self._stored.ranges) >= capacity:
             self._join_neighbours()
-        # The arrays grow with the run, so that a short one takes little memory.
-        size = min(2 * len(self._stored.ranges) + 16, capacity)
 
         def grown(array: NDArray[Any]) -> NDArray[Any]:
-            result = np.zeros((size, *array.shape[1:]), array.dtype)
+            result = np.zeros((capacity, *array.shape[1:]), array.dtype)
             result[: len(array)] = array
             return result
 

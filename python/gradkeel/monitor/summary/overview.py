@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,19 +29,16 @@ class Overview:
         last_scalars: The latest value of each.
     """
 
-    def __init__(self, names: tuple[str, ...]) -> None:
+    def __init__(self, names: tuple[str, ...], max_bins: int = 16_384) -> None:
         self.names = names
         self.step_count = 0
         self.last_values = np.full((len(FIELDS), len(names)), np.nan, np.float32)
         self.last_scalars: dict[str, float] = {}
-        self._layers = Bins((len(DRAWN_FIELDS), len(names)), _LAYER_CELLS)
-        self._totals = Bins((len(TOTALS),), _SCALAR_CELLS)
-        self._others = Bins((0,), _SCALAR_CELLS)
+        self._layers = Bins((len(DRAWN_FIELDS), len(names)), _LAYER_CELLS, max_bins)
+        self._totals = Bins((len(TOTALS),), _SCALAR_CELLS, max_bins)
+        self._others = Bins((0,), _SCALAR_CELLS, max_bins)
         self._other_names: list[str] = []
         self._close_ups = CloseUps()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state if "_layers" in state else vars(_from_earlier_release(state)))
 
     def add_layers(self, names: tuple[str, ...]) -> None:
         """Take the names so far, followed by new ones."""
@@ -97,26 +93,3 @@ def _as_kept(value: float | None) -> float:
     if -LARGEST <= value <= LARGEST:
         return value
     return math.copysign(LARGEST, value) if math.isfinite(value) else math.inf
-
-
-def _from_earlier_release(state: dict[str, Any]) -> Overview:
-    """Such an overview had one set of bins for the layers and the scalars, and no close-ups."""
-    run, ranges = Overview(state["names"]), state["_step_ranges"]
-    run.step_count, run.last_scalars = state["step_count"], state.get("last_scalars", {})
-    run.last_values[: len(state["last_values"])] = state["last_values"]
-    scalars = state.get("_scalars", {})
-    run._add_scalars(scalars)
-
-    def restore(bins: Bins, low: NDArray[Any], high: NDArray[Any]) -> None:
-        bins.restore(Binned(ranges.copy(), low, high), run.step_count, state["_steps_per_bin"])
-
-    # The first release drew fewer fields.
-    low, high = (state[key].swapaxes(1, 2) for key in ("_low", "_high"))
-    restore(run._layers, *(widened(x, len(DRAWN_FIELDS)).swapaxes(1, 2) for x in (low, high)))
-    for bins, names in (run._totals, TOTALS), (run._others, run._other_names):
-        extremes = np.full((2, len(ranges), len(names)), np.nan, np.float32)
-        for column, name in enumerate(names):
-            if name in scalars:
-                extremes[..., column] = scalars[name].T
-        restore(bins, *extremes)
-    return run

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradkeel.monitor._results import DRAWN_FIELDS, FIELDS, Alert
-from gradkeel.monitor._stories import Story, stories
+from gradkeel.monitor._stories import Story, is_of_weights, stories
 from gradkeel.monitor.summary.overview import Overview
 
 # How many of the worst events a summary tells.
@@ -42,7 +42,9 @@ def counted(count: int, noun: str) -> str:
 def events(alerts: list[Alert]) -> list[Alert]:
     """Return the alerts, with those of one kind at one step as one: the gravest stands for all."""
     joined = []
-    in_order = sorted(alerts, key=lambda x: (x.step, x.kind, x.severity != "critical"))
+    in_order = sorted(
+        alerts, key=lambda x: (x.step, x.kind, x.severity != "critical", not is_of_weights(x))
+    )
     for _, group in itertools.groupby(in_order, lambda alert: (alert.step, alert.kind)):
         first, *others = group
         layers = first.layers + tuple(name for alert in others for name in alert.layers)

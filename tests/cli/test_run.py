@@ -49,6 +49,14 @@ def test_a_script_runs_as_under_python_and_its_bad_batch_is_kept(run, tmp_path):
     assert (report.faults[0].op, report.micro_batch, report.rows) == ("sqrt", 1, (1,))
 
 
+def test_a_script_that_stops_itself_at_a_nan_is_not_called_healthy(run):
+    code, _, errors = run(PLAIN, "--bad", "--check")
+    assert (code, "Healthy" in errors) == (1, False)
+    assert "The script ended with sys.exit('NaN') in step 4" in errors
+    (incident,) = RunLog("log").incidents
+    assert (incident.step, incident.micro_batches[-1][1][1].item()) == (4, -1)
+
+
 def test_a_fault_of_ours_does_not_end_the_run(run, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(SCRIPTS))
     code, output, errors = run("-m", "plain", "--break-us")
@@ -98,10 +106,12 @@ def test_each_kind_of_loop_is_found_and_a_crash_gets_their_verdicts(run):
     for log in judge, scaled, in_lightning, in_transformers:
         np.testing.assert_allclose(log["loss"][:3], 100, atol=5)
     np.testing.assert_allclose(maker["loss"][:3], 200, atol=5)
-    assert [(alert.kind, alert.step) for alert in scaled.alerts] == [("loss", 3)]
+    assert [(x.kind, x.step) for x in scaled.alerts] == [("nonfinite", 3), ("loss", 3)]
+    assert scaled.incidents[0].weights["bias"].isfinite()
+    assert "labels" in in_transformers.incidents[0].batch[0]
 
     bad = torch.tensor([[12, 13], [torch.nan, 15]]) / 24
-    for log in parts, accelerated, in_lightning, in_transformers:
+    for log in parts, scaled, accelerated, in_lightning, in_transformers:
         incident = log.incidents[0]
         rows = [x["x"] if isinstance(x, dict) else x for x in incident.micro_batches]
         assert incident.step == 3

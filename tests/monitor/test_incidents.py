@@ -115,6 +115,14 @@ def test_a_finite_spike_is_traced_to_its_micro_batch_and_rows(tmp_path, make, re
     assert "Rows 2, 6 carry about 100%" in str(report)
 
 
+def test_a_batch_norm_does_not_spread_the_blame_over_a_micro_batch(tmp_path):
+    run = Run(tmp_path)
+    run.model.insert(1, nn.BatchNorm1d(16))
+    run.optimizer.add_param_group({"params": run.model[1].parameters()})
+    (incident,) = run.warm_up().step(good_batch(), good_batch(), with_value("y", 5, 1e4)).incidents
+    assert incident.replay(run.model, terms).rows == (5,)
+
+
 def test_a_spike_of_the_whole_batch_blames_no_row(tmp_path):
     (incident,) = Run(tmp_path).warm_up().step(with_value("y", slice(None), 1e4)).incidents
     model = make_model()

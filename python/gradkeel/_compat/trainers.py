@@ -102,15 +102,16 @@ def call_first(trainer: Any, callback: object) -> None:
     trainer.callbacks = [callback, *(x for x in trainer.callbacks if x is not callback)]
 
 
-def batch_of_calling_trainer() -> tuple[bool, Any]:
-    """Return whether a trainer is calling us, and its batch. Both kinds may fetch ahead."""
+def batch_of_calling_trainer() -> Any:
+    """Return the batch of any trainer that is calling us. Both kinds may have fetched further."""
     for frame in calling_frames():
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if module.endswith("loops.training_epoch_loop") and function == "advance":
-            return True, frame.f_locals.get("batch")
-        if module == "transformers.trainer":
-            return True, None  # It has let go of its batch, which was the model's input.
-    return False, None
+            return frame.f_locals.get("batch")
+        # The Trainer's inner methods have a copy, from which compute_loss may take the labels.
+        if module == "transformers.trainer" and "batch_samples" in frame.f_code.co_varnames:
+            return frame.f_locals.get("inputs")
+    return None
 
 
 def batch_being_handed_out(fetched: Any) -> Any:

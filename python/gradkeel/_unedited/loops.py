@@ -28,6 +28,9 @@ class LoopObserver(Protocol):
 
     def see_scaler_update(self) -> None: ...
 
+    def see_exit(self, code: object) -> None:
+        """At its end, Python does not tell what ``sys.exit`` was given."""
+
 
 def observe_loops(observer: LoopObserver) -> None:
     """Wrap torch's functions for the rest of the process's life."""
@@ -67,6 +70,11 @@ def observe_loops(observer: LoopObserver) -> None:
         with without_own_hooks(model):  # TorchScript would try to compile them too.
             return original(model, *args, **kwargs)
 
+    def exit(original: Callable[..., Any], code: object = None) -> Any:
+        observer.see_exit(code)
+        return original(code)
+
+    _wrap([sys], "exit", exit)
     _wrap([SCRIPTING[0]], SCRIPTING[1], script)
     _wrap([LoaderIterator], "__next__", fetch)
     _wrap([GradScaler], "scale", scale)

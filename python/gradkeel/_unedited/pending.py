@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,78 +11,87 @@ from torch.amp.grad_scaler import GradScaler
 
 from gradkeel._compat.optimizers import loss_scale_of
 from gradkeel._compat.trainers import batch_being_handed_out, batch_of_calling_trainer
-from gradkeel._tracing import RandomState
+from gradkeel._tracing import RandomState, leaves_among, nodes_behind
 
 # These bound the memory of a script that loads or differentiates, and never steps.
 _MAX_PASSES, _MAX_LOADERS = 1024, 8
+
+
+class Pass(NamedTuple):
+    """One backward pass.
+
+    Attributes:
+        reached: The ids of the parameters behind its loss, if there was reason to find them.
+        start: The random state when its batch was fetched.
+    """
+
+    loss: Tensor
+    reached: set[int] | None
+    batch: Any
+    start: RandomState | None
 
 
 class Pending:
     """What the next optimizer to step will be told.
 
     Attributes:
-        passes: How many backward passes the process has had.
+        count: How many backward passes the process has had.
         scaler: The one that scaled the last loss, if any did.
+        is_used: Whether an optimizer has stepped since the last pass.
     """
 
     def __init__(self, keeps_batches: bool) -> None:
-        self.keeps_batches, self.passes = keeps_batches, 0
-        # The latest batch of each loader, by its iterator's id, and the random state after those.
-        self._fetched: dict[int, Any] = {}
-        self._random: RandomState | None = None
+        self.keeps_batches, self.count, self.is_used = keeps_batches, 0, True
         self.scaler: GradScaler | None = None
         self._next_scaler: GradScaler | None = None
-        self._losses: deque[Tensor] = deque(maxlen=_MAX_PASSES)
-        self._batches: deque[tuple[Any, RandomState | None]] = deque(maxlen=_MAX_PASSES)
-        self._is_used = False
-        self._last_loss: list[Tensor] = []  # It tells which device draws random numbers.
+        # The latest batch of each loader, by its iterator's id, with the random state after it.
+        self._fetched: dict[int, tuple[Any, RandomState]] = {}
+        self._passes: deque[Pass] = deque(maxlen=_MAX_PASSES)
 
     def see_batch(self, iterator: object, fetched: Any) -> None:
         if not (self.keeps_batches and torch.is_grad_enabled()):
             return
-        if (batch := batch_being_handed_out(fetched)) is None:
-            self._fetched.pop(id(iterator), None)
-        else:
-            self._fetched[id(iterator)], self._random = batch, RandomState(self._last_loss)
-            if len(self._fetched) > _MAX_LOADERS:
-                del self._fetched[next(iter(self._fetched))]
+        self._fetched.pop(id(iterator), None)
+        if (batch := batch_being_handed_out(fetched)) is not None:
+            # The last loss tells which device draws random numbers.
+            state = RandomState([self._passes[-1].loss] if self._passes else [])
+            self._fetched[id(iterator)] = batch, state
+        if len(self._fetched) > _MAX_LOADERS:
+            del self._fetched[next(iter(self._fetched))]
+
+    def see_evaluation(self) -> None:
+        """The model runs without gradients, so the latest batch is not for training."""
+        if self._fetched:
+            self._fetched.popitem()
 
     def see_scaling(self, scaler: GradScaler) -> None:
         self._next_scaler = scaler
 
-    def see_backward(self, loss: Any) -> None:
-        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()):
-            return
-        if self._is_used:
-            self._losses.clear()
-            self._batches.clear()
-            self._is_used = False
-        self.passes += 1
+    def see_backward(self, loss: Tensor, finds_parameters: bool) -> None:
+        if self.is_used:
+            self._passes.clear()
+        self.count, self.is_used = self.count + 1, False
         self.scaler, self._next_scaler = self._next_scaler, None
-        value = loss.detach().float() / loss_scale_of(self.scaler)
-        self._losses.append(value.reshape(()))
-        self._last_loss = [value]
-        if self.keeps_batches:
-            self._note_batch()
+        value = loss.detach().float().reshape(()) / loss_scale_of(self.scaler)
+        reached = None
+        if finds_parameters and loss.grad_fn:
+            reached = set(map(id, leaves_among(nodes_behind(loss.grad_fn))))
+        self._passes.append(Pass(value, reached, *self.take_batch()))
 
-    def see_scaler_update(self) -> None:
-        """Forget a step that the scaler has skipped, unless its loss was bad before any scaling."""
-        if not self._is_used and all(math.isfinite(loss.item()) for loss in self._losses):
-            self._losses.clear()
-            self._batches.clear()
+    def take_batch(self) -> tuple[Any, RandomState | None]:
+        """Return the one that the loop is at, if it is known."""
+        fetched, self._fetched = list(self._fetched.values()), {}
+        start = fetched[-1][1] if fetched else None
+        if self.keeps_batches and (batch := batch_of_calling_trainer()) is not None:
+            return batch, start
+        batches = tuple(batch for batch, _ in fetched)
+        return batches[0] if len(batches) == 1 else batches or None, start
 
-    def use(self) -> tuple[Tensor | None, list[tuple[Any, RandomState | None]]]:
-        """Return the step's loss and batches. A second optimizer may step on the same ones."""
-        self._is_used = True
-        # A loop that accumulates has divided each loss already.
-        losses = [loss.to(self._losses[0].device) for loss in self._losses]
-        return sum(losses[1:], losses[0]) if losses else None, list(self._batches)
+    def has_bad_loss(self) -> bool:
+        """Whether no optimizer has stepped on a loss that is NaN or inf. It waits for a GPU."""
+        return not (self.is_used or all(math.isfinite(x.loss.item()) for x in self._passes))
 
-    def _note_batch(self) -> None:
-        state, self._random = self._random, None
-        has_trainer, batch = batch_of_calling_trainer()
-        if not has_trainer and (batches := list(self._fetched.values())):
-            batch = batches[0] if len(batches) == 1 else tuple(batches)
-        self._fetched.clear()
-        if batch is not None and state is not None:
-            self._batches.append((batch, state))
+    def passes_of(self, params: Collection[int]) -> list[Pass]:
+        """A graph leads to none of an optimizer's tensors if those are shards or master copies."""
+        own = [x for x in self._passes if x.reached is None or not x.reached.isdisjoint(params)]
+        return own or list(self._passes)

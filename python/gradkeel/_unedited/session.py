@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import torch.distributed as dist
+import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
@@ -23,18 +23,15 @@ from gradkeel._compat.optimizers import run_eagerly
 from gradkeel._compat.patches import leave_uncompiled
 from gradkeel._compat.trainers import unwrap_optimizer
 from gradkeel._dry_run import is_dry_run
+from gradkeel._unedited.attaching import attach
 from gradkeel._unedited.loops import observe_loops
-from gradkeel._unedited.models import model_of, optimizers_of, params_of
+from gradkeel._unedited.models import optimizers_of, params_of
 from gradkeel._unedited.pending import Pending
 from gradkeel._unedited.settings import Settings
-from gradkeel._unedited.telling import describe_error, say, tell_of_nothing, tell_verdict
+from gradkeel._unedited.telling import describe_error, own_rank, say, tell_of_nothing, tell_verdict
 from gradkeel.monitor import (
     Alert,
-    GradientMonitor,
-    OfOptimizer,
     Watcher,
-    make_way,
-    watcher_of,
     written_since,
 )
 
@@ -42,6 +39,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 # A script may make an optimizer for each tensor, or for each of a thousand trials.
 _MAX_MONITORS = 16
+_MAX_EARLY_SEARCHES = 64
 
 
 def _harmless(method: _Method) -> _Method:
@@ -79,6 +77,8 @@ class _Session:
         self._folders: list[tuple[int, Path]] = []  # with the process that writes each
         self._count = 0
         self._has_searched = False
+        self._exit_code: object = None
+        self._may_stop = True
         self._clipped: set[int] = set()
 
     # What the loop does.
@@ -93,12 +93,17 @@ class _Session:
 
     @_harmless
     def see_backward(self, loss: Any) -> None:
-        if is_capturing():
+        is_scalar = isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()
+        if is_capturing() or not is_scalar:
             return
-        self._pending.see_backward(loss)
-        self._clipped.clear()
+        # A script may clip, see a NaN norm, and go on to its next batch.
+        self._count_bad_step([x for x in self._watchers() if x.holds_bad_gradients()])
         for watcher in self._watchers():
             watcher.drop_held()
+        self._clipped.clear()
+        # Before the first step, it is not known how many optimizers there are.
+        is_early = self._count == 0 and self._pending.count < _MAX_EARLY_SEARCHES
+        self._pending.see_backward(loss, finds_parameters=is_early or len(self._links) > 1)
 
     @_harmless
     def see_clipping(self, params: list[Tensor], max_norm: float | None) -> None:
@@ -118,7 +123,13 @@ class _Session:
 
     @_harmless
     def see_scaler_update(self) -> None:
-        self._pending.see_scaler_update()
+        """If the scaler has left out a step, that matters only if the loss itself was bad."""
+        if self._pending.has_bad_loss():
+            self._count_bad_step(self._watchers())
+        self._pending.is_used = True
+
+    def see_exit(self, code: object) -> None:
+        self._exit_code = code
 
     @_harmless
     def see_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -138,7 +149,7 @@ class _Session:
             loss = closure()
             if next(calls) == 0:
                 self._tell(optimizer)
-            self._pending.use()  # The later passes of L-BFGS are not the next step's.
+            self._pending.is_used = True  # The later passes of L-BFGS are not the next step's.
             return loss
 
         return wrapper
@@ -146,10 +157,22 @@ class _Session:
     @_harmless
     def _tell(self, optimizer: Optimizer) -> None:
         if watcher := self._watcher_of(optimizer):
-            loss, batches = self._pending.use()
-            watcher.record(loss)
-            for batch, start in batches:
-                watcher.record(None, batch, start)
+            passes, self._pending.is_used = self._pending.passes_of(params_of(optimizer)), True
+            if passes:  # A loop that accumulates has divided each loss already.
+                watcher.record(torch.stack([x.loss.to(passes[0].loss) for x in passes]).sum())
+            # A batch with no state of its own was fetched along with another.
+            is_own = all(each.start for each in passes)
+            for each in passes:
+                if each.batch is not None:
+                    watcher.record(None, each.batch, each.start if is_own else None)
+
+    def _count_bad_step(self, watchers: list[Watcher]) -> None:
+        """Assess gradients that no optimizer has stepped on, while the weights are still theirs."""
+        for watcher in watchers:
+            assert watcher.optimizer
+            self._tell(watcher.optimizer)
+            watcher.commit()
+            watcher.end_step()
 
     # Monitors.
 
@@ -167,56 +190,27 @@ class _Session:
         return link() if link else None
 
     def _attach(self, optimizer: Optimizer) -> Watcher:
-        model, settings, own = model_of(optimizer), self._settings, params_of(optimizer)
-        others = [x for x in model.parameters() if x.requires_grad and id(x) not in own]
-        folder = self._choose_folder()
-        monitor = GradientMonitor(
-            model,
-            optimizer,
-            log_dir=folder,
-            # What no optimizer has is watched too, and gets its alert.
-            name_filter=cast(Any, OfOptimizer(optimizer, None)) if optimizers_of(others) else None,
-            on_alert=functools.partial(self._see_alert, folder),
-            scaler=self._pending.scaler,
-            activations=settings.activations,
-            keep_incidents=settings.keep_incidents,
+        watcher = attach(
+            optimizer, self._count, self._settings, self._pending.scaler, self._see_alert
         )
-        watcher = watcher_of(monitor)
-        watcher.on_error, watcher.outputs.uses_logging = self.give_up, False
-        if watcher.outputs.is_writer and (written := watcher.outputs.log_dir):
-            self._folders.append((os.getpid(), written))
-            what = f"{len(monitor.names):,} layers under {type(optimizer).__name__}"
-            say(f"watching {what}, with a log in {written}.")
-            if settings.keep_incidents and self._count == 1:
-                say(
-                    f"up to {settings.keep_incidents} batches with a critical alert will be saved "
-                    "there. To keep your data off the disk, pass --keep-incidents 0."
-                )
+        watcher.on_error = self.give_up
+        if incidents := watcher.incidents:
+            incidents.inputs.on_evaluation = self._pending.see_evaluation
+        if watcher.outputs.is_writer and (folder := watcher.outputs.log_dir):
+            self._folders.append((os.getpid(), folder))
         # A process that multiprocessing has forked ends without atexit.
         multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
         return watcher
 
-    def _choose_folder(self) -> Path:
-        """The first optimizer gets log_dir itself, unless another process of this run has it."""
-        root = Path(self._settings.log_dir)
-        is_writer = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
-        for number in itertools.count(self._count):
-            folder = root if number == 1 else root / f"optimizer-{number}"
-            if not is_writer:
-                break
-            if not written_since(folder, self._settings.started):
-                if aside := make_way(folder):
-                    say(f"{folder} had the log of an earlier run, which is now in {aside}.")
-                break
-        return folder
-
-    def _see_alert(self, folder: Path, alert: Alert) -> None:
+    def _see_alert(self, is_writer: bool, alert: Alert) -> None:
         stop_on = self._settings.stop_on
-        stops = stop_on in ("warning", alert.severity) and not self.has_ended
+        stops = self._may_stop and stop_on in ("warning", alert.severity)
         # Ranks have the same gradients, but each has a loss of its own.
-        if stops or any(written == folder for _, written in self._folders) or alert.kind == "loss":
-            say(f"{alert.severity} at {alert}.", alert.severity)
+        if stops or is_writer or alert.kind == "loss":
+            rank = f" on rank {own_rank()}" if own_rank() else ""
+            say(f"{alert.severity}{rank} at {alert}.", alert.severity)
         if stops:
+            self._may_stop = False
             say(f"stopping the run, because of --stop-on {stop_on}.")
             raise SystemExit(1)
 
@@ -228,21 +222,39 @@ class _Session:
             self._close()
 
     def _close(self) -> None:
-        self.has_ended, self._pending.keeps_batches = True, False
+        self.has_ended, self._may_stop, self._pending.keeps_batches = True, False, False
         for watcher in self._watchers():
             with contextlib.suppress(Exception):  # What was logged can still be reported.
                 watcher.close()
 
+    @_harmless
+    def _look_at_last_step(self) -> str | None:
+        """A script may stop itself at a NaN. Return a note if it failed in the middle of a step."""
+        is_stopped, self._may_stop = not self._may_stop, False
+        error = getattr(sys, "last_value", None)
+        if is_stopped or isinstance(error, KeyboardInterrupt) or not (error or self._exit_code):
+            return None
+        is_bad, watchers = self._pending.has_bad_loss(), self._watchers()
+        if bad := [x for x in watchers if is_bad or x.holds_bad_gradients()]:
+            self._count_bad_step(bad)
+            return None
+        batch, start = self._pending.take_batch()
+        cause = type(error).__name__ if error else f"sys.exit({self._exit_code!r})"
+        return watchers[-1].abandon_step(cause, batch, start) if watchers else None
+
     def finish(self) -> None:
+        note = self._look_at_last_step()
         has_failed, process = self.has_ended, os.getpid()
+        if has_failed:
+            note = "The monitor failed, so later steps were not watched."
         self._close()
         folders = [folder for writer, folder in self._folders if writer == process]
         self._folders = []
         for folder in folders:
-            tell_verdict(folder, is_partial=has_failed)
+            tell_verdict(folder, note)
         has_log = written_since(Path(self._settings.log_dir), self._settings.started)
         if process == self._top_process and not (self._count or has_failed or has_log):
-            tell_of_nothing(self._pending.passes)
+            tell_of_nothing(self._pending.count)
         _remember_ctrl_c()
 
 

@@ -5,10 +5,15 @@ import sys
 import traceback
 from pathlib import Path
 
+import torch.distributed as dist
 from rich.console import Console
 
 from gradkeel._text import printable
 from gradkeel.monitor import STYLES, RunLog, print_summary, summarize_log
+
+
+def own_rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
 def _console() -> Console:
@@ -26,11 +31,12 @@ def describe_error(error: Exception) -> str:
     return f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: {error}"
 
 
-def tell_verdict(folder: Path, is_partial: bool) -> None:
+def tell_verdict(folder: Path, gap: str | None) -> None:
+    """``gap`` says what the log lacks, if it lacks anything."""
     try:
         summary = summarize_log(RunLog(folder))
-        if is_partial:
-            summary.notes.append("The monitor failed, so later steps were not watched.")
+        if gap:
+            summary.notes = list(dict.fromkeys([gap, *summary.notes]))
             summary.is_complete = False
         say(f"the verdict on {folder}")
         print_summary(_console(), summary)

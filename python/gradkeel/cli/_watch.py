@@ -64,7 +64,9 @@ def _view(folder: Path, tail: Tail, is_running: bool) -> RenderableType:
         has_ended = (folder / LOG_FILES[0]).exists() and not is_running
         return _text(f"{folder} has no steps" if has_ended else f"Waiting for a step in {folder}")
     healths = np.nan_to_num(step.columns["health"])
-    health = HEALTHS[int(max(healths.max(), step.scalars.get("global_health", 0)))]
+    level = int(max(healths.max(), step.scalars.get("global_health", 0)))
+    # As in the verdict, a norm that is only unusual does not count in a run with no alert.
+    health = HEALTHS[level if step.alerts or level == 2 else 0]
     parts: list[RenderableType] = [
         _text(f"{folder}: {health} at step {step.number:,}", STYLES[health]),
         _text(_pace(tail, step) if is_running else "The run has ended."),

@@ -94,6 +94,10 @@ class Watcher:
     def engine(self) -> RuleEngine:
         return self._pipeline.engine
 
+    @property
+    def incidents(self) -> IncidentKeeper | None:
+        return self._pipeline.incidents
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy is closed: it has the results and the state, but no model or log."""
         self.flush()
@@ -156,6 +160,20 @@ class Watcher:
         """Read the gradients before a trainer changes them. The step to come gets this sample."""
         if not (is_dry_run() or self._is_left_to_step()):
             self._held = self._look_ahead()
+
+    def holds_bad_gradients(self) -> bool:
+        """Whether the held sample is known to have NaN or inf that is no scaler's overflow."""
+        if not (self._held and self._held.has_arrived()) or self._held.may_overflow:
+            return False
+        self._held.wait()
+        return bool(has_any(self._held.columns["nonfinite"] > 0))
+
+    def abandon_step(self, cause: str, batch: Any, start: RandomState | None) -> str | None:
+        """Keep the batch of a step that an error has cut short. Return a note, if there was one."""
+        self.record(None, batch, start)
+        self.flush()
+        incidents = self.incidents
+        return incidents.see_crash(self._number(self._count), cause) if incidents else None
 
     def drop_held(self) -> None:
         self._held = None

@@ -23,9 +23,12 @@ if "--break-us" in sys.argv:
     sys.modules["gradkeel.monitor.rules.engine"].RuleEngine.complete = lambda *_: 1 / 0
 
 for index, (inputs, targets) in enumerate(DataLoader(TensorDataset(x, y), 4)):
-    for batch in DataLoader(x[:5], 5):
-        model(batch).detach()
+    validation = next(iter(DataLoader(x[:5], 5)))
+    with torch.no_grad():
+        model(validation)
     loss = (model(inputs) - targets.sqrt()).square().mean() / 2
+    if "--check" in sys.argv and loss.isnan():
+        sys.exit("NaN")
     loss.backward()
     if index % 2:
         norm = clip_grad_norm_(model.parameters(), 0.01)

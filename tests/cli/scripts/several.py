@@ -20,10 +20,11 @@ def adversarial():
     nets = nn.ModuleDict({"maker": nn.Linear(2, 2), "judge": nn.Linear(2, 1)})
     for_judge, for_maker = (torch.optim.SGD(nets[x].parameters(), 0.1) for x in ("judge", "maker"))
     for x in DATA.split(2):
-        for optimizer, offset in (for_judge, 100), (for_maker, 200):
-            nets.zero_grad()
-            (nets.judge(nets.maker(x)).mean() + offset).backward()
-            optimizer.step()
+        nets.zero_grad()
+        for name, offset in ("judge", 100), ("maker", 200):
+            (nets[name](x).mean() + offset).backward()
+        for_judge.step()
+        for_maker.step()
 
 
 def in_parts():
@@ -40,7 +41,7 @@ def compiled_with_a_scaler():
     graphs, scaler = [], torch.amp.GradScaler("cpu")
     model = torch.compile(nn.Linear(2, 1), backend=lambda graph, _: graphs.append(graph) or graph)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for x in DataLoader(DATA, 2):
+    for x in DATA.split(2):
         optimizer.zero_grad()
         scaler.scale(model(x).mean() + 100).backward()
         scaler.step(optimizer)
@@ -83,7 +84,11 @@ def in_lightning():
 def in_transformers():
     class Trainer(transformers.Trainer):
         def get_train_dataloader(self):
-            return self.accelerator.prepare(DataLoader([{"x": x} for x in DATA]))
+            return self.accelerator.prepare(DataLoader([{"x": x, "labels": 0} for x in DATA]))
+
+        def compute_loss(self, model, inputs, **_):
+            inputs.pop("labels")
+            return model(**inputs)["loss"]
 
     args = transformers.TrainingArguments(
         "out", max_steps=6, gradient_accumulation_steps=2, use_cpu=True, save_strategy="no"

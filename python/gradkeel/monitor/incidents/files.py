@@ -19,6 +19,8 @@ from gradkeel.monitor.incidents.replay import ReplayReport, SavedStep, replay
 _MIGRATIONS: list[Migration] = []
 FORMAT_VERSION = len(_MIGRATIONS) + 1
 INCIDENTS_FOLDER = "incidents"
+# The kind of alert in an incident that ``gradkeel run`` saves when a script fails within a step.
+CRASH = "crash"
 # For a step's batch, and again for its weights.
 MAX_BYTES = 1 << 30
 

@@ -1,6 +1,7 @@
 """What goes into a step. It is only referred to here, and copied if the step has an incident."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -38,16 +39,21 @@ def versions_in(batch: Any) -> list[int]:
 
 def entries_of(model: nn.Module) -> list[nn.Module]:
     """Return the model, or if it only holds other modules together, those."""
-    if type(model).forward is not nn.Module.forward:
+    if "forward" in vars(model) or type(model).forward is not nn.Module.forward:
         return [model]
     return [entry for child in model.children() for entry in entries_of(child)]
 
 
 class Inputs:
-    """Notes the recorded batches and the model's calls since the last step."""
+    """Notes the recorded batches and the model's calls since the last step.
+
+    Attributes:
+        on_evaluation: Called whenever the model is, without gradients.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
+        self.on_evaluation: Callable[[], None] = lambda: None
         self._records: deque[tuple[int | None, MicroBatch]] = deque(maxlen=_MAX_MICRO_BATCHES)
         self._calls: dict[int, MicroBatch] = {}
         self._call_count = 0
@@ -77,7 +83,10 @@ class Inputs:
     def _paired(self) -> list[MicroBatch]:
         """Give each record the random state of its first call, which is before it or after it."""
         comes_first, last_place, found = self._records[0][0] == 0, 0, []
-        for place, record in self._records:
+        # Records that all come at the end of a step go with its calls in order.
+        is_late = len({place for place, _ in self._records}) == 1 < len(self._records)
+        for index, (place, record) in enumerate(self._records):
+            last_place = index * self._call_count // len(self._records) if is_late else last_place
             if place is not None and (
                 call := self._calls.get(place if comes_first else last_place)
             ):
@@ -92,8 +101,10 @@ class Inputs:
         return MicroBatch(batch, versions_in(batch), start)
 
     def _see_call(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling():
             return
+        if not torch.is_grad_enabled():
+            return self.on_evaluation()
         if is_dry_run() or is_capturing() or any(x.grad_fn for x in tensors_in((args, kwargs))):
             return  # What another module has made is no batch, and would keep its graph alive.
         given = (*args, kwargs) if kwargs else args

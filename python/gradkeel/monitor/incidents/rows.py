@@ -23,6 +23,7 @@ from gradkeel.monitor._arrays import Floats
 
 # A row stands out at this many times the median row's squared norm, and this share of the top one.
 _OVER_MEDIAN, _OF_TOP = 25.0, 1e-3
+_MIN_PEERS = 5
 
 
 def row_weights(model: nn.Module, terms: TermsFunction, batch: Any) -> Floats:
@@ -76,6 +77,8 @@ def outstanding_rows(
     index, every = int(np.argmax(norms)), np.concatenate(weights)
     if not len(own := weights[index]):
         return index, (), 0.0
-    median = np.sort(every)[(len(every) - 1) // 2]
+    # A batch norm lifts all rows of the micro-batch, so it is its own measure if it has enough.
+    peers = own if len(own) >= _MIN_PEERS else every
+    median = np.sort(peers)[(len(peers) - 1) // 2]
     rows = np.flatnonzero((own > _OVER_MEDIAN * median) & (own > _OF_TOP * own.max()))
     return index, tuple(rows.tolist()), float(own[rows].sum() / every.sum())

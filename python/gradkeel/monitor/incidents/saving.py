@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,13 @@ from gradkeel._files import replacing_bytes
 from gradkeel._text import some_of
 from gradkeel.monitor._results import Alert
 from gradkeel.monitor.collect.sample import Ending, Sample
-from gradkeel.monitor.incidents.files import FORMAT_VERSION, MAX_BYTES, batch_path, weights_path
+from gradkeel.monitor.incidents.files import (
+    CRASH,
+    FORMAT_VERSION,
+    MAX_BYTES,
+    batch_path,
+    weights_path,
+)
 from gradkeel.monitor.incidents.inputs import Inputs, MicroBatch, versions_in
 
 # Alerts this soon after an incident are its consequences: NaN weights follow NaN gradients.
@@ -51,13 +58,25 @@ class IncidentKeeper:
             or 0 <= sample.step - self._last_step <= _STEPS_OF_ONE_INCIDENT
         ):
             return
-        self._left, self._last_step = self._left - 1, sample.step
+        self._keep(sample.inputs, alert, is_newest and _has_its_weights(sample))
+
+    def see_crash(self, step: int, cause: str) -> str | None:
+        """Return the words for it, unless the script had not begun this step."""
+        if not (inputs := self.inputs.take()):
+            return None
+        message = f"The script ended with {cause} in step {step:,}, which the monitor never saw."
+        alert = Alert(CRASH, "", step, np.nan, None, (), message, "", time.time(), "critical")
+        self._keep(inputs, alert, has_weights=True)
+        return message
+
+    def _keep(self, inputs: list[MicroBatch], alert: Alert, has_weights: bool) -> None:
+        self._left, self._last_step = self._left - 1, alert.step
         if self.is_full:
             self.inputs.close()
         try:
-            self._save(sample.inputs, alert, is_newest and _has_its_weights(sample))
+            self._save(inputs, alert, has_weights)
         except (OSError, RuntimeError) as error:  # The alert matters more than its evidence.
-            warn(f"cannot save the incident of step {sample.step:,} in {self._log_dir}: {error}")
+            warn(f"cannot save the incident of step {alert.step:,} in {self._log_dir}: {error}")
 
     @torch.no_grad()
     def _save(self, inputs: list[MicroBatch], alert: Alert, has_weights: bool) -> None:
@@ -69,7 +88,12 @@ class IncidentKeeper:
             inputs, batches = [], []
             notes.append(f"The batch is larger than {_LIMIT}.")
         if not (batches or notes):
-            notes.append("No batch was seen. Pass it to monitor.record(batch=...).")
+            notes.append(
+                "No batch was seen: the model is called in compiled code, or not by its forward(). "
+                "A DataLoader under gradkeel run, or monitor.record(batch=...), would show it."
+            )
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            notes.append(f"This is rank {rank}'s batch. The fault may be in another rank's.")
         if copier.left_out:
             notes.append(f"The batch has None in place of each {some_of(sorted(copier.left_out))}.")
         if any(each.versions != versions_in(each.batch) for each in inputs):

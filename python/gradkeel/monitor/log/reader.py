@@ -27,7 +27,7 @@ from gradkeel.monitor._results import (
     by_module,
     read_alert,
 )
-from gradkeel.monitor.incidents.files import Incident, batch_paths
+from gradkeel.monitor.incidents.files import CRASH, Incident, batch_paths
 from gradkeel.monitor.log import format as log_format
 from gradkeel.monitor.log.format import (
     ALERTS_FILE,
@@ -340,4 +340,7 @@ def summarize_log(log: RunLog) -> RunSummary:
             f"Batches were saved at step {some_of(list(steps))}. To run one again, use "
             "gradkeel.RunLog(folder).incidents[0].replay(model, loss_fn)."
         )
-    return RunSummary(overview, log.alerts, notes, log._is_complete)
+    if any(incident.rank for incident in incidents):
+        notes.append("Each rank has saved its own batch, so replay all incidents of a step.")
+    crashes = [incident.alert.message for incident in incidents if incident.alert.kind == CRASH]
+    return RunSummary(overview, log.alerts, crashes + notes, log._is_complete and not crashes)

@@ -36,7 +36,8 @@ def test_it_waits_for_a_run_and_follows_it_to_its_end(tmp_path, monkeypatch, cap
     assert "\x1b[2J" not in output
 
 
-def test_a_torn_tail_and_a_log_of_the_first_release_are_shown(tmp_path, capsys):
+def test_a_torn_tail_and_a_log_of_the_first_release_are_shown(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "500")
     (run := Run(tmp_path)).steps(1, 1)
     for name in "steps.bin", "scalars.jsonl", "alerts.jsonl":
         with (tmp_path / name).open("ab") as file:

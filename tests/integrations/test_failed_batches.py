@@ -189,6 +189,13 @@ def test_a_callback_stands_for_its_monitor_before_training(tmp_path, host):
     assert [event.step for event in events.Scalars("gradient_norm/layers.0.bias")] == [0, 2, 4]
 
 
+@trainers
+def test_none_is_a_probe_for_terms_that_need_no_batch(tmp_path, host):
+    callback = host.module.LossDebuggerCallback(lambda x, _: x.layers[0].bias.sum(), None, every=3)
+    host(tmp_path, Model(AdamW), [callback], is_bad=False).train()
+    assert [entry.step for entry in callback.debugger.logs] == [3, 6]
+
+
 def test_settings_that_need_a_probe_or_terms_are_refused():
     with pytest.raises(ValueError, match="every is for a probe batch"):
         for_lightning.LossDebuggerCallback(every=5)

@@ -42,7 +42,7 @@ class LossDebuggerCallback(ProbeCallback, Callback):
                     return self._terms(pl_module, batch)
                 return _loss_of_training_step(pl_module, batch, batch_idx)
 
-        if self._batch is None:
+        if not self._has_probe:
             self._watch(terms, trainer.global_step)
 
     def on_before_backward(

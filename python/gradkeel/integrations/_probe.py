@@ -20,16 +20,17 @@ class ProbeCallback:
     def __init__(
         self,
         terms: Callable[[Any, Any], Any] | None = None,
-        batch: Any = None,
+        batch: Any = ...,
         *,
         every: int | None = None,
         **settings: Any,
     ) -> None:
-        if not (callable(terms) or (terms is None and batch is None)):
+        self._has_probe = batch is not ...  # None is a probe too, for terms that need no batch.
+        if not callable(terms) and (terms is not None or self._has_probe):
             raise TypeError(f"terms must be a function of the model and a batch; got {terms!r}")
         if every is not None:
             check_count("every", every, 1)
-            if batch is None:
+            if not self._has_probe:
                 raise ValueError("every is for a probe batch. Without one, each step is checked")
         inspect.signature(LossDebugger).bind(None, **settings)
         self._terms, self._batch, self._every, self._settings = terms, batch, every, settings
@@ -38,7 +39,7 @@ class ProbeCallback:
         self._watched: WatchedPass | None = None
         self._failed_step: int | None = None
 
-    def _begin(self, model: nn.Module, step: int, scaler: Any) -> None:
+    def _begin(self, model: nn.Module, step: int, scaler: Any = None) -> None:
         refuse_shards(model)  # Now, and not an epoch later.
         settings = {"scaler": scaler} | self._settings
         self.debugger, self._last_step = LossDebugger(model, **settings), step
@@ -46,7 +47,7 @@ class ProbeCallback:
 
     @property
     def _probes_at_epoch_end(self) -> bool:
-        return self._batch is not None and self._every is None
+        return self._has_probe and self._every is None
 
     def _watch(self, terms: TermsFunction, step: int) -> None:
         """After one micro-batch has spoilt a step's gradients, the later ones would be blamed."""

@@ -42,7 +42,7 @@ class LossDebuggerCallback(ProbeCallback, TrainerCallback):
         self._undo()  # An earlier run may have ended in an exception.
         trainer, _ = calling_trainer(Trainer)
         self._begin(given["model"], state.global_step, trainer and trainer.accelerator.scaler)
-        if self._batch is None:
+        if not self._has_probe:
             if trainer is None:
                 raise UnusableError(
                     "without a probe batch, the callback needs a Trainer to call it"

@@ -14,7 +14,7 @@ GRADKEEL_CUDA ?= $(if $(shell command -v nvidia-smi),AUTO,OFF)
 # Installed, these would change what transformers and accelerate do in all other tests.
 WITH_PEERS := DS_ACCELERATOR=cpu PYTHONPATH=$(abspath $(VENV))/peers
 
-.PHONY: demo environment test deepspeed peers bench convergence alerts faults graphs memory quality soak spikes lint format
+.PHONY: demo environment test deepspeed peers bench convergence alerts faults graphs memory muon quality soak spikes lint format
 
 demo: $(VENV)/.gradkeel
 	$(BIN)/gradkeel demo $(ARGS)
@@ -37,7 +37,7 @@ bench: $(VENV)/.bench
 convergence: $(VENV)/.bench
 	$(BIN)/python bench/convergence.py $(ARGS)
 
-alerts faults graphs memory quality soak spikes: $(VENV)/.bench
+alerts faults graphs memory muon quality soak spikes: $(VENV)/.bench
 	$(BIN)/python -m bench.$@ $(ARGS)
 
 lint: environment

@@ -1,5 +1,7 @@
 import torch
 
+from gradkeel import BGEAdam
+
 
 def transformer(vocabulary, context, width, depth):
     """Return the shapes of the parameters of a model like GPT-2."""
@@ -27,3 +29,18 @@ def twins_of(params):
     for twin, param in zip(twins, params, strict=True):
         twin.grad = param.grad.clone()
     return twins
+
+
+def muon_steps(params, matrices):
+    """Return a clipped step with Muon for these matrices: ours, and that of torch's optimizers."""
+    others = [param for param in params if all(param is not matrix for matrix in matrices)]
+    ours = BGEAdam([{"params": matrices, "update": "muon"}, {"params": others}], max_grad_norm=1.0)
+    muon = torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw")
+    adamw = torch.optim.AdamW(others, fused=True)
+
+    def theirs():
+        torch.nn.utils.clip_grad_norm_(params, 1.0)
+        muon.step()
+        adamw.step()
+
+    return ours.step, theirs

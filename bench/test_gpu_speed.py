@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.optim import AdamW
 
-from bench.shapes import transformer
+from bench.shapes import muon_steps, transformer
 from gradkeel import BGEAdam, tensor_stats
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -75,6 +75,13 @@ def test_clipped_step(name, gpu_race):
         fused.step()
 
     gpu_race("clipped step", ours.step, "clip_grad_norm_ + fused AdamW", clip_and_step)
+
+
+@pytest.mark.parametrize("name", ["GPT-2 124M"])
+def test_muon(name, gpu_race):
+    params = make_params(name)
+    ours, theirs = muon_steps(params, [param for param in params[2:] if param.ndim == 2])
+    gpu_race("Muon", ours, "torch's Muon + fused AdamW + clip_grad_norm_", theirs)
 
 
 def test_tensor_stats(name, gpu_race):

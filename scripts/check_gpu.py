@@ -31,6 +31,7 @@ SANITIZER_TOOLS = "memcheck", "racecheck", "synccheck", "initcheck"
 SANITIZED_TESTS = (
     "(every_type and native and centered) or (any_layout and native) or more_tensors"
     " or types_layouts or nonfinite_values or (round_as_on_the_cpu and native and single_pass)"
+    " or (muon_follows and native)"
 )
 # Speed over the peer on an H100, for the two large models.
 TARGETS = {"float32 step": 0.9, "clipped step": 1.2, "float32 single pass, 32 bits": 1.0}

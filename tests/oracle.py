@@ -104,3 +104,35 @@ class Oracle:
             c1, c2 = 1 - b1**self.t, 1 - b2**self.t
         direction = self.m / c1 / (np.sqrt(self.v / c2) + s["eps"])
         self.p = self.p - is_finite * s["lr"] * (direction + s["weight_decay"] * self.p)
+
+
+def orthogonalized(matrix):
+    """Five Newton-Schulz steps, worked out on the singular values."""
+    left, values, right = np.linalg.svd(matrix, full_matrices=False)
+    values = values / max(math.hypot(*values), 1e-7)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return 0.2 * math.sqrt(max(matrix.shape)) * (left * values) @ right
+
+
+class MuonOracle:
+    """One tensor's optimizer with update="muon"."""
+
+    def __init__(self, param, stacked=False, **settings):
+        self.settings = DEFAULTS | {"momentum": 0.95, "spike_clip": None} | settings
+        self.p, self.stacked = to_numpy(param), stacked
+        self.m, self.t, self.spikes = np.zeros_like(self.p), 0, SpikeOracle()
+
+    def step(self, grad, clip=1.0):
+        s = self.settings
+        g = to_numpy(grad) * (-clip if s["maximize"] else clip)
+        if not np.isfinite(g).all():
+            return
+        if s["spike_clip"] and g.any():
+            g = g * self.spikes.factor(np.linalg.norm(g.ravel()), s["spike_clip"])
+        self.t += 1
+        self.m = s["momentum"] * self.m + (1 - s["momentum"]) * g
+        ahead = s["momentum"] * self.m + (1 - s["momentum"]) * g
+        matrices = ahead if self.stacked else [ahead]
+        direction = np.reshape([orthogonalized(x.reshape(len(x), -1)) for x in matrices], g.shape)
+        self.p = self.p - s["lr"] * (direction + s["weight_decay"] * self.p)

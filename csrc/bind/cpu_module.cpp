@@ -51,7 +51,8 @@ py::tuple measure_tensors(const py::tuple& tensors) {
 }
 
 // The native part of CpuBatch in _backends/cpu.py. Measuring returns a GradSummary's fields.
-// Called again, no method steps a parameter twice, so an interrupted step can be finished.
+// Called again, no method but Muon's steps a parameter twice, so an interrupted step can be
+// finished.
 class Batch : public SlotList {
  public:
   Batch() : SlotList(Device{}) {}
@@ -96,7 +97,26 @@ class Batch : public SlotList {
     return make_table(size(), [&](size_t index) { return progress_[index].applied; });
   }
 
+  void write_directions(const py::list& rows, const py::list& directions) {
+    run_stage(MuonStage::kMomentum, read_directions(rows, directions));
+  }
+
+  // Returns the Changes of these rows.
+  py::array follow_directions(const py::list& rows, const py::list& tensors) {
+    const std::vector<Direction> directions = read_directions(rows, tensors);
+    run_stage(MuonStage::kDescent, directions);
+    return make_table(directions.size(), [&](size_t place) {
+      return progress_[directions[place].slot].applied.changes;
+    });
+  }
+
  private:
+  void run_stage(MuonStage stage, const std::vector<Direction>& directions) {
+    if (!is_updated_) throw py::value_error("update() must come before Muon's stages");
+    const py::gil_scoped_release unlocked;
+    run_muon(stage, directions, slots_, progress_, torch_thread_pool());
+  }
+
   void step(Watch watch) {
     if (!is_updated_) {
       const py::gil_scoped_release unlocked;
@@ -178,7 +198,10 @@ PYBIND11_MODULE(_cpu, module) {
       .def("is_updated", &Batch::is_updated)
       .def("measure", &Batch::measure)
       .def("measure_and_update", &Batch::measure_and_update)
-      .def("update", &Batch::update);
+      .def("update", &Batch::update)
+      .def("muon_params", &Batch::muon_params)
+      .def("write_directions", &Batch::write_directions)
+      .def("follow_directions", &Batch::follow_directions);
   py::class_<Windows>(module, "Windows")
       .def(py::init([](size_t series, size_t size) {
         if (size == 0) throw py::value_error("a window needs room for a value");

@@ -45,6 +45,20 @@ class Batch : public SlotList {
     return StepLayout(slots_, rules, cache_bytes(device_.index));
   }
 
+  void write_directions(const StepLayout& layout, const Queue& queue, const py::list& rows,
+                        const py::list& tensors) const {
+    const std::vector<Direction> directions = read_directions(rows, tensors);
+    const py::gil_scoped_release unlocked;
+    gpu::write_directions(layout, queue, directions);
+  }
+
+  void follow_directions(const StepLayout& layout, const Queue& queue, const py::list& rows,
+                         const py::list& tensors, uintptr_t applied) const {
+    const std::vector<Direction> directions = read_directions(rows, tensors);
+    const py::gil_scoped_release unlocked;
+    gpu::follow_directions(layout, queue, directions, at<Applied>(applied));
+  }
+
   // Only the device knows which it leaves alone.
   void mark_all_written() const {
     mark_written([](size_t) { return true; });
@@ -98,6 +112,9 @@ PYBIND11_MODULE(_cuda, module) {
       .def("params", &Batch::params)
       .def("lay_out_gradients", &Batch::lay_out_gradients)
       .def("lay_out", &Batch::lay_out)
+      .def("muon_params", &Batch::muon_params)
+      .def("write_directions", &Batch::write_directions)
+      .def("follow_directions", &Batch::follow_directions)
       .def("mark_all_written", &Batch::mark_all_written);
 
   py::class_<Layout>(module, "Layout", py::module_local())

@@ -58,6 +58,9 @@ void read_setting(PyObject* value, EntropyMode& setting) {
   const bool is_centered = PyUnicode_CompareWithASCIIString(value, "centered") == 0;
   setting = is_centered ? EntropyMode::kCentered : EntropyMode::kAbsolute;
 }
+void read_setting(PyObject* value, Update& setting) {
+  setting = PyUnicode_CompareWithASCIIString(value, "muon") == 0 ? Update::kMuon : Update::kAdam;
+}
 
 // The source is a named tuple. Its names are looked up once, since that takes microseconds.
 Rule read_rule(py::handle source) {
@@ -136,8 +139,9 @@ bool SlotList::read_tensors(const Objects& objects, Slot& slot) const {
   const std::optional<TensorView> grad = read_alike(objects.grad);
   if (!grad || !(grad->has(slot.param.dtype) || grad->has(arithmetic))) return false;
   slot.grad = {grad->data, *grad->dtype};
-  return read_moment(objects.exp_avg, slot.exp_avg) &&
-         read_moment(objects.exp_avg_sq, slot.exp_avg_sq);
+  if (!read_moment(objects.exp_avg, slot.exp_avg)) return false;
+  return rules_.back().is_muon() ? objects.exp_avg_sq.is_none()
+                                 : read_moment(objects.exp_avg_sq, slot.exp_avg_sq);
 }
 
 // Each key must be there if the settings call for it, and only then. Python makes and removes them.
@@ -152,8 +156,8 @@ bool SlotList::read_optional_state(const Objects& objects, Slot& slot) const {
   const bool has_scales = slot.width == Width::k8;
   const int64_t blocks = (slot.numel + kBlockSize - 1) / kBlockSize;
   return read(has_scales, objects.exp_avg_scales, DType::kBFloat16, blocks, slot.exp_avg.scales) &&
-         read(has_scales, objects.exp_avg_sq_scales, DType::kBFloat16, blocks,
-              slot.exp_avg_sq.scales) &&
+         read(has_scales && !rules_.back().is_muon(), objects.exp_avg_sq_scales, DType::kBFloat16,
+              blocks, slot.exp_avg_sq.scales) &&
          read(slot.width != Width::kFull, objects.seed, Integer::kInt32, 1, slot.scalars.seed) &&
          read(rules_.back().single_pass, objects.previous_sums, DType::kFloat64,
               sizeof(Magnitudes) / sizeof(double), slot.scalars.previous_sums) &&
@@ -224,6 +228,36 @@ bool SlotList::add(py::handle rule, py::handle param, int64_t whole_numel, py::h
   slot.whole_numel = whole_numel;
   slot.first_element = first_element;
   return add_slot(objects, slot);
+}
+
+py::list SlotList::muon_params() const {
+  py::list found;
+  for (size_t index = 0; index < size(); ++index) {
+    const uint32_t rule = slots_[index].rule;
+    if (!rules_[rule].is_muon()) continue;
+    const Objects& objects = objects_[index];
+    found.append(py::make_tuple(index, python_rules_[rule], objects.param, objects.exp_avg));
+  }
+  return found;
+}
+
+std::vector<Direction> SlotList::read_directions(const py::list& rows,
+                                                 const py::list& tensors) const {
+  const TensorReader& reader = TensorReader::instance();
+  std::vector<Direction> directions;
+  for (size_t place = 0; place < rows.size(); ++place) {
+    const auto index = py::cast<uint32_t>(rows[place]);
+    const DType arithmetic = arithmetic_dtype(slots_.at(index).param.dtype);
+    const std::optional<TensorView> momentum = reader.read(objects_[index].exp_avg, device_);
+    const std::optional<TensorView> view = reader.read(tensors[place], device_);
+    if (!momentum || !view || !view->is_ordered_like(*momentum) ||
+        !(view->has(arithmetic) ||
+          (arithmetic == DType::kFloat32 && view->has(DType::kBFloat16)))) {
+      throw py::value_error("a direction must be laid out as its parameter's momentum");
+    }
+    directions.push_back({index, {view->data, *view->dtype}});
+  }
+  return directions;
 }
 
 }  // namespace gradkeel

@@ -35,12 +35,18 @@ class SlotList {
   bool add(py::handle rule, py::handle param, int64_t whole_numel, py::handle values,
            py::handle grad, py::handle state, int64_t first_element);
 
+  // The fields of MuonParam in _backends/protocol.py, for each slot that Muon steps.
+  py::list muon_params() const;
+
  protected:
   // The Python objects behind a slot, kept alive while the GIL is released.
   struct Objects {
     py::object param, values, grad, exp_avg, exp_avg_sq, step, entropy_state, residual;
     py::object exp_avg_scales, exp_avg_sq_scales, previous_sums, seed, spike_state;
   };
+
+  // Takes a tensor for each of these Muon slots, which is laid out as its momentum.
+  std::vector<Direction> read_directions(const py::list& rows, const py::list& tensors) const;
 
   // Without this, a backward pass that saved the old weights would silently use the new ones.
   template <class Predicate>

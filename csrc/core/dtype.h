@@ -102,8 +102,8 @@ struct Formats {
 // All that an update reads and writes for each element. The arrays are dense and in the same order.
 struct Arrays {
   Elements param;
-  Elements grad;  // of the parameter's type or its arithmetic type
-  Moment exp_avg, exp_avg_sq;
+  Elements grad;               // of the parameter's type or its arithmetic type
+  Moment exp_avg, exp_avg_sq;  // Muon has no second moment.
   int16_t* residual = nullptr;
   Width width = Width::kFull;
 

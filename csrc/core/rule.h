@@ -14,8 +14,9 @@
 namespace gradkeel {
 
 enum class EntropyMode : bool { kAbsolute, kCentered };
+enum class Update : bool { kAdam, kMuon };
 
-// One parameter group's settings.
+// One parameter group's settings. For Muon, `beta1` is the momentum, and what it lacks is off.
 struct Rule {
   double lr, beta1, beta2, eps, weight_decay;
   double entropy_scaling, beta1_adaptation, beta2_adaptation, min_entropy;
@@ -25,7 +26,9 @@ struct Rule {
   bool single_pass = false;
   int64_t state_bits = 32;
   double spike_clip = 0;  // 0 for None
+  Update update = Update::kAdam;
 
+  GK_DEVICE bool is_muon() const { return update == Update::kMuon; }
   GK_DEVICE bool centered() const { return entropy_mode == EntropyMode::kCentered; }
 
   // Gives each setting with its name in Rule of _backends/rule.py.
@@ -49,6 +52,7 @@ struct Rule {
     visit("single_pass", single_pass);
     visit("state_bits", state_bits);
     visit("spike_clip", spike_clip);
+    visit("update", update);
   }
 };
 
@@ -190,6 +194,11 @@ GK_DEVICE inline Plan advance(const Rule& rule, Scalars state, const Magnitudes&
   // The norm bounds every element.
   const bool near_one = grad.norm <= kModerate && -plan.falloff * grad.norm <= kNearZero;
   plan.regime = has_ordinary && near_one ? Regime::kOrdinary : Regime::kAny;
+  if (rule.is_muon()) {
+    // Without a second moment, nothing is squared.
+    plan.beta2 = kNaN;
+    plan.limit = limit * limit;
+  }
   return plan;
 }
 

@@ -19,6 +19,12 @@ struct Slot : Arrays {
   Scalars scalars{};
 };
 
+// Where a Muon slot has its direction: see core/muon.h.
+struct Direction {
+  uint32_t slot;
+  Elements elements;
+};
+
 // Advances the slot's scalars by a step that `sums` steer, and plans that step.
 GK_DEVICE inline Plan plan_step(const Rule& rule, const Slot& slot, const Magnitudes& sums,
                                 double factor) {

@@ -12,6 +12,10 @@
 // through add_tail(), padded with zeros.
 namespace gradkeel::GK_ISA {
 
+// Sums move to float64 after this many elements. A longer float32 sum loses digits.
+template <class T>
+inline constexpr int64_t kStretch = 64 * Vec<T>::kLanes;
+
 enum class Log { kPolynomial, kTable };
 
 template <class T>

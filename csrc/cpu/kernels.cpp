@@ -3,16 +3,14 @@
 
 #include "core/scalar.h"
 #include "cpu/accumulators.h"
+#include "cpu/blocks.h"
+#include "cpu/muon.h"
 #include "cpu/storage.h"
 #include "cpu/updater.h"
 #include "cpu/vec.h"
 
 namespace gradkeel::GK_ISA {
 namespace {
-
-// Sums move to float64 after this many elements. A longer float32 sum loses digits.
-template <class T>
-constexpr int64_t kStretch = 64 * Vec<T>::kLanes;
 
 // Feeds the elements from `at` on to an accumulator that has had those before.
 template <class Stored, class Accumulator>
@@ -159,44 +157,11 @@ void update_blocks(const UpdateSpan& span, Shared shared, Accumulator& accumulat
   }
 }
 
-// Updates what is left after the whole blocks, in copies that zeros fill up to a block.
 template <class T, bool is_watched>
 __attribute__((noinline)) void update_tail(const UpdateSpan& span) {
-  const int64_t count = span.range.size % kBlockSize;
-  const int64_t at = span.range.begin + span.range.size - count;
-  const Arrays& home = *span.arrays;
-  const int64_t narrow_bytes = home.width == Width::k16 ? 2 : 1;
-  const int64_t moment_bytes = home.width == Width::kFull ? sizeof(T) : narrow_bytes;
-  Arrays padded = home;
-  void* residual = home.residual;
-  struct Copy {
-    void** pointer;
-    int64_t bytes;
-    char* home;
-    T values[kBlockSize];
-  } copies[] = {{&padded.grad.data, size_of(home.grad.dtype), nullptr, {}},
-                {&padded.param.data, size_of(home.param.dtype), nullptr, {}},
-                {&padded.exp_avg.data, moment_bytes, nullptr, {}},
-                {&padded.exp_avg_sq.data, moment_bytes, nullptr, {}},
-                {&residual, sizeof(int16_t), nullptr, {}}};
-  const int arrays = home.residual ? 5 : 4;
-  for (int i = 0; i < arrays; ++i) {
-    Copy& copy = copies[i];
-    copy.home = static_cast<char*>(*copy.pointer) + at * copy.bytes;
-    *copy.pointer = std::memcpy(copy.values, copy.home, count * copy.bytes);
-  }
-  padded.residual = static_cast<int16_t*>(residual);
-  if (home.width == Width::k8) {
-    padded.exp_avg.scales += at / kBlockSize;
-    padded.exp_avg_sq.scales += at / kBlockSize;
-  }
-  Plan plan = *span.plan;
-  plan.dither = plan.dither.from(at);
   std::conditional_t<is_watched, NoSums<T>, MagnitudeAccumulator<T>> unused;
-  update_blocks<T>({&padded, {0, kBlockSize}, &plan, span.caching, span.changes}, {}, unused);
-  for (int i = 1; i < arrays; ++i) {  // The gradient is not written.
-    std::memcpy(copies[i].home, copies[i].values, count * copies[i].bytes);
-  }
+  with_padded_tail<T>(
+      span, [&](const UpdateSpan& tail) GK_LAMBDA { update_blocks<T>(tail, {}, unused); });
 }
 
 template <class T, class Accumulator>
@@ -227,9 +192,9 @@ DeviationSums deviations(const void* data, int64_t size, double pivot) {
 }
 
 template <class Stored>
-constexpr Kernels kKernels{sum_and_update<Stored, MagnitudeAccumulator>,
-                           sum_and_update<Stored, SummaryAccumulator>,
-                           update_alone<Arithmetic<Stored>>, deviations<Stored>};
+constexpr Kernels kKernels{
+    sum_and_update<Stored, MagnitudeAccumulator>, sum_and_update<Stored, SummaryAccumulator>,
+    update_alone<Arithmetic<Stored>>, deviations<Stored>, run_muon<Arithmetic<Stored>>};
 
 }  // namespace
 

@@ -5,6 +5,7 @@
 #include "core/chunking.h"
 #include "core/dtype.h"
 #include "core/element.h"
+#include "core/muon.h"
 #include "core/sums.h"
 
 // What each instruction set provides. The kernels work on one stretch of dense memory, in the
@@ -31,6 +32,7 @@ struct Kernels {
   SummarySums (*summarize)(const void* data, int64_t size, const UpdateSpan& update);
   void (*update)(const UpdateSpan& update);
   DeviationSums (*deviations)(const void* data, int64_t size, double pivot);
+  void (*muon)(MuonStage stage, const UpdateSpan& update);  // It needs `changes`.
 };
 
 // By the type of the gradient or data.

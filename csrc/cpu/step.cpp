@@ -1,6 +1,7 @@
 #include "cpu/step.h"
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
 #include <utility>
 
@@ -43,10 +44,13 @@ Plan noted(const Plan& plan, Progress& progress) {
   return plan;
 }
 
-// Advances a measured slot's scalars. Returns no plan if it is skipped.
+// Advances a measured slot's scalars. Returns no plan if it is skipped, or left for run_muon().
 std::optional<Plan> plan_update(const Slot& slot, const Rule& rule, Progress& progress) {
   if (is_skipped(rule, progress.magnitudes, progress.factor)) return std::nullopt;
-  return noted(plan_step(rule, slot, progress.magnitudes, progress.factor), progress);
+  const Plan plan = noted(plan_step(rule, slot, progress.magnitudes, progress.factor), progress);
+  if (!rule.is_muon()) return plan;
+  progress.muon_plan = plan;
+  return std::nullopt;
 }
 
 void update_alone(const UpdateSpan& span) {
@@ -283,6 +287,35 @@ void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
     const Slot& slot = slots[index];
     keep_sums(rules[slot.rule], slot, progress[index].magnitudes, progress[index].factor);
   }
+}
+
+void run_muon(MuonStage stage, const std::vector<Direction>& directions,
+              const std::vector<Slot>& slots, std::vector<Progress>& progress,
+              const ThreadPool& pool) {
+  ChunkList chunks;
+  std::vector<Slot> own_slots;
+  for (const auto& [index, elements] : directions) {
+    const Slot& slot = slots[index];
+    if (progress[index].muon_plan) {
+      chunks.add(own_slots.size(), slot.numel);
+    } else if (stage == MuonStage::kMomentum && slot.numel > 0) {
+      std::memset(elements.data, 0, slot.numel * size_of(elements.dtype));
+    }
+    own_slots.push_back(slot);
+  }
+  const auto run = [&](const ChunkList::Chunk& chunk) {
+    const auto& [index, elements] = directions[chunk.tensor];
+    const Arrays arrays = arrays_for(stage, slots[index], elements);
+    Changes changes;
+    kernels_for(elements.dtype)
+        .muon(stage, {&arrays, chunk.range, &*progress[index].muon_plan, Caching::kKeep, &changes});
+    return changes;
+  };
+  const ThreadPool one_thread;
+  chunks.reduce(parameters_overlap(own_slots) ? one_thread : pool, Denormals::kFlush, run,
+                [&](size_t place, const Changes& changes) {
+                  progress[directions[place].slot].applied.changes.merge(changes);
+                });
 }
 
 }  // namespace gradkeel

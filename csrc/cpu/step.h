@@ -1,8 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/magnitudes.h"
+#include "core/muon.h"
 #include "core/rule.h"
 #include "core/slot.h"
 #include "core/summary.h"
@@ -15,6 +17,7 @@ struct Progress {
   Magnitudes magnitudes;  // of the whole gradient, by the time of the update
   double factor = 1;      // for the gradient; NaN skips the slot
   Applied applied;
+  std::optional<Plan> muon_plan;  // for run_muon(), unless the slot is skipped
   bool measured = false;
   bool updated = false;
 };
@@ -36,8 +39,14 @@ std::vector<Summary> summarize(const std::vector<Slot>& slots, const std::vector
 enum class Watch : bool { kNothing, kChanges };
 
 // Steps every slot that is not yet updated on its gradient times its factor. It measures those that
-// are not yet measured, in a single pass where they have one.
+// are not yet measured, in a single pass where they have one. It only plans the step of a Muon
+// slot.
 void update(const std::vector<Slot>& slots, const std::vector<Rule>& rules,
             std::vector<Progress>& progress, const ThreadPool& pool, Watch watch = Watch::kNothing);
+
+// Takes Muon slots through a stage, after update(). A skipped one gets a direction of zeros.
+void run_muon(MuonStage stage, const std::vector<Direction>& directions,
+              const std::vector<Slot>& slots, std::vector<Progress>& progress,
+              const ThreadPool& pool);
 
 }  // namespace gradkeel

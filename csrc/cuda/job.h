@@ -43,7 +43,7 @@ struct LiveRule {
   Elements lr, beta1, beta2;
 };
 
-enum Decision : uint32_t { kPending, kSkip, kUpdate, kSinglePass };
+enum Decision : uint32_t { kPending, kSkip, kUpdate, kSinglePass, kMuon };
 
 // One pass over all chunks of one slot.
 struct Task {

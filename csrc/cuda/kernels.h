@@ -7,6 +7,7 @@
 #include "core/rule.h"
 #include "cuda/job.h"
 #include "cuda/measure.h"
+#include "cuda/muon.h"
 #include "cuda/reduce.h"
 #include "cuda/update.h"
 
@@ -59,7 +60,7 @@ __device__ inline Decision decide(const StepJob& job, uint32_t index, const Magn
   if (is_skipped(rule, grad, factor)) return kSkip;
   const Plan plan = plan_step(rule, slot, grad, factor);
   job.plans[index] = plan;  // ThreadSanitizer would not see a call's result being stored.
-  return kUpdate;
+  return rule.is_muon() ? kMuon : kUpdate;
 }
 
 // Measures a chunk. True in one thread of one block for each slot, once its magnitudes are stored.
@@ -209,6 +210,7 @@ __global__ void __launch_bounds__(kThreads, kSinglePassBlocksPerSm)
     update_with_stats_kernel(StepJob job, uint32_t last_chunk, Applied* applied) {
   const Place place = locate(job.reduction.chunks, last_chunk - blockIdx.x);
   const Slot& slot = job.slots[place.item];
+  if (job.decisions[place.item] == kMuon) return;
   Changes changes;
   if (job.decisions[place.item] == kUpdate) {
     changes = block_reduce(update_slot<true>(job, place));
@@ -221,6 +223,28 @@ __global__ void __launch_bounds__(kThreads, kSinglePassBlocksPerSm)
   }
   if (merge_chunks(job.changes, place.item, place.offset, changes) && threadIdx.x == 0) {
     applied[place.item].changes = changes;
+  }
+}
+
+// Both have a block for each chunk of the direction's slot.
+__global__ void __launch_bounds__(kThreads, kSinglePassBlocksPerSm)
+    muon_momentum_kernel(StepJob job, Direction direction) {
+  const Slot& slot = job.slots[direction.slot];
+  const Range chunk = GpuChunking(slot.numel)[blockIdx.x];
+  if (job.decisions[direction.slot] != kMuon) return clear_chunk(direction.elements, chunk);
+  run_muon<MuonStage::kMomentum>(slot, job.plans[direction.slot], direction.elements, chunk);
+}
+
+__global__ void __launch_bounds__(kThreads, kSinglePassBlocksPerSm)
+    muon_descent_kernel(StepJob job, Direction direction, Applied* applied) {
+  if (job.decisions[direction.slot] != kMuon) return;
+  const Slot& slot = job.slots[direction.slot];
+  Changes changes = run_muon<MuonStage::kDescent>(
+      slot, job.plans[direction.slot], direction.elements, GpuChunking(slot.numel)[blockIdx.x]);
+  if (!applied) return;
+  changes = block_reduce(changes);
+  if (merge_chunks(job.changes, direction.slot, blockIdx.x, changes) && threadIdx.x == 0) {
+    applied[direction.slot].changes = changes;
   }
 }
 

@@ -51,6 +51,17 @@ void launch_single_pass(const char* name, Kernel kernel, const StepLayout& layou
   });
 }
 
+// A launch for each slot keeps those that share memory apart, and its direction needs no table.
+template <class Kernel, class... Arguments>
+void launch_for_each(const char* name, Kernel kernel, const StepLayout& layout, const Queue& queue,
+                     const std::vector<Direction>& directions, const Arguments&... arguments) {
+  for (const Direction& direction : directions) {
+    const uint32_t chunks =
+        layout.first_chunk(direction.slot + 1) - layout.first_chunk(direction.slot);
+    launch(name, kernel, chunks, queue, layout.job(queue.scratch), direction, arguments...);
+  }
+}
+
 }  // namespace
 
 int64_t cache_bytes(int device) {
@@ -127,6 +138,16 @@ void measure_and_update(const StepLayout& layout, const Queue& queue, Magnitudes
   }
   launch("measure_and_update_kernel", measure_and_update_kernel, 2 * layout.chunk_count(), queue,
          layout.job(queue.scratch), table);
+}
+
+void write_directions(const StepLayout& layout, const Queue& queue,
+                      const std::vector<Direction>& directions) {
+  launch_for_each("muon_momentum_kernel", muon_momentum_kernel, layout, queue, directions);
+}
+
+void follow_directions(const StepLayout& layout, const Queue& queue,
+                       const std::vector<Direction>& directions, Applied* applied) {
+  launch_for_each("muon_descent_kernel", muon_descent_kernel, layout, queue, directions, applied);
 }
 
 }  // namespace gradkeel::gpu

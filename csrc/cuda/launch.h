@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "cuda/job.h"
 #include "cuda/layout.h"
@@ -43,11 +44,18 @@ void conclude(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> tab
               GradSummary* summary);
 
 // Steps each remaining slot on its gradient times its factor, or skips it if that is NaN. Factors
-// without data are 1. With `applied`, any single pass before must have taken statistics.
+// without data are 1. With `applied`, any single pass before must have taken statistics. It only
+// plans the step of a Muon slot.
 void update(const StepLayout& layout, const Queue& queue, Rows<Magnitudes> table,
             Rows<double> factors, Applied* applied = nullptr);
 
 // As single_pass() and then update() without factors. If no slot wants one, this is one launch.
 void measure_and_update(const StepLayout& layout, const Queue& queue, Magnitudes* table);
+
+// The stages of core/muon.h, after either kind of update. A skipped slot gets a direction of zeros.
+void write_directions(const StepLayout& layout, const Queue& queue,
+                      const std::vector<Direction>& directions);
+void follow_directions(const StepLayout& layout, const Queue& queue,
+                       const std::vector<Direction>& directions, Applied* applied = nullptr);
 
 }  // namespace gradkeel::gpu

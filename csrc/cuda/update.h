@@ -13,6 +13,7 @@
 #include "cuda/job.h"
 #include "cuda/lane.h"
 #include "cuda/measure.h"
+#include "cuda/packs.h"
 #include "cuda/reduce.h"
 #include "cuda/storage.h"
 
@@ -20,59 +21,35 @@
 // same in every thread, and cost little beside the memory traffic.
 namespace gradkeel::gpu {
 
-// A thread's share of a chunk's Changes. Elements past the end stay zeros.
-template <class T>
-struct ChangeTotals {
-  T weight_squares = 0, update_squares = 0;
-  uint32_t changed = 0;
-
-  __device__ void add(T before, T after) {
-    weight_squares = std::fma(after, after, weight_squares);
-    update_squares = std::fma(after - before, after - before, update_squares);
-    changed += after != before;
-  }
-  __device__ Changes result() const {
-    return {weight_squares, update_squares, static_cast<double>(changed)};
-  }
-};
-
-// A thread's `size` consecutive elements of every array, with arithmetic in T.
+// The update of a thread's `size` consecutive elements, with arithmetic in T.
 template <class T, int size>
 class PackUpdate {
+  using Storage = PackStorage<T, size>;
   using Values = Pack<T, size>;
-  using Single = Lane<float>;
-  static constexpr bool kIsFloat = std::is_same_v<T, float>;
-  // This many neighbouring threads share a block of 8-bit moments. The first holds its scales.
-  static constexpr int kSharers = kBlockSize / size;
 
  public:
-  // Starts all loads before anything waits for one. `count` may be zero, but all threads of a warp
-  // must take part.
+  // Starts all loads before anything waits for one.
   __device__ PackUpdate(const Arrays& arrays, Formats formats, int64_t at, int count)
-      : arrays_(arrays), formats_(formats), at_(at), count_(count) {
-    exp_avg_ = load_moment(arrays.exp_avg);
-    exp_avg_sq_ = load_moment(arrays.exp_avg_sq);
-    param_ = load_values(arrays.param.data, formats.param);
-    grad_ = load_values(arrays.grad.data, formats.grad);
-    if (has_residual()) residual_ = load<Reuse::kNever, size>(arrays.residual + at, count);
-    if (formats.width == Width::k8 && holds_scales()) {
-      scales_ = arrays.exp_avg.scales[block()].bits |
-                uint32_t{arrays.exp_avg_sq.scales[block()].bits} << 16;
-    }
+      : arrays_(arrays), storage_(formats, at, count) {
+    exp_avg_ = storage_.load_moment(arrays.exp_avg);
+    exp_avg_sq_ = storage_.load_moment(arrays.exp_avg_sq);
+    weights_ = storage_.load_weights(arrays);
+    grad_ = storage_.load_grad(arrays);
+    scales_ = storage_.load_scale(arrays.exp_avg) | storage_.load_scale(arrays.exp_avg_sq) << 16;
   }
 
   // Elements past the end are zeros.
-  __device__ Values gradient() const { return widened(grad_, formats_.grad); }
+  __device__ Values gradient() const { return storage_.gradient(grad_); }
 
   template <class Watch>
   __device__ void run(const Values& grad, const Descent<Lane<T>>& descent, bool is_ordinary,
                       const Dither& dither, Watch& watch) const {
-    const uint32_t scales =
-        formats_.width == Width::k8 ? from_lane(scales_, threadIdx.x / kSharers * kSharers) : 0;
-    Values exp_avg = decode<FirstMomentCodec>(exp_avg_, {static_cast<uint16_t>(scales)});
-    Values exp_avg_sq =
-        decode<SecondMomentCodec>(exp_avg_sq_, {static_cast<uint16_t>(scales >> 16)});
-    Values weights = exact_weights();
+    const uint32_t scales = storage_.share_scales(scales_);
+    Values exp_avg =
+        storage_.template decode<FirstMomentCodec>(exp_avg_, {static_cast<uint16_t>(scales)});
+    Values exp_avg_sq = storage_.template decode<SecondMomentCodec>(
+        exp_avg_sq_, {static_cast<uint16_t>(scales >> 16)});
+    Values weights = storage_.exact_weights(weights_);
     const auto descend = [&](auto on_element) {
 #pragma unroll
       for (int i = 0; i < size; ++i) {
@@ -87,162 +64,18 @@ class PackUpdate {
     } else {
       descend([&](auto g, auto& p, auto& m, auto& v) { descent.on_any(g, p, m, v); });
     }
-    const uint32_t random = dither.of_block_at(at_) +
-                            static_cast<uint32_t>(at_ & (kBlockSize - 1)) * Dither::kElementStride;
-    store_moment<FirstMomentCodec>(exp_avg, arrays_.exp_avg, random);
-    store_moment<SecondMomentCodec>(exp_avg_sq, arrays_.exp_avg_sq, random);
-    store_weights(weights, random);
+    const uint32_t random = storage_.first_word(dither);
+    storage_.template store_moment<FirstMomentCodec>(exp_avg, arrays_.exp_avg, random);
+    storage_.template store_moment<SecondMomentCodec>(exp_avg_sq, arrays_.exp_avg_sq, random);
+    storage_.store_weights(weights, arrays_, random);
   }
 
  private:
-  // Room for a pack of any type, as it arrives from memory.
-  struct Raw {
-    template <class Stored>
-    __device__ static Raw of(const void* array, int64_t at, int count) {
-      const auto loaded = load<Reuse::kNever, size>(static_cast<const Stored*>(array) + at, count);
-      Raw raw{};
-      memcpy(&raw, &loaded, sizeof loaded);
-      return raw;
-    }
-
-    template <class Stored>
-    __device__ Pack<Stored, size> as() const {
-      Pack<Stored, size> pack;
-      memcpy(&pack, this, sizeof pack);
-      return pack;
-    }
-
-    uint32_t words[sizeof(Values) / 4];
-  };
-
-  template <class Make>
-  __device__ static auto pack_of(Make make) {
-    Pack<decltype(make(0)), size> pack;
-#pragma unroll
-    for (int i = 0; i < size; ++i) pack.values[i] = make(i);
-    return pack;
-  }
-
-  __device__ static uint32_t word(uint32_t first, int i) {
-    return first + i * Dither::kElementStride;
-  }
-
-  template <class Stored>
-  __device__ static Values widened(const Raw& raw) {
-    const auto pack = raw.template as<Stored>();
-    return pack_of([&](int i) -> T { return widen(pack.values[i]); });
-  }
-
-  __device__ static Values widened(const Raw& raw, DType dtype) {
-    if (kIsFloat && dtype == DType::kBFloat16) return widened<BFloat16>(raw);
-    if (kIsFloat && dtype == DType::kFloat16) return widened<Float16>(raw);
-    return widened<T>(raw);
-  }
-
-  __device__ int64_t block() const { return static_cast<uint64_t>(at_) / kBlockSize; }
-  __device__ bool holds_scales() const { return threadIdx.x % kSharers == 0 && count_ > 0; }
-  __device__ bool has_residual() const {
-    return kIsFloat && formats_.width == Width::kFull && is_16_bit(formats_.param);
-  }
-
-  __device__ Raw load_values(const void* array, DType dtype) const {
-    if (kIsFloat && is_16_bit(dtype)) return Raw::template of<uint16_t>(array, at_, count_);
-    return Raw::template of<T>(array, at_, count_);
-  }
-
-  __device__ Raw load_moment(Moment moment) const {
-    if (formats_.width == Width::k8) return Raw::template of<uint8_t>(moment.data, at_, count_);
-    if (formats_.width == Width::k16) return Raw::template of<uint16_t>(moment.data, at_, count_);
-    return Raw::template of<T>(moment.data, at_, count_);
-  }
-
-  template <class Codec>
-  __device__ Values decode(const Raw& raw, BFloat16 scale) const {
-    if (formats_.width == Width::kFull) return widened<T>(raw);
-    if (formats_.width == Width::k16) return widened<BFloat16>(raw);
-    const Codec codec(scale);
-    const auto codes = raw.template as<std::conditional_t<Codec::kIsSigned, int8_t, uint8_t>>();
-    return pack_of([&](int i) -> T { return codec.template decode<Single>(codes.values[i]).raw; });
-  }
-
-  __device__ Values exact_weights() const {
-    const Values rounded = widened(param_, formats_.param);
-    if constexpr (kIsFloat) {
-      if (has_residual()) {
-        const auto residual = residual_.unpack();
-        return pack_of([&](int i) {
-          return exact_weight(rounded.values[i], residual.values[i], formats_.param);
-        });
-      }
-    }
-    return rounded;
-  }
-
-  template <class Stored>
-  __device__ void store_to(void* array, const Pack<Stored, size>& pack) const {
-    store(pack, static_cast<Stored*>(array) + at_, count_);
-  }
-
-  template <class Codec>
-  __device__ void store_moment(const Values& values, Moment moment, uint32_t random) const {
-    if (formats_.width == Width::kFull) return store_to(moment.data, values);
-    const auto singles = pack_of([&](int i) { return Single(values.values[i]); });
-    if (formats_.width == Width::k16) {
-      return store_to(moment.data, pack_of([&](int i) {
-                        return static_cast<uint16_t>(
-                            round_moment_to_bfloat16(singles.values[i], word(random, i)) >> 16);
-                      }));
-    }
-    uint32_t peak = 0;
-#pragma unroll
-    for (int i = 0; i < size; ++i) peak = larger(peak, abs(singles.values[i]).bits());
-#pragma unroll
-    for (int distance = 1; distance < kSharers; distance *= 2) {
-      peak = larger(peak, from_lane(peak, threadIdx.x ^ distance));
-    }
-    const BFloat16 scale = Codec::scale_for(peak);
-    if (holds_scales()) moment.scales[block()] = scale;
-    const Codec codec(scale);
-    store_to(moment.data, pack_of([&](int i) {
-               const Single value = singles.values[i];
-               const uint32_t sign = value.bits() >> 24 & 0x80;
-               return static_cast<uint8_t>(larger(codec.encode(value, word(random, i)), 0) |
-                                           (Codec::kIsSigned ? sign : 0));
-             }));
-  }
-
-  __device__ void store_weights(const Values& weights, [[maybe_unused]] uint32_t random) const {
-    if constexpr (kIsFloat) {
-      if (is_16_bit(formats_.param)) {
-        Pack<int16_t, size> residual;
-        const auto rounded = [&](auto type) {
-          if (has_residual()) {
-            return pack_of([&](int i) {
-              round_weight(weights.values[i], type, residual.values[i]);
-              return type.bits;
-            });
-          }
-          return pack_of([&](int i) {
-            round_weight_at_random(weights.values[i], type, word(random, i));
-            return type.bits;
-          });
-        };
-        store_to(arrays_.param.data,
-                 formats_.param == DType::kBFloat16 ? rounded(BFloat16{}) : rounded(Float16{}));
-        if (has_residual()) store_to(arrays_.residual, residual);
-        return;
-      }
-    }
-    store_to(arrays_.param.data, weights);
-  }
-
   const Arrays& arrays_;
-  Formats formats_;
-  int64_t at_;
-  int count_;
-  Raw exp_avg_, exp_avg_sq_, param_, grad_;
-  Loaded<int16_t, size> residual_{};
-  uint32_t scales_ = 0;
+  Storage storage_;
+  typename Storage::Raw exp_avg_, exp_avg_sq_, grad_;
+  typename Storage::RawWeights weights_;
+  uint32_t scales_;
 };
 
 // Calls `see` with each of this thread's packs of the gradient, and how many elements it has.

@@ -47,7 +47,12 @@ def _tensor_parallel(model, mesh):
         parallel.parallelize_module(block, mesh, plan)
 
 
-def spread(kind, model, **settings):
+def groups_for_muon(model):
+    groups = BGEAdam.with_muon(model).param_groups
+    return [{"params": group["params"], "update": group["update"]} for group in groups]
+
+
+def spread(kind, model, muon=False, **settings):
     """Return the model to call, its optimizer, and this rank's place among the data's readers."""
     rank, size = dist.get_rank(), dist.get_world_size()
     reader = rank, size
@@ -65,14 +70,21 @@ def spread(kind, model, **settings):
         fully_shard(model, mesh=mesh_of(2, 2)["outer"])
         reader = rank // 2, 2
     if kind == "zero":
-        optimizer = ZeroRedundancyOptimizer(model.parameters(), BGEAdam, lr=0.01, **settings)
+        params = groups_for_muon(model) if muon else model.parameters()
+        optimizer = ZeroRedundancyOptimizer(params, BGEAdam, lr=0.01, **settings)
+    elif muon:
+        optimizer = BGEAdam.with_muon(model, lr=0.01, **settings)
     else:
         optimizer = BGEAdam(model.named_parameters(), lr=0.01, **settings)
     return model, optimizer, reader
 
 
-def alone(model, **settings):
-    return model, BGEAdam(model.parameters(), lr=0.01, **settings), (0, 1)
+def alone(model, muon=False, **settings):
+    return (
+        model,
+        BGEAdam(groups_for_muon(model) if muon else model.parameters(), lr=0.01, **settings),
+        (0, 1),
+    )
 
 
 def backward(run, seed):

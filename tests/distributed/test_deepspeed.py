@@ -276,3 +276,16 @@ def _refuses():
 
 def test_step_in_backward_is_refused(ranks):
     ranks.run(2, _refuses)
+
+
+def _refuses_muon(stage):
+    def muon(groups, **settings):
+        return BGEAdam([groups[0] | {"update": "muon"}, groups[1]], **settings)
+
+    with pytest.raises(RuntimeError, match="DeepSpeed's ZeRO flattens them"):
+        train(start(stage, muon)[0], [0])
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_muon_is_refused(ranks, stage):
+    ranks.run(2, _refuses_muon, stage)

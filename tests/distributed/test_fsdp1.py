@@ -90,3 +90,15 @@ def narrow_state_saves_and_resumes(use_orig_params):
 @pytest.mark.parametrize("use_orig_params", [False, True])
 def test_narrow_state_saves_and_resumes(ranks, use_orig_params):
     ranks.run(2, narrow_state_saves_and_resumes, use_orig_params)
+
+
+def refuses_muon(use_orig_params):
+    layers = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 3))
+    model = FSDP(layers, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    with pytest.raises(ValueError, match="FSDP1 flattens them. Use FSDP2"):
+        BGEAdam.with_muon(model)
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_muon_is_refused(ranks, use_orig_params):
+    ranks.run(2, refuses_muon, use_orig_params)

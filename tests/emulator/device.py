@@ -172,6 +172,7 @@ class Runtime:
             "current_stream": self.current_stream,
             "device": lambda device: self._setting("index", self.resolve(device).index),
             "device_count": lambda: 2,
+            "get_device_capability": lambda device: (9, 0),
             "get_device_name": lambda index: "emulator",
             "get_sync_debug_mode": lambda: self.sync_debug_mode,
             "graph": lambda graph: self._setting("graph", graph),

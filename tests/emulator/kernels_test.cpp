@@ -86,6 +86,17 @@ Report step(const std::vector<Slot>& slots, double max_norm = 0) {
   return report;
 }
 
+void step_with_muon(const std::vector<Slot>& slots, const Rule& rule,
+                    const std::vector<Direction>& directions) {
+  const StepLayout layout(slots, {{rule, {}, {}, {}}}, cache_bytes(0));
+  Scratch scratch(layout);
+  std::vector<Magnitudes> table(slots.size());
+  std::vector<Applied> applied(slots.size());
+  measure_and_update(layout, scratch.queue(), table.data());
+  write_directions(layout, scratch.queue(), directions);
+  follow_directions(layout, scratch.queue(), directions, applied.data());
+}
+
 template <class Param, class Grad>
 struct Parameter {
   using T = Arithmetic<Param>;
@@ -307,6 +318,7 @@ int main() {
   check_training<Float16>(6e4);
   check_training<Float16, float>(1e30);
   check_formats({1, 63, 1030, 8257}, [](const std::vector<Slot>& slots) { step(slots); });
+  check_muon_formats({5, 63, 8257}, step_with_muon);
   check_more_tensors_than_a_launch_carries();
   check_more_chunks_than_threads();
   check_skips<float>();

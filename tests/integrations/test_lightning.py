@@ -66,6 +66,16 @@ def test_it_resumes_exactly(tmp_path, precision):
     assert_identical(snapshot(resumed), snapshot(fit(BGEAdam, 4, precision).optimizers[0]))
 
 
+def test_muon_resumes_exactly(tmp_path):
+    def muon(named, **settings):
+        matrix, *others = named
+        return BGEAdam([{"params": [matrix], "update": "muon"}, {"params": others}], **settings)
+
+    fit(muon, 1, "bf16-mixed").save_checkpoint(tmp_path / "half.ckpt")
+    (resumed,) = fit(muon, 2, "bf16-mixed", tmp_path / "half.ckpt").optimizers
+    assert_identical(snapshot(resumed), snapshot(fit(muon, 2, "bf16-mixed").optimizers[0]))
+
+
 class Recording(Regression):
     """Keeps the norms that Lightning shows a module before it clips."""
 

@@ -99,3 +99,40 @@ def test_warnings_name_the_parameter_under_lightning():
     trainer = lightning.Trainer(max_steps=1, accelerator="cpu", barebones=True)
     with pytest.warns(GradkeelWarning, match=r"parameter 'head\.weight'"):
         trainer.fit(Task(), torch.utils.data.DataLoader(torch.ones(1, 2)))
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_muon_keeps_the_trainers_weight_decay_and_resumes_exactly(tmp_path, in_backward):
+    def train(folder, checkpoint=None):
+        options = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_steps": 2}
+        args = TrainingArguments(
+            str(tmp_path / folder), max_steps=4, weight_decay=0.1, max_grad_norm=0, **options
+        )
+        trainer = Trainer(
+            args=args,
+            model_init=lambda: make_model(9),
+            train_dataset=[{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 32,
+            optimizer_cls_and_kwargs=bge_adam(
+                args,
+                muon={"*.c_proj": "adam"} if in_backward else True,
+                step_in_backward=in_backward,
+            ),
+        )
+        trainer.train(resume_from_checkpoint=checkpoint)
+        groups = trainer.optimizer.param_groups
+        assert [(x["update"], x["weight_decay"]) for x in groups] == [
+            ("muon", 0.1),
+            ("adam", 0.1),
+            ("adam", 0),
+        ]
+        assert len(groups[0]["params"]) == (2 if in_backward else 4)
+        return trainer.model.state_dict()
+
+    whole = train("whole")
+    assert_identical(train("resumed", str(tmp_path / "whole/checkpoint-2")), whole)
+
+
+def test_muon_keywords_need_a_trainer(tmp_path):
+    kind, keywords = bge_adam(TrainingArguments(str(tmp_path), use_cpu=True), muon=True)
+    with pytest.raises(RuntimeError, match="use BGEAdam.with_muon"):
+        kind([torch.ones(2, 2)], **keywords)

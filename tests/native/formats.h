@@ -6,8 +6,8 @@
 #include "core/slot.h"
 #include "oracle.h"
 
-// A single pass with weights of every type and moments of every width, for the CPU and CUDA
-// kernels.
+// A single pass and Muon, with weights of every type and moments of every width, for the CPU and
+// CUDA kernels.
 namespace gradkeel::test {
 
 // Each array has exactly its size on the heap, so that AddressSanitizer sees one byte too many.
@@ -107,6 +107,47 @@ void check_formats(const std::vector<int64_t>& sizes, Step step) {
           assert(near(weights[i], references[index].p[i], tolerance));
         }
         assert(params[index].step == 2 && params[index].previous_sums.l1 == 0);
+      }
+    }
+  }
+}
+
+// `step` takes slots through both of Muon's stages under a rule, with nothing between the two.
+template <class Step>
+void check_muon_formats(const std::vector<int64_t>& sizes, Step step) {
+  Rule rule = kRule;
+  rule.update = Update::kMuon;
+  rule.beta1 = 0.5;
+  rule.bias_correction = rule.entropy_weighting = rule.adaptive_parameters = false;
+  rule.single_pass = false;
+  for (const DType dtype : {DType::kFloat32, DType::kFloat64, DType::kBFloat16, DType::kFloat16}) {
+    for (const Width width : {Width::kFull, Width::k16, Width::k8}) {
+      const DType direction_dtype = dtype == DType::kFloat64 ? dtype
+                                    : width == Width::k16    ? DType::kFloat32
+                                                             : DType::kBFloat16;
+      std::vector<AnyParameter> params;
+      std::vector<std::vector<char>> memory;
+      for (const int64_t size : sizes) {
+        params.emplace_back(dtype, width, size);
+        memory.emplace_back(size * size_of(direction_dtype));
+      }
+      std::vector<Slot> slots;
+      std::vector<Direction> directions;
+      for (uint32_t index = 0; index < sizes.size(); ++index) {
+        params[index].set_gradient(1, index == 0);
+        Slot& slot = slots.emplace_back(params[index].slot());
+        slot.exp_avg_sq = {};
+        slot.scalars.previous_sums = nullptr;
+        directions.push_back({index, {memory[index].data(), direction_dtype}});
+      }
+      step(slots, rule, directions);
+      for (size_t index = 0; index < sizes.size(); ++index) {
+        const AnyParameter& param = params[index];
+        const std::vector<double> weights = param.widened(param.values),
+                                  grad = param.widened(param.grad);
+        for (size_t i = 0; i < weights.size(); ++i) {
+          assert(near(weights[i], index == 0 ? 0 : -rule.lr * 0.75 * grad[i], 2e-3));
+        }
       }
     }
   }

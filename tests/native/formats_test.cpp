@@ -13,6 +13,14 @@ void test_formats() {
       update(slots, {kRule}, progress, pool);
     });
   }
+  check_muon_formats({5, 1, 63, 64, 1030, 16385 + 64},
+                     [](const auto& slots, const Rule& rule, const auto& directions) {
+                       const TestPool pool(2, true);
+                       std::vector<Progress> progress;
+                       update(slots, {rule}, progress, pool);
+                       run_muon(MuonStage::kMomentum, directions, slots, progress, pool);
+                       run_muon(MuonStage::kDescent, directions, slots, progress, pool);
+                     });
 }
 
 }  // namespace gradkeel::test

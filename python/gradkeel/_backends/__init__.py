@@ -26,10 +26,11 @@ from gradkeel._backends.protocol import (
     Batch,
     GradSummary,
     LocalParam,
+    MuonParam,
     State,
     Table,
 )
-from gradkeel._backends.rule import HISTORY_START, Rule
+from gradkeel._backends.rule import HISTORY_START, UPDATES, Rule
 from gradkeel._backends.state import (
     ELEMENT_KEYS,
     EXTRA_KEYS,
@@ -64,12 +65,14 @@ __all__ = [
     "MOMENTS",
     "SCALE_KEYS",
     "STATE",
+    "UPDATES",
     "Batch",
     "CpuBatch",
     "CudaBatch",
     "Download",
     "GradSummary",
     "LocalParam",
+    "MuonParam",
     "Rule",
     "State",
     "Table",

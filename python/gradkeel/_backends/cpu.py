@@ -13,20 +13,21 @@ from gradkeel._backends._cpu import instruction_set as instruction_set
 from gradkeel._backends._cpu import measure as measure
 from gradkeel._backends._cpu import thread_count as thread_count
 from gradkeel._backends.kernels import KernelBatch
-from gradkeel._backends.protocol import GradSummary, Table
+from gradkeel._backends.protocol import CHANGE_COLUMNS, GradSummary, Table
 
 
 class CpuBatch(KernelBatch[_cpu.Batch]):
     """The parameters that the CPU kernels step.
 
-    Called again after an interrupt, its methods finish the step and update nothing twice.
+    Called again after an interrupt, its methods finish the step and update nothing twice. Muon's
+    stages must not be interrupted.
     """
 
     __slots__ = ()
 
     def __init__(self) -> None:
         self._batch = _cpu.Batch()
-        self._write_backs = []
+        self._write_backs = {}
 
     def is_updated(self) -> bool:
         return self._batch.is_updated()
@@ -48,6 +49,17 @@ class CpuBatch(KernelBatch[_cpu.Batch]):
         if self._write_backs:
             self._write_back()
         return tuple.__new__(GradSummary, fields)
+
+    def write_directions(self, rows: list[int], directions: list[Tensor]) -> None:
+        self._batch.write_directions(rows, directions)
+
+    def follow_directions(
+        self, rows: list[int], directions: list[Tensor], applied: Table | None
+    ) -> None:
+        changes = self._batch.follow_directions(rows, directions)
+        if applied is not None:
+            applied[rows, -len(CHANGE_COLUMNS) :] = changes
+        self._write_back(rows)
 
 
 @contextlib.contextmanager

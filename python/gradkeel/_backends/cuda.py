@@ -40,7 +40,7 @@ class CudaBatch(KernelBatch["_cuda.Batch"]):
 
     def __init__(self, device: torch.device) -> None:
         self._batch = _cuda.Batch(device.index)
-        self._write_backs = []
+        self._write_backs = {}
         self._device = device
 
     def measure(self, with_stats: bool, allows_single_pass: bool = False) -> GradSummary:
@@ -78,6 +78,19 @@ class CudaBatch(KernelBatch["_cuda.Batch"]):
             self._layout.measure_and_update(queue, table.data_ptr())
             self._finish_writing()
             return self._conclude(queue, table)
+
+    def write_directions(self, rows: list[int], directions: list[Tensor]) -> None:
+        with torch.cuda.device(self._device):
+            self._batch.write_directions(self._layout, _queue(self._scratch), rows, directions)
+
+    def follow_directions(
+        self, rows: list[int], directions: list[Tensor], applied: Table | None
+    ) -> None:
+        address = applied.data_ptr() if isinstance(applied, Tensor) else 0
+        with torch.cuda.device(self._device):
+            queue = _queue(self._scratch)
+            self._batch.follow_directions(self._layout, queue, rows, directions, address)
+            self._write_back(rows)
 
     def _start(self) -> _cuda.Queue:
         self._layout = self._batch.lay_out()

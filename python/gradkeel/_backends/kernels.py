@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from gradkeel._backends.protocol import LocalParam, State
+from gradkeel._backends.protocol import LocalParam, MuonParam, State
 from gradkeel._backends.rule import Rule
 from gradkeel._errors import UnusableError
 from gradkeel._tensors import arithmetic_dtype, copy_values, same_order
@@ -27,13 +27,16 @@ class KernelBatch(Generic[_Slots]):
     backend = "native"
 
     _batch: _Slots
-    _write_backs: list[tuple[Tensor, Tensor]]
+    _write_backs: dict[int, tuple[Tensor, Tensor]]
 
     def __len__(self) -> int:
         return len(self._batch)
 
     def params(self) -> list[Tensor]:
         return self._batch.params()
+
+    def muon_params(self) -> list[MuonParam]:
+        return list(map(MuonParam._make, self._batch.muon_params()))
 
     def add_group(
         self, rule: Rule, params: list[Tensor], state: Mapping[Tensor, State]
@@ -57,10 +60,11 @@ class KernelBatch(Generic[_Slots]):
         if not self.add_as_it_is(local._replace(values=values, grad=grad)):
             raise UnusableError("the kernels cannot read a tensor's memory: pass backend='torch'")
         if values is not home:
-            self._write_backs.append((home, values))
+            self._write_backs[len(self) - 1] = home, values
 
-    def _write_back(self) -> None:
-        for home, values in self._write_backs:
+    def _write_back(self, rows: Iterable[int] | None = None) -> None:
+        for row in filter(self._write_backs.__contains__, rows or self._write_backs):
+            home, values = self._write_backs[row]
             home.detach().copy_(values)
 
 

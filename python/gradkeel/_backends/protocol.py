@@ -34,6 +34,20 @@ class LocalParam(NamedTuple):
     first_element: int = 0
 
 
+class MuonParam(NamedTuple):
+    """A parameter in a batch whose step has been planned, and is left for Muon's two stages.
+
+    Attributes:
+        row: Its place in the batch.
+        exp_avg: This rank's part of its momentum. A direction has this shape and layout.
+    """
+
+    row: int
+    rule: Rule
+    param: Tensor
+    exp_avg: Tensor
+
+
 class GradSummary(NamedTuple):
     """A table of gradients and its totals, which for a GPU's tensors are scalars on that GPU.
 
@@ -79,7 +93,8 @@ class Batch(Protocol):
     def update(self, table: Table, factors: float | Tensor) -> Table | None:
         """Step each remaining parameter on its gradient times its factor.
 
-        A parameter is skipped if its factor is NaN, or its row is not finite.
+        A parameter is skipped if its factor is NaN, or its row is not finite. For one that Muon
+        steps, this only makes the plan.
 
         Args:
             table: What ``measure`` gave, or for shards the rows of their whole tensors.
@@ -95,3 +110,18 @@ class Batch(Protocol):
 
         The table may have no rows if all gradients are finite.
         """
+
+    def muon_params(self) -> list[MuonParam]:
+        """Return the parameters that Muon steps, skipped ones included."""
+
+    def write_directions(self, rows: list[int], directions: list[Tensor]) -> None:
+        """Move on the momentum of these planned parameters, and write where it points.
+
+        A direction is in the parameter's arithmetic type, or in bfloat16 in place of float32. That
+        of a skipped parameter is finite, and of no use.
+        """
+
+    def follow_directions(
+        self, rows: list[int], directions: list[Tensor], applied: Table | None
+    ) -> None:
+        """Step their weights, and fill in their CHANGE_COLUMNS in what ``update`` returned."""

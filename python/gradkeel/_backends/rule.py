@@ -26,6 +26,7 @@ _MOMENT_TURN, _WEIGHT_TURN = 0.41421356237309503, 0.6180339887498949
 
 _Number = Annotated[float, check_nonnegative]
 _Flag = Annotated[bool, check_flag]
+UPDATES = ("adam", "muon")
 
 
 def _check_state_bits(name: str, value: object) -> int:
@@ -42,6 +43,11 @@ def _check_spike_clip(name: str, value: object) -> float | None:
             f"as 2.0, or None not to clip; got {value!r}"
         )
     return None if value is None else to_float(value)
+
+
+def _checked_for_muon(_: str, value: object) -> object:
+    """Leave the check to ``Rule.for_muon``. Other groups may have such a key for their own ends."""
+    return value
 
 
 class Rule(NamedTuple):
@@ -72,10 +78,31 @@ class Rule(NamedTuple):
     single_pass: _Flag = False
     state_bits: Annotated[int, _check_state_bits] = 32
     spike_clip: Annotated[float | None, _check_spike_clip] = None
+    update: Annotated[str, partial(check_choice, choices=UPDATES)] = "adam"
+    momentum: Annotated[float, _checked_for_muon] = 0.95
+    stacked: Annotated[bool | None, _checked_for_muon] = None
+
+    @property
+    def is_muon(self) -> bool:
+        return self.update == "muon"
 
     @property
     def centered(self) -> bool:
         return self.entropy_mode == "centered"
+
+    def for_muon(self) -> "Rule":
+        """Return the rule that plans a Muon step: its momentum is the first beta, as it is."""
+        if not 0 <= (momentum := to_float(self.momentum)) < 1:
+            raise ValueError(f"momentum must be at least 0 and below 1; got {self.momentum!r}")
+        return self._replace(
+            beta1=momentum,
+            momentum=momentum,
+            stacked=None if self.stacked is None else check_flag("stacked", self.stacked),
+            bias_correction=False,
+            entropy_weighting=False,
+            adaptive_parameters=False,
+            single_pass=False,
+        )
 
     def on(self, gpu: torch.device) -> "Rule":
         """Return the rule with its tensors on this GPU."""
@@ -191,6 +218,8 @@ def advance(
     # In units of log 2, because torch's exp2 is faster than its exp.
     scaling = rule.entropy_scaling / math.log(2)
     falloff = -xp.minimum(scaling / xp.maximum(l1 * prescale, 5e-324), torch.finfo(dtype).max)
+    if rule.is_muon:
+        beta2 = xp.full_like(step, math.nan)
     plan = Plan(
         is_stepped=xp.full_like(step, 1),
         prescale=prescale,

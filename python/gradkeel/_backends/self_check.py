@@ -32,23 +32,45 @@ def find_fault(device: torch.device) -> str | None:
         # Both draw the same random bits, but a last bit can tip the rounding of a few elements.
         if not (error := (actual - expected).abs().mean()) <= 1e-4:
             return f"a single pass with {bits}-bit state in {dtype} is off by {error:.2g}"
+    for dtype, bits in itertools.product((torch.float32, torch.bfloat16), (32, 8)):
+        actual, expected = (_muon_stages(x, dtype, bits) for x in (device, torch.device("cpu")))
+        if not (error := (actual - expected).abs().mean()) <= 1e-4:
+            return f"Muon with {bits}-bit state in {dtype} is off by {error:.2g}"
     return None
 
 
 def _single_passes(device: torch.device, dtype: torch.dtype, state_bits: int) -> Tensor:
     """Return weights after a step that measures first, and two that do not."""
     rule = _RULE._replace(single_pass=True, state_bits=state_bits)
-    generator = torch.Generator().manual_seed(0)
-    weights, *grads = (
-        torch.randn(8300, dtype=dtype, device="cpu", generator=generator).to(device)
-        for _ in range(4)
-    )
+    weights, *grads = _random_vectors(device, dtype)
     state = new_state(weights, rule)
     for grad in grads:
         batch = _batch_on(device)
         batch.add(LocalParam(rule, weights, weights, grad, state))
         batch.measure_and_update()
     return weights.cpu().double()
+
+
+def _muon_stages(device: torch.device, dtype: torch.dtype, state_bits: int) -> Tensor:
+    """Return weights after three steps along directions that have not been orthogonalized."""
+    rule = _RULE._replace(lr=1.0, update="muon", state_bits=state_bits).for_muon()
+    weights, *grads = _random_vectors(device, dtype)
+    state, directions = new_state(weights, rule), [torch.empty_like(weights, dtype=torch.bfloat16)]
+    for grad in grads:
+        batch = _batch_on(device)
+        batch.add(LocalParam(rule, weights, weights, grad, state))
+        batch.measure_and_update()
+        batch.write_directions([0], directions)
+        batch.follow_directions([0], directions, None)
+    return weights.cpu().double()
+
+
+def _random_vectors(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return [
+        torch.randn(8300, dtype=dtype, device="cpu", generator=generator).to(device)
+        for _ in range(4)
+    ]
 
 
 def _batch_on(device: torch.device) -> Batch:

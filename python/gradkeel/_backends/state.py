@@ -17,6 +17,8 @@ _CPU = torch.device("cpu")
 # As in csrc/core/codecs.h and csrc/core/rule.h.
 BLOCK_SIZE, _MIN_8_BIT_ELEMENTS = 64, 4096
 
+_DtypeOf = Callable[[Tensor, Rule], torch.dtype | None]
+
 
 class StateEntry(NamedTuple):
     """One key of the state.
@@ -31,7 +33,7 @@ class StateEntry(NamedTuple):
             parameter's shape, layout and placement.
     """
 
-    dtype: Callable[[Tensor, Rule], torch.dtype | None]
+    dtype: _DtypeOf
     initial: Callable[[Rule], float | list[float]] | None = None
     saved_dtype: torch.dtype | None = None
     is_extra: bool = False
@@ -52,6 +54,10 @@ def _scale_dtype(param: Tensor, rule: Rule) -> torch.dtype | None:
     return torch.bfloat16 if _bits(param, rule) == 8 else None
 
 
+def _unless_muon(dtype: _DtypeOf) -> _DtypeOf:
+    return lambda param, rule: None if rule.is_muon else dtype(param, rule)
+
+
 def _residual_dtype(param: Tensor, rule: Rule) -> torch.dtype | None:
     return torch.int16 if param.dtype.itemsize == 2 and _bits(param, rule) == 32 else None
 
@@ -65,7 +71,7 @@ STATE = {
     # A float32 count would stop at 2^24.
     "step": StateEntry(lambda *_: torch.float64, initial=lambda _: 0.0),
     "exp_avg": StateEntry(_moment_dtype),
-    "exp_avg_sq": StateEntry(_moment_dtype),
+    "exp_avg_sq": StateEntry(_unless_muon(_moment_dtype)),
     # Neither gloo nor NCCL can gather int16.
     "residual": StateEntry(_residual_dtype, saved_dtype=torch.int32, is_extra=True),
     "entropy_state": StateEntry(
@@ -75,7 +81,7 @@ STATE = {
         is_extra=True,
     ),
     "exp_avg_scales": StateEntry(_scale_dtype, is_extra=True, scales="exp_avg"),
-    "exp_avg_sq_scales": StateEntry(_scale_dtype, is_extra=True, scales="exp_avg_sq"),
+    "exp_avg_sq_scales": StateEntry(_unless_muon(_scale_dtype), is_extra=True, scales="exp_avg_sq"),
     # It is kept, so that a parameter's random bits survive a change in the order of parameters.
     "seed": StateEntry(
         lambda param, rule: None if _bits(param, rule) == 32 else torch.int32,

@@ -81,6 +81,12 @@ def collects_gradient(tensor: Tensor) -> bool:
     return tensor.requires_grad and not (base is not None and base.requires_grad) and tensor.is_leaf
 
 
+def cpu_has_bfloat16_products() -> bool:
+    """Whether torch multiplies bfloat16 matrices with instructions for them, as few CPUs can."""
+    uses_onednn = torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()
+    return bool(uses_onednn and torch.cpu._is_avx512_bf16_supported())
+
+
 def without_autocast() -> AbstractContextManager[object]:
     """As ``torch.autocast(enabled=False)`` for every type of device."""
     guard: AbstractContextManager[object] = torch._C._DisableAutocast()

@@ -1,5 +1,6 @@
 """Distributed tensors: this rank's shards, and reductions over ranks."""
 
+from gradkeel._distributed.matrices import MatrixShard, on_one_rank_each
 from gradkeel._distributed.partitions import partition_peers
 from gradkeel._distributed.reductions import add_up_shards, reduce_norm, reduce_table
 from gradkeel._distributed.shards import (
@@ -16,6 +17,7 @@ from gradkeel._distributed.shards import (
 )
 
 __all__ = [
+    "MatrixShard",
     "add_up_shards",
     "finish_reductions",
     "first_element",
@@ -24,6 +26,7 @@ __all__ = [
     "is_placed_like",
     "layout_of",
     "local",
+    "on_one_rank_each",
     "partition_peers",
     "reduce_norm",
     "reduce_table",

@@ -5,6 +5,7 @@ from typing import Any
 
 from gradkeel._compat.trainers import calling_trainer, unwrap_optimizer, wrap_method
 from gradkeel._errors import UnusableError, needing_extra
+from gradkeel.integrations._trainer_muon import MuonBGEAdam
 from gradkeel.optim import BGEAdam
 
 with needing_extra("transformers"):
@@ -25,6 +26,10 @@ class InBackwardBGEAdam(BGEAdam):
         super().__init__(*args, **kwargs)
         if not any(isinstance(x, _StepInBackward) for x in trainer.callback_handler.callbacks):
             trainer.add_callback(_StepInBackward())
+
+
+class InBackwardMuonBGEAdam(MuonBGEAdam, InBackwardBGEAdam):
+    """One that also steps the hidden matrices with Muon."""
 
 
 def refuse_clipping(args: Arguments) -> None:

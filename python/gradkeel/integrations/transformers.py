@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from gradkeel._arguments import check_flag
+from gradkeel.integrations._trainer_muon import MuonBGEAdam
 from gradkeel.optim import BGEAdam
 
 if TYPE_CHECKING:
@@ -67,7 +68,11 @@ def _keywords_of(args: TrainingArguments) -> dict[str, Any]:
 
 
 def bge_adam(
-    args: TrainingArguments, *, step_in_backward: bool = False, **settings: Any
+    args: TrainingArguments,
+    *,
+    muon: bool | Mapping[str, str] = False,
+    step_in_backward: bool = False,
+    **settings: Any,
 ) -> tuple[type[BGEAdam], dict[str, Any]]:
     """Return what ``Trainer(optimizer_cls_and_kwargs=...)`` takes to train with BGEAdam.
 
@@ -77,6 +82,8 @@ def bge_adam(
 
     Args:
         args: The Trainer's own arguments.
+        muon: Step the hidden matrices with Muon, as :meth:`~gradkeel.BGEAdam.with_muon` does. A
+            dict is taken as its ``override``.
         step_in_backward: Run each step's last backward pass in
             :meth:`~gradkeel.BGEAdam.step_in_backward`. It needs ``max_grad_norm=0`` in ``args``.
         **settings: Further arguments of :class:`~gradkeel.BGEAdam`.
@@ -85,9 +92,12 @@ def bge_adam(
         raise ValueError(
             "the Trainer would override weight_decay: set it in TrainingArguments instead"
         )
+    if has_muon := isinstance(muon, Mapping) or check_flag("muon", muon):
+        settings["override"] = muon if isinstance(muon, Mapping) else None
+    kind = MuonBGEAdam if has_muon else BGEAdam
     if check_flag("step_in_backward", step_in_backward):
-        from gradkeel.integrations._trainer_in_backward import InBackwardBGEAdam, refuse_clipping
+        from gradkeel.integrations import _trainer_in_backward as in_backward
 
-        refuse_clipping(args)
-        return InBackwardBGEAdam, _LiveKeywords(args, settings)
-    return BGEAdam, _LiveKeywords(args, settings)
+        in_backward.refuse_clipping(args)
+        kind = in_backward.InBackwardMuonBGEAdam if has_muon else in_backward.InBackwardBGEAdam
+    return kind, _LiveKeywords(args, settings)

@@ -8,6 +8,7 @@ from gradkeel.optim._bge_adam import stages_of as stages_of
 from gradkeel.optim._in_parts.backward import (
     screening_steps_in_backward as screening_steps_in_backward,
 )
+from gradkeel.optim._muon.groups import divide_groups as divide_groups
 from gradkeel.optim._observers import ObservedBatch as ObservedBatch
 from gradkeel.optim._observers import ObservedStep as ObservedStep
 from gradkeel.optim._reports import EntropyStats, MemoryUsage, PerformanceStats

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
@@ -39,6 +39,7 @@ from gradkeel.optim._in_parts.backward import BackwardHooks
 from gradkeel.optim._in_parts.open_step import OpenStep
 from gradkeel.optim._in_parts.partitions import step_partitions
 from gradkeel.optim._in_parts.refusals import Surroundings, accumulated_twice, refuse_unclosed
+from gradkeel.optim._muon.groups import check_muon_group, describe_split, divide_groups
 from gradkeel.optim._observers import Observer, observed
 from gradkeel.optim._reports import (
     EntropyStats,
@@ -111,6 +112,9 @@ class BGEAdam(Optimizer):
         spike_clip: Scale a gradient down to this many times the running mean of its tensor's own
             clipped norms, after 10 steps of warm-up. It needs no other tensor's gradient, so it
             works with :meth:`step_in_backward`.
+        update: ``"muon"`` steps matrices along their orthogonalized momentum instead. It is
+            usually set for one group: see :meth:`with_muon`.
+        momentum: The decay rate of Muon's momentum. Muon uses neither ``betas`` nor entropy.
         process_group: The ranks that each optimize other parameters of the model, such as pipeline
             stages. The norm and the decision to skip then cover them all. All must call ``step()``.
 
@@ -166,6 +170,8 @@ class BGEAdam(Optimizer):
         single_pass: bool = False,
         state_bits: Literal[32, 16, 8] = 32,
         spike_clip: float | None = None,
+        update: Literal["adam", "muon"] = "adam",
+        momentum: float = 0.95,
         process_group: ProcessGroup | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in SETTINGS}
@@ -185,6 +191,37 @@ class BGEAdam(Optimizer):
                 raise ValueError("give process_group to ZeroRedundancyOptimizer, not to BGEAdam")
             self._partition_peers = partition_peers(process_group, self._params())
             self._has_process_group = True
+
+    @classmethod
+    def with_muon(
+        cls,
+        model: torch.nn.Module,
+        lr: float | Tensor = 1e-3,
+        *,
+        override: Mapping[str, Literal["muon", "adam"]] | None = None,
+        **settings: Any,
+    ) -> Self:
+        """Return an optimizer that steps the model's hidden matrices with Muon.
+
+        Embeddings, the output head, norms and biases get BGE-Adam. Muon's update is that of
+        ``torch.optim.Muon(adjust_lr_fn="match_rms_adamw")``, so one learning rate and one weight
+        decay serve both. Print the optimizer to see which parameter has which.
+
+        Args:
+            model: The model. Apply ``fully_shard`` or tensor parallelism to it first.
+            lr: The learning rate. The best one is often higher than AdamW's.
+            override: The update for parameters or modules, by name. ``*`` stands for any text,
+                and later entries win.
+            **settings: Further arguments of :class:`BGEAdam`.
+
+        Example:
+            >>> from torch import nn
+            >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+            >>> optimizer = BGEAdam.with_muon(model, lr=1e-2, max_grad_norm=1.0)
+            >>> [(group["update"], group["param_names"]) for group in optimizer.param_groups]
+            [('muon', ['0.weight']), ('adam', ['0.bias', '2.weight', '2.bias'])]
+        """
+        return cls(divide_groups(model, None, override), lr=lr, **settings)
 
     @classmethod
     def for_large_models(cls, params: ParamsT, **overrides: Any) -> Self:
@@ -414,6 +451,11 @@ class BGEAdam(Optimizer):
             read_rule(group, len(self.param_groups))
             read_policy([*self.param_groups, group])
         super().add_param_group(param_group)
+        try:
+            check_muon_group(self.param_groups)
+        except ValueError:
+            self.param_groups.pop()
+            raise
         self.param_groups[-1][_checkpoint.VERSION_KEY] = _checkpoint.FORMAT_VERSION
         if param_group["backend"] != "torch":
             check_gpus_of(param_group["params"])
@@ -456,6 +498,9 @@ class BGEAdam(Optimizer):
             super().load_state_dict(state_dict)
         self._drop_open_step()
         self._log.leave_state_behind(self.param_groups)
+
+    def __repr__(self) -> str:
+        return "\n".join([super().__repr__(), *describe_split(self.param_groups)])
 
     def __getstate__(self) -> dict[str, Any]:
         if self._has_process_group:

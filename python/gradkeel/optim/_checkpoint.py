@@ -73,7 +73,8 @@ def decode_moments(_: Optimizer, saved: dict[str, Any]) -> None:
 
 def make_portable(saved: dict[str, Any], defaults: Group) -> dict[str, Any]:
     """Return a state dict in types that safe loading and collectives accept."""
-    groups = (without_new_defaults(group, defaults) for group in saved["param_groups"])
+    # A group that names its update says so in the checkpoint, even if that is the default.
+    groups = (without_new_defaults(group, {*defaults, "update"}) for group in saved["param_groups"])
     saved["param_groups"] = [
         {name: _without_numpy(x) for name, x in group.items() if name not in _TORCH_ONLY_KEYS}
         for group in groups
@@ -195,7 +196,7 @@ def _widen_scalars(state: State) -> None:
 def _copy_state(
     param: Tensor, saved: Mapping[str, Any], rule: Rule, position: int, is_from_torch: bool
 ) -> State:
-    dropped = {"max_exp_avg_sq"}
+    dropped = {"max_exp_avg_sq", "exp_avg_sq"} if rule.is_muon else {"max_exp_avg_sq"}
     if is_from_torch and isinstance(saved, Mapping):
         # Torch's loader casts entropy_state like a moment. If it has not, the group only has
         # torch's keys because BGEAdam was built from AdamW's groups.
@@ -206,7 +207,7 @@ def _copy_state(
         # A flattened distributed checkpoint gives an empty dict for each key that it lacks.
         dropped |= {key for key in EXTRA_KEYS if isinstance(saved.get(key), dict)}
         saved = {key: value for key, value in saved.items() if key not in dropped}
-    check_state(param, saved)
+    check_state(param, saved, rule)
     state = dict(saved)
     check_moment_values(state)
     _widen_scalars(state)

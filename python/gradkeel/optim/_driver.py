@@ -12,6 +12,7 @@ from torch import Tensor
 from gradkeel._backends import CHANGE_COLUMNS, Batch, GradSummary, Table
 from gradkeel._compat.wrappers import Peers
 from gradkeel._distributed import add_up_shards, reduce_norm, reduce_table
+from gradkeel.optim._muon.rounds import step_matrices
 from gradkeel.optim._router import Batches
 from gradkeel.optim._settings import Policy
 
@@ -78,6 +79,8 @@ def run_step(
     if not (policy.skips_whole_step or sharded or with_stats):
         # No tensor's update depends on another's sums.
         summaries = [*map(_measure_and_update, whole)]
+        if routed.has_muon:
+            step_matrices(whole, [None] * len(whole))
         return StepResult(
             routed.backend, whole, summaries, (), *totals_of(summaries, partition_peers)
         )
@@ -93,6 +96,8 @@ def run_step(
         whole_norm = whole_norm.to(_device_of(summaries), torch.float64)
         factor = _decide(whole_norm, ~whole_norm.isfinite() + nonfinite, policy)
     applied = [batch.update(summaries[i].table, factor) for i, batch in enumerate(batches)]
+    if routed.has_muon:
+        step_matrices(batches, applied)
     if sharded and with_stats:
         _reduce_changes(sharded, applied[len(whole) :], _device_of(summaries))
     return StepResult(routed.backend, batches, summaries, applied, norm, nonfinite, invalid, factor)

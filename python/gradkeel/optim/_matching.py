@@ -23,7 +23,8 @@ def match_parameters(saved_groups: Sequence[Group], groups: Sequence[Group]) -> 
     """Match by name if both sides have the same names, and otherwise by position.
 
     Raises:
-        ValueError: The names do not match, and neither do the sizes of the groups.
+        ValueError: The names do not match, and neither do the sizes of the groups. Or a group
+            would have parameters that were saved under different updates.
     """
     saved_keys = [list(group["params"]) for group in saved_groups]
     saved_names, names = _names_in(saved_groups), _names_in(groups)
@@ -67,6 +68,12 @@ def _match_by_name(saved_groups: Sequence[Group], groups: Sequence[Group]) -> Ma
             sources.append(spare.pop(0) if spare else min(index, len(saved_groups) - 1))
             continue
         sources.append(votes[0][0])
+        if len({saved_groups[other].get("update", "adam") for other, _ in votes}) > 1:
+            raise ValueError(
+                f"the state is from a run in which Muon stepped some parameters of group {index}, "
+                "and Adam others. Build the optimizer as that run did, for example with "
+                "BGEAdam.with_muon() and the same override"
+            )
         if differing := _differences(saved_groups[other] for other, _ in votes):
             warning = (
                 f"the parameters of group {index} were saved in groups that differ in "
@@ -97,7 +104,7 @@ def _match_by_name(saved_groups: Sequence[Group], groups: Sequence[Group]) -> Ma
 
 def _differences(groups: Iterable[Group]) -> str:
     first, *others = groups
-    loaded = (name for name in SETTINGS if name != "state_bits")
+    loaded = (name for name in SETTINGS if name not in ("state_bits", "update", "stacked"))
     return ", ".join(x for x in loaded if any(other.get(x) != first.get(x) for other in others))
 
 

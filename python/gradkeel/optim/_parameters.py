@@ -7,11 +7,16 @@ from torch import Tensor
 
 from gradkeel._backends import why_no_kernel
 from gradkeel._compat.trainers import model_of_calling_trainer
+from gradkeel._compat.wrappers import is_flattened_by_fsdp1
 from gradkeel._distributed import local
 from gradkeel._tensors import KERNEL_DTYPES, is_freed, overlaps_itself
 from gradkeel._tracing import named_tensors
 from gradkeel.optim._settings import Group
 
+FLATTENED_BY_FSDP1 = (
+    "Muon needs whole matrices, and FSDP1 flattens them. Use FSDP2 "
+    "(torch.distributed.fsdp.fully_shard)"
+)
 _COMPLEX = (
     "it or its gradient is complex: keep it as a real parameter and use torch.view_as_complex() "
     "in the model, or give it to torch.optim.AdamW"
@@ -67,6 +72,17 @@ def check_parameter(param: Tensor) -> None:
         raise ParameterFault(_COMPLEX)
     if param.dtype not in KERNEL_DTYPES:
         raise ParameterFault(f"it is {param.dtype}: convert it with float(), or freeze it")
+
+
+def check_matrix(param: Tensor) -> None:
+    """Raise ParameterFault unless Muon can step the parameter."""
+    if is_flattened_by_fsdp1(param):
+        raise ParameterFault(FLATTENED_BY_FSDP1)
+    if param.ndim < 2:
+        raise ParameterFault(
+            f"Muon steps matrices, and it has shape {tuple(param.shape)}. Put biases and norms in "
+            "a group with update='adam', as BGEAdam.with_muon(model) does"
+        )
 
 
 def check_steppable(param: Tensor, grad: Tensor) -> None:

@@ -39,6 +39,7 @@ from gradkeel._errors import UnusableError
 from gradkeel._tensors import is_on_gpu
 from gradkeel.optim._parameters import (
     ParameterFault,
+    check_matrix,
     check_steppable,
     describe,
     positions_in,
@@ -61,12 +62,14 @@ class Batches:
     Attributes:
         backend: ``"native"``, ``"torch"`` or ``"mixed"``, or None if no parameter has a gradient.
         only_kernels: The one batch, if a single call of the CPU kernels does all the writing.
+        has_muon: Whether any parameter may be one that Muon steps.
     """
 
     whole: Sequence[Batch]
     sharded: Sequence[Batch]
     backend: str | None
     only_kernels: CpuBatch | None = None
+    has_muon: bool = False
 
 
 def route(
@@ -83,18 +86,21 @@ def route(
         backend: The setting of that name.
         subset: The parameters to step, by the index of their group. By default, all are.
     """
-    cpu, pending = CpuBatch(), []
+    cpu, pending, has_muon = CpuBatch(), [], False
     for index in range(len(groups)) if subset is None else subset:
         rule = read_rule(groups[index], index, wait=False)
         params = groups[index]["params"] if subset is None else subset[index]
+        has_muon = has_muon or rule.update == "muon"
         if params and params[0].is_cpu and not rule.has_tensors and backend != "torch":
             # After the first step, the kernels usually take everything here.
             params = cpu.add_group(rule, params, state)
         if params:
             pending.append((index, rule, params))
     if not pending:
-        return Batches([cpu], (), "native" if len(cpu) else None, cpu)
-    return _Router(cpu, groups, state, backend).route(pending)
+        return Batches(
+            [cpu], (), "native" if len(cpu) else None, None if has_muon else cpu, has_muon
+        )
+    return _Router(cpu, groups, state, backend).route(pending, has_muon)
 
 
 class _Route(NamedTuple):
@@ -118,7 +124,7 @@ class _Router:
         self._groups, self._state, self._backend = groups, state, backend
         self._batches: dict[_Route, Batch] = {_Route(None, is_native=True): cpu}
 
-    def route(self, pending: Sequence[tuple[int, Rule, list[Tensor]]]) -> Batches:
+    def route(self, pending: Sequence[tuple[int, Rule, list[Tensor]]], has_muon: bool) -> Batches:
         checked = []
         for index, rule, params in pending:
             if params := self._take_ready(rule, params):
@@ -131,6 +137,7 @@ class _Router:
             [batch for route, batch in used if not route.is_sharded] or [CpuBatch()],
             [batch for route, batch in used if route.is_sharded],
             "mixed" if len(names) > 1 else next(iter(names), None),
+            has_muon=has_muon,
         )
 
     def _batch(self, route: _Route) -> Batch:
@@ -173,7 +180,9 @@ class _Router:
                 continue
             try:
                 check_steppable(param, grad)
-                check_state(param, self._state.get(param, {}), wait=False)
+                if rule.is_muon:
+                    check_matrix(param)
+                check_state(param, self._state.get(param, {}), rule, wait=False)
                 route = self._route_of(param, grad)
             except ParameterFault as fault:
                 name = describe(self._groups, param)

@@ -92,9 +92,10 @@ def read_rule(group: Mapping[str, Any], index: int | None = None, wait: bool = T
         wait: Whether to read ``lr`` and betas that are tensors on a GPU, which synchronizes.
     """
     try:
-        return tuple.__new__(
+        rule = tuple.__new__(
             Rule, _read_scheduled(group["lr"], group["betas"], wait) + _read_steady(group)
         )
+        return rule.for_muon() if rule.update == "muon" else rule
     except ValueError as error:
         raise (
             error if index is None else ValueError(f"parameter group {index}: {error}")

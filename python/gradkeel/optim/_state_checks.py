@@ -26,12 +26,12 @@ from gradkeel.optim._state import are_scales_of, fits, is_dense
 _REQUIRED = tuple(key for key, entry in STATE.items() if not entry.is_extra)
 
 
-def check_state(param: Tensor, state: Mapping[str, Any], *, wait: bool = True) -> None:
+def check_state(param: Tensor, state: Mapping[str, Any], rule: Rule, *, wait: bool = True) -> None:
     """Raise ParameterFault unless ``fit_state`` can make this state the parameter's.
 
     Without ``wait``, the values of scalars that are in place on a GPU are left for it to check.
     """
-    if fault := _find_fault(param, state, wait):
+    if fault := _find_fault(param, state, rule, wait):
         raise ParameterFault(
             f"{fault}. Use state that BGEAdam or AdamW saved for the same parameters in the same "
             "order, or start afresh with reset_state()"
@@ -51,13 +51,14 @@ def check_moment_values(state: State) -> None:
                 )
 
 
-def _find_fault(param: Tensor, state: Mapping[str, Any], wait: bool) -> str | None:
+def _find_fault(param: Tensor, state: Mapping[str, Any], rule: Rule, wait: bool) -> str | None:
     if not isinstance(state, Mapping):
         return f"its state is a {type(state).__name__}, not a dict"
     is_new = state.keys().isdisjoint(_REQUIRED)  # A subclass may keep other keys here.
     for key in _REQUIRED:
-        if key not in state and not is_new:
-            return f"its state has no {key!r}"
+        if key not in state and not is_new and STATE[key].dtype(param, rule):
+            cause = ", as if Muon had stepped it" if key == "exp_avg_sq" else ""
+            return f"its state has no {key!r}{cause}"
     param_has_values = has_values(local(param))
     for key in filter(state.__contains__, ELEMENT_KEYS):
         if not is_dense(tensor := state[key]):

@@ -11,11 +11,24 @@ import torch
 from torch import Tensor
 
 from gradkeel._backends.arrays import Array, join, namespace_of, take, vector_like
-from gradkeel._backends.protocol import SUM_COLUMNS, GradSummary, LocalParam, Table
+from gradkeel._backends.protocol import (
+    CHANGE_COLUMNS,
+    SUM_COLUMNS,
+    GradSummary,
+    LocalParam,
+    MuonParam,
+    Table,
+)
 from gradkeel._backends.rule import Plan, advance, exchange_sums, is_in_range
 from gradkeel._backends.torch_ops.blocks import group_into_blocks, in_pieces
 from gradkeel._backends.torch_ops.measure import measure_with_torch
-from gradkeel._backends.torch_ops.update import left_unchanged, moment_arithmetic, update_block
+from gradkeel._backends.torch_ops.update import (
+    accumulate_momentum,
+    descend,
+    left_unchanged,
+    moment_arithmetic,
+    update_block,
+)
 from gradkeel._compat.tensors import copy_all, is_plain
 from gradkeel._distributed import reduce_norm
 from gradkeel._dry_run import is_dry_run
@@ -40,6 +53,8 @@ class TorchBatch:
         self._allows_single_pass = False
         # The rows of the parameters that share a rule and their types.
         self._runs: dict[Hashable, list[int]] = defaultdict(list)
+        # By row, for the parameters that Muon steps and that the host does not know to be skipped.
+        self._muon_plans: dict[int, Array] = {}
 
     def __len__(self) -> int:
         return len(self._locals)
@@ -66,7 +81,7 @@ class TorchBatch:
             return GradSummary(table, norm, not all(map(math.isfinite, l1)), False)
         valid = [
             is_in_range(run[0].rule, *(_stacked(run, key) for key in _SCALAR_KEYS[:2]))
-            for _, run in self._each_run()
+            for run in map(self._at, self._runs.values())
         ]
         nonfinite = ~table[:, 0].isfinite().all()
         return GradSummary(
@@ -81,12 +96,10 @@ class TorchBatch:
             each = factors.to(self._gpu).expand(len(self))
         else:
             each = factors.cpu().expand(len(self)).numpy()
-        # Only inference mode may write to parameters that were made in it.
-        is_inference = any(local.values.is_inference() for local in self._locals)
-        with torch.inference_mode() if is_inference else torch.no_grad():
+        with _writing_to(self._locals):
             applied = [
-                (rows, self._update_run(run, take(table, rows), take(each, rows)))
-                for rows, run in self._each_run()
+                (rows, self._update_run(rows, take(table, rows), take(each, rows)))
+                for rows in self._runs.values()
             ]
         return join(applied) if table.shape[1] > len(SUM_COLUMNS) else None
 
@@ -95,11 +108,43 @@ class TorchBatch:
         self.update(summary.table, 1.0)
         return summary
 
-    def _each_run(self) -> Iterator[tuple[list[int], list[LocalParam]]]:
-        return ((rows, [self._locals[row] for row in rows]) for rows in self._runs.values())
+    def muon_params(self) -> list[MuonParam]:
+        return [
+            MuonParam(row, local.rule, local.param, local.state["exp_avg"])
+            for row, local in enumerate(self._locals)
+            if local.rule.is_muon
+        ]
 
-    def _update_run(self, run: list[LocalParam], table: Array, factors: Array) -> Array:
+    def write_directions(self, rows: list[int], directions: list[Tensor]) -> None:
+        with _writing_to(self._at(rows)):
+            for row, direction in zip(rows, directions, strict=True):
+                if row not in self._muon_plans:
+                    direction.zero_()
+                    continue
+                for (piece,) in in_pieces([self._locals[row]._replace(values=direction)]):
+                    accumulate_momentum(piece, self._muon_plans[row])
+
+    def follow_directions(
+        self, rows: list[int], directions: list[Tensor], applied: Table | None
+    ) -> None:
+        with _writing_to(self._at(rows)):
+            for row, direction in zip(rows, directions, strict=True):
+                if row not in self._muon_plans:
+                    continue
+                parts = [
+                    descend(piece, self._muon_plans[row], applied is not None)
+                    for (piece,) in in_pieces([self._locals[row]._replace(grad=direction)])
+                ]
+                if changes := [self._in_float64(part) for part in parts if part is not None]:
+                    row_of = torch.as_tensor(applied, device=changes[0].device)[row]
+                    row_of[-len(CHANGE_COLUMNS) :] = torch.cat(changes).sum(dim=0)
+
+    def _at(self, rows: list[int]) -> list[LocalParam]:
+        return [self._locals[row] for row in rows]
+
+    def _update_run(self, places: list[int], table: Array, factors: Array) -> Array:
         """Step parameters that share a rule and a type. With statistics, return what it applied."""
+        run = self._at(places)
         rule, with_stats = run[0].rule, table.shape[1] > len(SUM_COLUMNS)
         is_single_pass = rule.single_pass and self._allows_single_pass and not rule.spike_clip
         with self._scalars_of(run) as state:
@@ -117,6 +162,11 @@ class TorchBatch:
         # The host knows which parameters are skipped. A GPU runs their plans, which do nothing.
         rows = list(range(len(run))) if self._gpu else plans[:, 0].nonzero()[0].tolist()
         stepped = [run[row] for row in rows]
+        # The parameter of a shard is a wrapper, and has a version counter of its own.
+        torch.autograd.graph.increment_version([local.param for local in stepped])
+        if rule.is_muon:
+            self._muon_plans |= {places[row]: plans[row : row + 1] for row in rows}
+            stepped = []
         changes: dict[int, Tensor] = {}
         for block in group_into_blocks([local.values for local in stepped], _kinds_of(stepped)):
             own_plans = take(plans, [rows[i] for i in block])
@@ -124,8 +174,6 @@ class TorchBatch:
                 if (part := update_block(piece, own_plans, is_single_pass, with_stats)) is not None:
                     for i, row in zip(block, self._in_float64(part), strict=True):
                         changes[rows[i]] = row + changes[rows[i]] if rows[i] in changes else row
-        # The parameter of a shard is a wrapper, and has a version counter of its own.
-        torch.autograd.graph.increment_version([local.param for local in stepped])
         if not with_stats:
             return None
         for index in set(range(len(run))).difference(changes):
@@ -148,6 +196,12 @@ class TorchBatch:
         yield stacks if self._gpu else {key: stack.numpy() for key, stack in stacks.items()}
         for key, stack in stacks.items():
             copy_all([local.state[key] for local in run], stack.unbind())
+
+
+def _writing_to(run: Sequence[LocalParam]) -> contextlib.AbstractContextManager[None]:
+    # Only inference mode may write to parameters that were made in it.
+    is_inference = any(local.values.is_inference() for local in run)
+    return torch.inference_mode() if is_inference else torch.no_grad()
 
 
 def _applied_by(plan: Plan, changes: Tensor) -> Array:

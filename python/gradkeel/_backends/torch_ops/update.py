@@ -1,20 +1,20 @@
-"""The update of the elements. This mirrors csrc/core/element.h."""
+"""The update of the elements. This mirrors csrc/core/element.h and csrc/core/muon.h."""
 
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from gradkeel._backends.arrays import Array
-from gradkeel._backends.protocol import LocalParam, State
+from gradkeel._backends.protocol import LocalParam
 from gradkeel._backends.rule import Plan, Rule, gradient_limit
-from gradkeel._backends.state import ELEMENT_KEYS, SCALE_KEYS
 from gradkeel._backends.torch_ops.blocks import as_dtype, stack
-from gradkeel._backends.torch_ops.codecs import CODECS, random_words, round_moment, round_weights
-from gradkeel._backends.torch_ops.residuals import exact_weights, store_weights
-from gradkeel._compat.tensors import copy_all
+from gradkeel._backends.torch_ops.storage import Storage
 from gradkeel._tensors import arithmetic_dtype
+
+_NEGLIGIBLE = 2.0**-60
 
 
 def moment_arithmetic(local: LocalParam) -> torch.dtype:
@@ -37,10 +37,7 @@ def update_block(
     own_dtype = arithmetic_dtype(first.values.dtype)
     dtype = torch.promote_types(first.grad.dtype, own_dtype)
     plan = _as_operands(plans, dtype, first.values.device)
-    homes = {"values": [local.values for local in block]}
-    for key in first.state.keys() & {*ELEMENT_KEYS, *SCALE_KEYS.values()}:
-        homes[key] = [local.state[key] for local in block]
-    stored = {key: stack(tensors) for key, tensors in homes.items()}
+    storage = Storage(block, plan)
 
     grad = as_dtype(stack([local.grad for local in block]), dtype)
     rest1, rest2 = plan.one_minus_beta1, plan.one_minus_beta2
@@ -53,15 +50,12 @@ def update_block(
     weighted = _weigh(
         grad, plan, first.rule, gradient_limit(moment_arithmetic(first)), is_single_pass
     )
-    exp_avg = _load_moment(stored, "exp_avg", len(block), dtype).lerp_(weighted, rest1)
+    exp_avg = storage.load_moment("exp_avg", dtype).lerp_(weighted, rest1)
     squares = weighted * weighted if weighted is grad else weighted.mul_(weighted)
-    exp_avg_sq = _load_moment(stored, "exp_avg_sq", len(block), dtype).lerp_(squares, rest2)
+    exp_avg_sq = storage.load_moment("exp_avg_sq", dtype).lerp_(squares, rest2)
 
-    values, residual = stored["values"], stored.get("residual")
-    weights = as_dtype(values, own_dtype) if residual is None else exact_weights(values, residual)
-    # An infinite weight must stay as it is, and inf - inf is NaN.
-    largest = torch.finfo(own_dtype).max
-    descent = weights.clamp(-largest, largest).mul_(plan.decay)
+    weights = storage.load_weights()
+    descent, largest = _decay_of(weights, plan), torch.finfo(own_dtype).max
     denominator = exp_avg_sq.sqrt().add_(plan.eps)
     if isinstance(plan.step_size, Tensor):
         descent.addcdiv_(exp_avg * plan.step_size, denominator)
@@ -73,19 +67,46 @@ def update_block(
     weights.sub_(descent.mul_(is_finite) if is_single_pass else descent)
     changes = None if before is None else _changes_of(before, weights, len(block))
 
-    moments = {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
-    if "seed" in first.state:
-        _store_rounded(stored, weights, moments, _draw(block, plan))
-    else:
-        if residual is not None:
-            store_weights(weights, values, residual)
-        for key, moment in moments.items():
-            if moment is not stored[key]:
-                stored[key].copy_(moment)
-    if len(block) > 1:
-        for key, tensors in homes.items():
-            copy_all(tensors, stored[key].view(len(block), *tensors[0].shape).unbind())
+    storage.store_weights(weights)
+    storage.store_moment("exp_avg", exp_avg)
+    storage.store_moment("exp_avg_sq", exp_avg_sq)
+    storage.unstack()
     return changes
+
+
+def accumulate_momentum(local: LocalParam, plans: Array) -> None:
+    """Muon's first stage. The direction stands in for the values."""
+    dtype = arithmetic_dtype(local.values.dtype)
+    plan = _as_operands(plans, dtype, local.values.device)
+    storage, grad = Storage([local], plan), as_dtype(local.grad, dtype)
+    if isinstance(plans, Tensor):
+        grad = grad.nan_to_num(0, 0, 0)
+    limit = gradient_limit(moment_arithmetic(local)) ** 2
+    clipped = _weigh(grad, plan, local.rule, limit, is_single_pass=False)
+    exp_avg = storage.load_moment("exp_avg", dtype).lerp_(clipped, plan.one_minus_beta1)
+    direction = exp_avg.lerp(clipped, plan.one_minus_beta1)
+    if dtype == torch.float32:
+        direction = functional.hardshrink(direction, _NEGLIGIBLE)
+    local.values.copy_(direction)
+    storage.store_moment("exp_avg", exp_avg)
+
+
+def descend(local: LocalParam, plans: Array, with_stats: bool) -> Tensor | None:
+    """Muon's second stage. The direction stands in for the gradient."""
+    dtype = arithmetic_dtype(local.values.dtype)
+    plan = _as_operands(plans, dtype, local.values.device)
+    storage = Storage([local], plan)
+    weights = storage.load_weights()
+    before = weights.clone() if with_stats else None
+    weights.sub_(_decay_of(weights, plan).add_(as_dtype(local.grad, dtype) * plan.step_size))
+    storage.store_weights(weights)
+    return None if before is None else _changes_of(before, weights, 1)
+
+
+def _decay_of(weights: Tensor, plan: Plan) -> Tensor:
+    # An infinite weight must stay as it is, and inf - inf is NaN.
+    largest = torch.finfo(weights.dtype).max
+    return weights.clamp(-largest, largest).mul_(plan.decay)
 
 
 def left_unchanged(weights: Tensor) -> Tensor:
@@ -98,41 +119,6 @@ def _changes_of(before: Tensor, after: Tensor, rows: int) -> Tensor:
     """Return the CHANGE_COLUMNS of a stack of weights."""
     columns = after.square(), (after - before).square_(), (after != before).to(after.dtype)
     return torch.stack([column.reshape(rows, -1).sum(dim=1) for column in columns], dim=1)
-
-
-def _load_moment(stored: State, key: str, rows: int, dtype: torch.dtype) -> Tensor:
-    moment = stored[key]
-    if not moment.is_floating_point():
-        scales = stored[SCALE_KEYS[key]].reshape(rows, -1)
-        moment = CODECS[key].decode(moment.reshape(rows, -1), scales).reshape(moment.shape)
-    return as_dtype(moment, dtype)
-
-
-def _draw(block: Sequence[LocalParam], plan: Plan) -> Tensor:
-    """Return a row of random words for each parameter."""
-    values = block[0].values
-    seeds = torch.stack([local.state["seed"] for local in block])[:, None].to(values.device)
-    high, low = (
-        x.int() if isinstance(x, Tensor) else torch.full_like(seeds, x)
-        for x in (plan.moment_phase, plan.weight_phase)
-    )
-    return random_words(seeds, high << 16 | low, block[0].first_element, values.numel())
-
-
-def _store_rounded(stored: State, weights: Tensor, moments: State, random: Tensor) -> None:
-    def write(key: str, rows: Tensor) -> None:
-        stored[key].copy_(rows.reshape(stored[key].shape))
-
-    if (dtype := stored["values"].dtype) != weights.dtype:
-        write("values", round_weights(weights.reshape(random.shape), random, dtype))
-    for key, moment in moments.items():
-        rows = moment.float().reshape(random.shape)
-        if stored[key].is_floating_point():
-            write(key, round_moment(rows, random))
-        else:
-            codes, scales = CODECS[key].encode(rows, random)
-            write(key, codes)
-            write(SCALE_KEYS[key], scales)
 
 
 def _as_operands(plans: Array, dtype: torch.dtype, device: torch.device) -> Plan:

@@ -44,6 +44,11 @@ class _StandIns:
 
     def __init__(self, group: Group, partition: Partition, flat_state: dict[str, Any]) -> None:
         flat, pieces, rule = partition.flat, partition.pieces, read_rule(group)
+        if rule.is_muon:
+            raise UnusableError(
+                "Muon needs whole matrices, and DeepSpeed's ZeRO flattens them. Use "
+                "update='adam', or shard the model with FSDP2 (torch.distributed.fsdp.fully_shard)"
+            )
         assert flat.grad is not None
         saved: list[State] = flat_state.get(PIECES_KEY) or [{} for _ in pieces]
         if len(saved) != len(pieces):

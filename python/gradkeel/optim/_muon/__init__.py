@@ -1,0 +1,1 @@
+"""Muon: orthogonalized momentum for the hidden matrices of a model."""

@@ -1,0 +1,127 @@
+"""Telling a model's hidden matrices from its embeddings, heads, norms and biases.
+
+It goes by the types, names and order of the modules, and runs nothing. In doubt it leaves a
+parameter to Adam, which is never far wrong.
+"""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+_WEIGHT = re.compile(r"weight.*|.*_weight|kernel|[wv]\d?|w_.*", re.IGNORECASE)
+_NOT_A_STACK = re.compile(r"bias|embed|pos|token|table|quer|latent|scale", re.IGNORECASE)
+_NOT_A_LAYER = re.compile(r"norm|(embed|embedding)$", re.IGNORECASE)
+_PATCH_EMBEDDING = re.compile(r"patch.*embed", re.IGNORECASE)
+_HEAD = re.compile(
+    r"(.*_)?(heads?|classifier|logits|score|outputs?)|unembed.*|embed_out", re.IGNORECASE
+)
+_LISTS = nn.ModuleList, nn.ModuleDict
+
+
+class _Use(NamedTuple):
+    """A module's use of a parameter. ``path`` is the module's name, split at the dots."""
+
+    path: tuple[str, ...]
+    module: nn.Module
+    attribute: str
+    param: Tensor
+
+
+def hidden_matrices(model: nn.Module) -> set[int]:
+    """Return the ids of the parameters that Muon should step."""
+    modules = _modules_by_path(model)
+    uses = _uses_in(modules)
+    weights = [use for use in uses if _is_weight(use, modules.get(use.path[:-1]))]
+    blocks = _repeated_blocks(modules)
+    outer = [
+        use
+        for use in weights
+        if not any(use.path[:length] in blocks for length in range(len(use.path)))
+    ]
+    # A parameter that is tied to an embedding or a head is one.
+    others = Counter(id(use.param) for use in uses) - Counter(id(use.param) for use in weights)
+    heads = {id(use.param) for use in _heads_among(outer, modules, set(others))}
+    return {id(use.param) for use in weights if _is_matrix(use.param)} - others.keys() - heads
+
+
+def stacked_matrices(model: nn.Module) -> set[int]:
+    """Return the ids of the parameters that have a matrix for each expert or attention head."""
+    return {id(use.param) for use in _uses_in(_modules_by_path(model)) if _is_stack(use)}
+
+
+def _modules_by_path(model: nn.Module) -> dict[tuple[str, ...], nn.Module]:
+    named = model.named_modules(remove_duplicate=False)
+    return {tuple(name.split(".")) if name else (): module for name, module in named}
+
+
+def _uses_in(modules: dict[tuple[str, ...], nn.Module]) -> list[_Use]:
+    uses = []
+    for path, module in modules.items():
+        for attribute, param in module.named_parameters(recurse=False):
+            if isinstance(module, ParametrizationList):  # layer.parametrizations.weight.original
+                uses.append(_Use(path[:-2], modules[path[:-2]], path[-1], param))
+            else:
+                uses.append(_Use(path, module, attribute, param))
+    return uses
+
+
+def _is_stack(use: _Use) -> bool:
+    return use.param.ndim == 3 and not hasattr(use.module, "kernel_size")
+
+
+def _is_weight(use: _Use, parent: nn.Module | None) -> bool:
+    """Whether the module multiplies its input by the parameter."""
+    if use.param.ndim < 2 or isinstance(use.module, nn.Embedding | nn.EmbeddingBag):
+        return False
+    kind = type(use.module).__name__
+    if not isinstance(use.module, nn.Linear) and _NOT_A_LAYER.search(kind):
+        return False
+    if _PATCH_EMBEDDING.search(type(parent).__name__):
+        return False
+    if _is_stack(use):
+        return len(use.param) > 1 and not _NOT_A_STACK.search(use.attribute)
+    return bool(_WEIGHT.fullmatch(use.attribute))
+
+
+def _is_matrix(param: Tensor) -> bool:
+    return sum(size > 1 for size in param.shape) > 1 and len(param) > 1
+
+
+def _repeated_blocks(modules: dict[tuple[str, ...], nn.Module]) -> set[tuple[str, ...]]:
+    """Return the paths of modules such as transformer layers, in which there is no head."""
+    blocks = set()
+    for path, parent in modules.items():
+        if not isinstance(parent, (nn.Sequential, *_LISTS)) or (path and _HEAD.fullmatch(path[-1])):
+            continue
+        kinds = Counter(map(type, parent.children()))
+        for name, child in parent.named_children():
+            is_repeated = kinds[type(child)] > 1 or (
+                isinstance(parent, _LISTS) and len(parent) == 1
+            )
+            layers = sum(param.ndim > 1 for param in child.parameters())
+            if is_repeated and layers > 1 and type(child) is not nn.Sequential:
+                blocks.add((*path, name))
+    return blocks
+
+
+def _heads_among(
+    layers: list[_Use], modules: dict[tuple[str, ...], nn.Module], tied: set[int]
+) -> list[_Use]:
+    # A head may have hidden layers of its own, before its last one.
+    named = {}
+    for use in layers:
+        for length in range(1, len(use.path) + 1):
+            if _HEAD.fullmatch(use.path[length - 1]):
+                is_several = isinstance(modules[use.path[:length]], _LISTS)
+                named[use.path[: length + is_several]] = use
+    heads = [*named.values(), *(use for use in layers if id(use.param) in tied)]
+    tables = [x.weight.shape for x in modules.values() if isinstance(x, nn.Embedding)]
+    if tables and not heads:
+        heads = [use for use in layers if use.param.shape == max(tables)][-1:]
+    # Modules are usually defined in the order in which they run, but a head may come first.
+    if layers and not any(len(layers[-1].param) == head.param.size(1) for head in heads):
+        heads.append(layers[-1])
+    return heads

@@ -95,7 +95,7 @@ def test_narrow_state_saves_and_resumes(ranks, use_orig_params):
 def refuses_muon(use_orig_params):
     layers = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 3))
     model = FSDP(layers, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
-    with pytest.raises(ValueError, match="FSDP1 flattens them. Use FSDP2"):
+    with pytest.raises(ValueError, match=r"FSDP1 flattens them\. Use FSDP2"):
         BGEAdam.with_muon(model)
 
 

@@ -134,5 +134,5 @@ def test_muon_keeps_the_trainers_weight_decay_and_resumes_exactly(tmp_path, in_b
 
 def test_muon_keywords_need_a_trainer(tmp_path):
     kind, keywords = bge_adam(TrainingArguments(str(tmp_path), use_cpu=True), muon=True)
-    with pytest.raises(RuntimeError, match="use BGEAdam.with_muon"):
+    with pytest.raises(RuntimeError, match=r"use BGEAdam\.with_muon"):
         kind([torch.ones(2, 2)], **keywords)

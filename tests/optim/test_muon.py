@@ -341,6 +341,27 @@ def test_a_checkpoint_brings_its_updates_and_is_refused_where_they_would_mix():
         assert not other.state
 
 
+def test_a_group_keeps_the_update_that_it_was_given():
+    adam, other = (muon(make_params((4, 5)), update=update) for update in ("adam", "muon"))
+    adam.param_groups[0]["update"] = "adam"
+    train(adam, [0])
+    other.load_state_dict(adam.state_dict())
+    saved = other.state_dict()
+    assert (saved["param_groups"][0]["update"], saved["param_groups"][0]["momentum"]) == (
+        "muon",
+        0.95,
+    )
+    with pytest.raises(ValueError, match="Muon stepped parameters that Adam steps here"):
+        adam.load_state_dict(saved)
+
+
+def test_a_scheduler_for_other_groups_is_warned_of():
+    adamw = torch.optim.AdamW((model := make_model()).named_parameters())
+    torch.optim.lr_scheduler.StepLR(adamw, 1)
+    with pytest.warns(GradkeelWarning, match="make a new scheduler"):
+        BGEAdam.with_muon(model).load_state_dict(adamw.state_dict())
+
+
 def test_a_running_group_can_turn_to_muon_but_not_back():
     optimizer = BGEAdam(params := make_params((4, 5)))
     train(optimizer, [0])

@@ -108,6 +108,13 @@ def tied():
         (lambda: modules(attention=nn.MultiheadAttention(4, 2), fc=nn.Linear(4, 2)), "fc"),
         (lambda: nn.Transformer(8, 2, 1, 2, 8, batch_first=True), ""),
         (tied, "table"),
+        (lambda: nn.Sequential(nn.Embedding(4, 4), *mlp(4, 4, 2)), "0 2"),
+        (
+            lambda: modules(patch_embedding=nn.Conv2d(3, 4, 2), body=mlp(4, 4, 2)),
+            "patch_embedding body.1",
+        ),
+        (lambda: modules(net=mlp(3, 8, 2), ema=mlp(3, 8, 2).requires_grad_(False)), "net.1 ema.1"),
+        (lambda: modules(body=mlp(3, 8), actor=mlp(8, 2), critic=mlp(8, 3)), "actor.0 critic.0"),
     ],
 )
 def test_plain_models(make, expected):
@@ -123,12 +130,19 @@ def test_wrapped_and_parametrized_models():
     assert chosen == ["_orig_mod.0.weight", "_orig_mod.1.parametrizations.weight.original1"]
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_scripted_model():
+    model = torch.jit.script(nn.Sequential(nn.Embedding(9, 4), nn.Conv1d(4, 2, 5), nn.Linear(4, 2)))
+    group = BGEAdam.with_muon(model).param_groups[0]
+    assert (group["param_names"], group["stacked"]) == (["1.weight"], False)
+
+
 def test_experts_are_stacks_and_filters_are_not_whatever_their_shapes():
     model = modules(long=nn.Conv1d(4, 2, 9), short=nn.Conv1d(2, 9, 3), experts=nn.Module())
     model.experts.up, model.experts.down = (
         nn.Parameter(torch.ones(8, *x)) for x in ((4, 16), (16, 4))
     )
-    model.experts.positions = nn.Parameter(torch.ones(2, 5, 4))
+    model.prompt, model.v = (nn.Parameter(torch.ones(2, 5, 4)) for _ in range(2))
     model.head = nn.Linear(4, 2)
     stacks = {
         name: is_stack(param, read_rule(group))
@@ -173,6 +187,8 @@ def test_what_is_not_a_finished_model_is_refused():
         BGEAdam.with_muon(nn.LazyLinear(3))
     with pytest.warns(GradkeelWarning, match="found no hidden matrix"):
         BGEAdam.with_muon(nn.Linear(3, 2))
+    with pytest.warns(GradkeelWarning, match="that requires a gradient"):
+        BGEAdam.with_muon(modules(body=mlp(3, 4, 4).requires_grad_(False), head=mlp(4, 2)))
 
 
 def test_printing_shows_the_split():

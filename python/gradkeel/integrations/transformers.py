@@ -93,7 +93,7 @@ def bge_adam(
             "the Trainer would override weight_decay: set it in TrainingArguments instead"
         )
     if has_muon := isinstance(muon, Mapping) or check_flag("muon", muon):
-        settings["override"] = muon if isinstance(muon, Mapping) else None
+        settings.setdefault("override", muon if isinstance(muon, Mapping) else None)
     kind = MuonBGEAdam if has_muon else BGEAdam
     if check_flag("step_in_backward", step_in_backward):
         from gradkeel.integrations import _trainer_in_backward as in_backward

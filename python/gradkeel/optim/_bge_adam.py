@@ -448,7 +448,9 @@ class BGEAdam(Optimizer):
             for name in shared.keys() & Policy._fields:
                 param_group.setdefault(name, shared[name])
             group = self.defaults | param_group
-            read_rule(group, len(self.param_groups))
+            if (rule := read_rule(group, len(self.param_groups))).is_muon:
+                # torch.distributed.checkpoint loads only the keys that a group has.
+                param_group.setdefault("momentum", rule.momentum)
             read_policy([*self.param_groups, group])
         super().add_param_group(param_group)
         try:

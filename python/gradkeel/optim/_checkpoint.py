@@ -73,8 +73,11 @@ def decode_moments(_: Optimizer, saved: dict[str, Any]) -> None:
 
 def make_portable(saved: dict[str, Any], defaults: Group) -> dict[str, Any]:
     """Return a state dict in types that safe loading and collectives accept."""
-    # A group that names its update says so in the checkpoint, even if that is the default.
-    groups = (without_new_defaults(group, {*defaults, "update"}) for group in saved["param_groups"])
+    # A group that was given these has them in the checkpoint, even at their defaults.
+    groups = (
+        without_new_defaults(group, {*defaults, "update", "momentum"})
+        for group in saved["param_groups"]
+    )
     saved["param_groups"] = [
         {name: _without_numpy(x) for name, x in group.items() if name not in _TORCH_ONLY_KEYS}
         for group in groups
@@ -232,11 +235,18 @@ def _merge_group(saved: Group, current: Group, keys: list[Any]) -> Group:
     merged = (
         {name: current[name] for name in SETTINGS if name in current} | saved | {"params": keys}
     )
-    # The back end, these two settings and the names suit this program, not the one that saved.
+    if saved.get("update") == "muon" and current.get("update") == "adam":
+        raise ValueError(
+            "the state is from a run in which Muon stepped parameters that Adam steps here, and "
+            "Muon keeps no exp_avg_sq. Build the optimizer with the same split as that run"
+        )
+    # The back end, these settings and the names suit this program, not the one that saved.
     own = {"capturable", "state_bits"}
     merged |= {"backend": current["backend"], VERSION_KEY: FORMAT_VERSION}
     merged = {name: value for name, value in merged.items() if name not in _TORCH_ONLY_KEYS | own}
-    return merged | {name: current[name] for name in current.keys() & {*own, "param_names"}}
+    return merged | {
+        name: current[name] for name in current.keys() & {*own, "update", "param_names"}
+    }
 
 
 def _warn_of_lost_settings(saved_groups: Sequence[Group]) -> None:

@@ -89,6 +89,12 @@ def _match_by_name(saved_groups: Sequence[Group], groups: Sequence[Group]) -> Ma
                 "saved settings: set them again"
             )
     has_scheduler = any("initial_lr" in group for group in saved_groups)
+    if has_scheduler and len(groups) != len(saved_groups):
+        warning = warning or (
+            f"the state had {len(saved_groups)} parameter groups, and this optimizer has "
+            f"{len(groups)}. The saved scheduler's state_dict has a rate for each saved group, so "
+            "it does not fit: make a new scheduler, and give it last_epoch"
+        )
     if has_scheduler and sources != list(range(len(saved_groups))):
         warning = warning or (
             "the parameter groups were saved in another order, and have been matched by their "
@@ -104,7 +110,7 @@ def _match_by_name(saved_groups: Sequence[Group], groups: Sequence[Group]) -> Ma
 
 def _differences(groups: Iterable[Group]) -> str:
     first, *others = groups
-    loaded = (name for name in SETTINGS if name not in ("state_bits", "update", "stacked"))
+    loaded = (name for name in SETTINGS if name not in ("state_bits", "update", "momentum", "stacked"))
     return ", ".join(x for x in loaded if any(other.get(x) != first.get(x) for other in others))
 
 

@@ -5,6 +5,7 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -38,10 +39,10 @@ def divide_groups(
         raise ValueError(FLATTENED_BY_FSDP1)
     chosen, stacks = hidden_matrices(model), stacked_matrices(model)
     _apply_override(model, chosen, {} if override is None else override)
-    if not chosen and not override:
+    if not override and not any(id(x) in chosen and x.requires_grad for x in model.parameters()):
         warn(
-            "with_muon found no hidden matrix in the model, so Adam steps all parameters. Name "
-            "any that it missed, as in override={'encoder.weight': 'muon'}"
+            "with_muon found no hidden matrix that requires a gradient, so Muon steps nothing. "
+            "Name any that it missed, as in override={'encoder.weight': 'muon'}"
         )
     divided = []
     for group in groups or [{"params": list(model.named_parameters())}]:
@@ -98,14 +99,20 @@ def check_muon_group(groups: Sequence[Group]) -> None:
 
 
 def describe_split(groups: Sequence[Group]) -> list[str]:
-    """Return a paragraph on each update's parameters, or none if Muon has no group."""
+    """Return a paragraph on each update's trainable parameters, or none if Muon has no group."""
     if not any(group.get("update") == "muon" for group in groups):
         return []
     paragraphs = []
     for update in reversed(UPDATES):
         own = [group for group in groups if group.get("update", "adam") == update]
-        sizes = [0 if is_lazy(x) else x.numel() for group in own for x in group["params"]]
-        names = _in_short([name for group in own for name in group.get("param_names", ())])
+        trained = [
+            (param, name)
+            for group in own
+            for param, name in zip_longest(group["params"], group.get("param_names", ()))
+            if param is not None and param.requires_grad
+        ]
+        sizes = [0 if is_lazy(param) else param.numel() for param, _ in trained]
+        names = _in_short([name for _, name in trained if name])
         text = f"{update.title()} steps {sum(sizes):,} elements in {len(sizes)} of the parameters"
         text += f": {names}" if names else ""
         paragraphs.append(

@@ -11,12 +11,14 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-_WEIGHT = re.compile(r"weight.*|.*_weight|kernel|[wv]\d?|w_.*", re.IGNORECASE)
-_NOT_A_STACK = re.compile(r"bias|embed|pos|token|table|quer|latent|scale", re.IGNORECASE)
+_WEIGHT = re.compile(r"weight.*|.*_weight|kernel|w\d?|v\d|w_.*|lora_[ab]", re.IGNORECASE)
+_EXPERTS = re.compile(r"expert|moe|stack|_proj$", re.IGNORECASE)
 _NOT_A_LAYER = re.compile(r"norm|(embed|embedding)$", re.IGNORECASE)
-_PATCH_EMBEDDING = re.compile(r"patch.*embed", re.IGNORECASE)
+_PATCH_EMBEDDING = re.compile(r"patch.*(embed|conv)|^conv_proj$", re.IGNORECASE)
 _HEAD = re.compile(
-    r"(.*_)?(heads?|classifier|logits|score|outputs?)|unembed.*|embed_out", re.IGNORECASE
+    r"(?!pre_)(.*_)?(heads?|classifier|logits|score|outputs?|actor|critic)"
+    r"|unembed.*|embed_out|(class|bbox)_embed",
+    re.IGNORECASE,
 )
 _LISTS = nn.ModuleList, nn.ModuleDict
 
@@ -43,7 +45,12 @@ def hidden_matrices(model: nn.Module) -> set[int]:
     ]
     # A parameter that is tied to an embedding or a head is one.
     others = Counter(id(use.param) for use in uses) - Counter(id(use.param) for use in weights)
-    heads = {id(use.param) for use in _heads_among(outer, modules, set(others))}
+    # A frozen teacher, or an average of the weights, may come after the head that is trained.
+    heads = {
+        id(use.param)
+        for layers in (outer, [use for use in outer if use.param.requires_grad])
+        for use in _heads_among(layers, modules, set(others))
+    }
     return {id(use.param) for use in weights if _is_matrix(use.param)} - others.keys() - heads
 
 
@@ -68,22 +75,29 @@ def _uses_in(modules: dict[tuple[str, ...], nn.Module]) -> list[_Use]:
     return uses
 
 
+def _type_name(module: nn.Module | None) -> str:
+    return str(getattr(module, "original_name", type(module).__name__))  # TorchScript keeps it.
+
+
 def _is_stack(use: _Use) -> bool:
-    return use.param.ndim == 3 and not hasattr(use.module, "kernel_size")
+    is_filter = hasattr(use.module, "kernel_size") or "conv" in _type_name(use.module).lower()
+    return use.param.ndim == 3 and not is_filter
 
 
 def _is_weight(use: _Use, parent: nn.Module | None) -> bool:
     """Whether the module multiplies its input by the parameter."""
     if use.param.ndim < 2 or isinstance(use.module, nn.Embedding | nn.EmbeddingBag):
         return False
-    kind = type(use.module).__name__
+    kind = _type_name(use.module)
     if not isinstance(use.module, nn.Linear) and _NOT_A_LAYER.search(kind):
         return False
-    if _PATCH_EMBEDDING.search(type(parent).__name__):
+    if any(map(_PATCH_EMBEDDING.search, (_type_name(parent), *use.path[-2:]))):
         return False
-    if _is_stack(use):
-        return len(use.param) > 1 and not _NOT_A_STACK.search(use.attribute)
-    return bool(_WEIGHT.fullmatch(use.attribute))
+    if not _is_stack(use):
+        return bool(_WEIGHT.fullmatch(use.attribute))
+    names = kind, *use.path[-1:], use.attribute
+    is_named = _WEIGHT.fullmatch(use.attribute) or any(map(_EXPERTS.search, names))
+    return bool(is_named) and min(use.param.shape) > 1 and "bias" not in use.attribute
 
 
 def _is_matrix(param: Tensor) -> bool:
@@ -119,8 +133,8 @@ def _heads_among(
                 named[use.path[: length + is_several]] = use
     heads = [*named.values(), *(use for use in layers if id(use.param) in tied)]
     tables = [x.weight.shape for x in modules.values() if isinstance(x, nn.Embedding)]
-    if tables and not heads:
-        heads = [use for use in layers if use.param.shape == max(tables)][-1:]
+    if tables and not heads and (largest := max(tables))[0] != largest[1]:
+        heads = [use for use in layers if use.param.shape == largest][-1:]
     # Modules are usually defined in the order in which they run, but a head may come first.
     if layers and not any(len(layers[-1].param) == head.param.size(1) for head in heads):
         heads.append(layers[-1])

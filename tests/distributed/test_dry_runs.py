@@ -22,8 +22,7 @@ def a_capture_changes_nothing(steps):
         train(each, [0])
     with torch.no_grad():
         model(x)  # This leaves the parameters gathered.
-    with pytest.raises(NotImplementedError, match="sharded"):
-        audit_model(model, lambda: model(x).sum())
+    assert audit_model(model, lambda: model(x.cumsum(-1)).sum(), optimizer).ok
     capture_graph(function)
     for each in run, reference:
         train(each, [1, 2])

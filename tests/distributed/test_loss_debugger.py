@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.nn.functional import all_reduce
 from torch.nn.parallel import DistributedDataParallel
 
@@ -102,14 +102,20 @@ def reports_a_nan_value_and_goes_on():
     assert told(raised) == [(1, "suspect", "sqrt", (2,)), (0, "suspect", "mean", None)]
 
 
-def stops_shards_without_a_diagnosis():
+def reports_a_nan_value_under_fsdp2():
     model = Heads()
     fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
-    debugger = LossDebugger(model)
-    debugger.backward(with_suspect(torch.sum, model)[1])
+    debugger = LossDebugger(model, verbose=False)
     debugger.backward(with_suspect(empty_on_rank_1, model)[1])
-    assert [(fault.rank, fault.kind) for fault in debugger.last_report.faults] == [(1, "nan_value")]
-    with pytest.raises(NonFiniteGradientError, match="sharded"):
+    (fault,) = debugger.last_report.faults
+    assert (fault.rank, fault.kind, fault.op) == (1, "nan_value", "mean")
+
+
+def stops_fsdp1_without_a_diagnosis():
+    model = FullyShardedDataParallel(Heads(), device_id=torch.device("cpu"))
+    debugger = LossDebugger(model, verbose=False)
+    debugger.backward(with_suspect(torch.sum, model)[1])
+    with pytest.raises(NonFiniteGradientError, match="FSDP1"):
         debugger.backward(with_suspect(bad_on_rank_1, model)[1])
     with pytest.raises(NotImplementedError, match="unsharded copy"):
         debugger.check(dict)
@@ -122,7 +128,8 @@ def stops_shards_without_a_diagnosis():
         checks_alone,
         reports_a_nan_value_and_goes_on,
         probes_together,
-        stops_shards_without_a_diagnosis,
+        reports_a_nan_value_under_fsdp2,
+        stops_fsdp1_without_a_diagnosis,
     ],
 )
 def test_on_two_ranks(ranks, job):

@@ -28,7 +28,7 @@ from torch.autograd.graph import Node
 
 from gradkeel._compat.dispatch import Call, tensors_in
 from gradkeel._compat.modules import named_modules, named_tensors
-from gradkeel._compat.tensors import is_plain
+from gradkeel._compat.tensors import innermost, is_plain
 
 LIBRARY_FOLDERS = (
     *site.getsitepackages(),
@@ -162,10 +162,13 @@ class Locator:
         self._sequence_numbers: list[int] = []
         self._makers: list[Site] = []
         self._first_sequence_number = _get_sequence_nr()
+        self._last_site = Site("")
 
     def locate(self, call: Call) -> Site:
         """Return the site of a call that is being intercepted. Each must come here, in order."""
-        found = self.here(call.operator.name)
+        if call.is_part:  # It is how this rank does its share of the call on DTensors before it.
+            return self._last_site
+        found = self._last_site = self.here(call.operator.name)
         # Under torch.func, a new node is the only sign that an operation is differentiated.
         is_maker = (
             found.in_function or call.operator.name != "detach"
@@ -216,8 +219,18 @@ class Locator:
         """Return the tensors given to the outermost of the model's modules that is running."""
         for role, frame in reversed(list(self._frames())):
             if role is _Role.MODULE and id((names := frame.f_locals)["self"]) in self._names:
-                return list(filter(is_plain, tensors_in((names["args"], names["kwargs"]))))
+                given = tensors_in((names["args"], names["kwargs"]))
+                return list(filter(is_plain, map(innermost, given)))
         return None
+
+    def model_call(self) -> Line | None:
+        """Return the user's line that called the outermost module, or its ``forward`` method."""
+        found, is_next = None, True
+        for role, frame in self._frames():
+            if role is _Role.USER and is_next:
+                found, is_next = _line_of(frame), frame.f_code.co_name == "forward"
+            is_next |= role is _Role.MODULE
+        return found
 
     def function_inputs(self) -> list[Tensor] | None:
         """Return the tensors given to the user's autograd Function that is running, if one is."""

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradkeel._compat.patches import plain_control_flow
+from gradkeel._compat.tensors import is_distributed_type
 
 # These update running statistics without saying so in their schemas.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
@@ -43,7 +44,7 @@ class Operator:
         self.is_view = bool(schema) and function.is_view
         self.is_pointwise = torch.Tag.pointwise in tags
         self.is_random = torch.Tag.nondeterministic_seeded in tags
-        self.is_collective = "c10d" in self.namespace
+        self.is_collective = "c10d" in self.namespace or self.name == "shard_dim_alltoall"
         self.uses_shape_only = bool(_SHAPE_USERS.fullmatch(self.name))
         # Views that their schemas do not declare.
         self.only_aliases = self.name == "unsafe_view" or self.name.startswith("unsafe_split")
@@ -66,7 +67,14 @@ _describe = functools.cache(Operator)
 
 
 class Call:
-    """An operator with its arguments, not yet run."""
+    """An operator with its arguments, not yet run.
+
+    Attributes:
+        is_distributed: Whether it is on DTensors. Running it leads to calls on this rank's shards.
+        is_part: Whether it is one of those.
+    """
+
+    is_distributed = is_part = False
 
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.operator = _describe(function)
@@ -104,7 +112,9 @@ class Call:
     def replacing(self, replace: Callable[[Tensor], Tensor]) -> Call:
         """Return the same call on other tensors."""
         args, kwargs = map_tensors(replace, (self.args, self.kwargs))
-        return Call(self.operator.function, args, kwargs)
+        call = Call(self.operator.function, args, kwargs)
+        call.is_part = self.is_part
+        return call
 
 
 def operator_name(op: Any) -> str:
@@ -147,6 +157,44 @@ class _Interceptor(TorchDispatchMode):
         return self._handle(call)
 
 
+class _DistributedCall(Call):
+    is_distributed = True
+
+    def __init__(self, mode: _TwoLevelInterceptor, *call: Any) -> None:
+        super().__init__(*call)
+        self._mode = mode
+
+    def run(self) -> Any:
+        self._mode.is_inside = True
+        try:
+            with self._mode:
+                return super().run()
+        finally:
+            self._mode.is_inside = False
+
+
+class _TwoLevelInterceptor(_Interceptor):
+    """Autograd knows only the calls on DTensors, and only those on their shards have values."""
+
+    def __init__(self, handle: Callable[[Call], Any]) -> None:
+        super().__init__(self._handle_local)
+        self._handle_either, self.is_inside = handle, False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not self.is_inside and any(map(is_distributed_type, types)):
+            return self._handle_either(_DistributedCall(self, func, args, kwargs or {}))
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _handle_local(self, call: Call) -> Any:
+        # DTensor finds the shape of a result by running the operator on fake tensors.
+        if self.is_inside and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return call.run()
+        call.is_part = self.is_inside
+        return self._handle_either(call)
+
+
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
     with torch.compiler.set_stance("force_eager"), optimized_execution(False):
@@ -154,15 +202,18 @@ def eagerly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def intercepting(handle: Callable[[Call], Any]) -> Iterator[None]:
-    """Have ``handle`` run each operator that this thread calls, with compiled code run eagerly."""
+def intercepting(handle: Callable[[Call], Any], *, distributed: bool = False) -> Iterator[None]:
+    """Have ``handle`` run each operator that this thread calls, with compiled code run eagerly.
+
+    With ``distributed``, it gets each call on DTensors too, and the calls on shards inside that.
+    """
     with (
         eagerly(),
         plain_control_flow(),
         # The stack and autograd's numbering of nodes belong to one thread.
         torch.autograd.set_multithreading_enabled(False),
         torch.autograd.set_detect_anomaly(False),
-        _Interceptor(handle),
+        _TwoLevelInterceptor(handle) if distributed else _Interceptor(handle),
     ):
         yield
 

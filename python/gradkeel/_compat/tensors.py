@@ -1,5 +1,6 @@
 """Kinds of tensors, the insides of DTensor, and foreach operations."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -7,6 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+
+# The tensors that stand for another, each with its module and the attribute that holds the other.
+_DISTRIBUTED_WRAPPERS = (
+    ("torch.distributed.tensor", "DTensor", "_local_tensor"),
+    ("torch.distributed._functional_collectives", "AsyncCollectiveTensor", "elem"),
+)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -40,6 +47,26 @@ def local_shard(tensor: Any) -> Tensor:
     """As ``DTensor.to_local``, which is several times slower and records a node for autograd."""
     shard: Tensor = tensor._local_tensor
     return shard
+
+
+def _inner_attribute(kind: type) -> str | None:
+    for module, name, attribute in _DISTRIBUTED_WRAPPERS if kind is not Tensor else ():
+        # Until someone has imported the class there can be no instance, and the import is slow.
+        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+            return attribute
+    return None
+
+
+def is_distributed_type(kind: type) -> bool:
+    """Whether it is that of a DTensor, or of the result of a collective that is under way."""
+    return _inner_attribute(kind) is not None
+
+
+def innermost(tensor: Tensor) -> Tensor:
+    """Return the tensor that has the memory on this rank. Its values may not have arrived yet."""
+    while attribute := _inner_attribute(type(tensor)):
+        tensor = getattr(tensor, attribute)
+    return tensor
 
 
 def is_sharded_alike(tensor: Any, model: Any) -> bool:

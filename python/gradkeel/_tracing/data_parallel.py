@@ -14,7 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradkeel._compat.dispatch import map_tensors
 from gradkeel._compat.modules import is_joining
-from gradkeel._compat.wrappers import Peers, is_flattened_by_fsdp1
+from gradkeel._compat.sharding.ddp import without_communication
+from gradkeel._compat.sharding.fsdp2 import is_under_fsdp2
+from gradkeel._compat.wrappers import Peers, is_flattened_by_fsdp1, peers_in
 from gradkeel._distributed import is_distributed
 
 _T = TypeVar("_T")
@@ -47,21 +49,28 @@ def census_of(kind: type) -> int:
     return sys.getrefcount(kind) + sum(map(census_of, kind.__subclasses__()))
 
 
-def peers_of(model: nn.Module, wrappers: list[DistributedDataParallel]) -> Peers | None:
-    """Return the ranks that run each backward pass of the model in step with this one."""
+def peers_of(wrappers: list[DistributedDataParallel]) -> Peers | None:
+    """Return the ranks that run each backward pass of the wrapped model in step with this one."""
     for wrapper in wrappers:
         # Under join(), ranks that are out of data answer DDP's own collectives only.
         if is_joining(wrapper):
             return None
         return Peers(wrapper.process_group, wrapper.device)
+    return None
+
+
+def sharing_ranks(model: nn.Module) -> Peers | None:
+    """Return all ranks if the model is sharded, so that none can run it alone."""
     ranks = all_ranks(model)
-    return ranks if ranks and any(map(is_sharded, model.parameters())) else None
+    if ranks and (any(map(is_sharded, model.parameters())) or is_under_fsdp2(model)):
+        return peers_in(*ranks)
+    return None
 
 
 def all_ranks(model: nn.Module) -> Peers | None:
     if not (dist.is_available() and (world := dist.group.WORLD)):
         return None
-    return Peers(world, next(model.parameters()).device)
+    return Peers(world, next(model.parameters(), torch.empty(0)).device)
 
 
 def is_sharded(param: torch.Tensor) -> bool:
@@ -69,24 +78,26 @@ def is_sharded(param: torch.Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def bypassing(wrappers: list[DistributedDataParallel]) -> Iterator[None]:
-    """Have each wrapper call its module directly, so that nothing is sent or awaited."""
-    own = [vars(wrapper).get("forward") for wrapper in wrappers]
-    try:
+def bypassing(wrappers: list[DistributedDataParallel]) -> Iterator[list[DistributedDataParallel]]:
+    """Have each wrapper call its module directly, so that nothing is sent or awaited.
+
+    Yields:
+        A list that gains each wrapper that is called while gradients are enabled.
+    """
+    called: list[DistributedDataParallel] = []
+
+    # A dry run puts back the lists that it can reach, but it leaves our closures alone.
+    def prepare(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            called.append(wrapper)
+        if wrapper.device_ids:
+            return map_tensors(lambda tensor: tensor.to(wrapper.device), (args, kwargs))
+        return args, kwargs
+
+    with contextlib.ExitStack() as stack:
         for wrapper in wrappers:
-            vars(wrapper)["forward"] = partial(_call_directly, wrapper)
-        yield
-    finally:
-        for wrapper, forward in zip(wrappers, own, strict=True):
-            vars(wrapper).pop("forward", None)
-            if forward:
-                vars(wrapper)["forward"] = forward
-
-
-def _call_directly(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
-    if wrapper.device_ids:
-        args, kwargs = map_tensors(lambda tensor: tensor.to(wrapper.device), (args, kwargs))
-    return wrapper.module(*args, **kwargs)
+            stack.enter_context(without_communication(wrapper, partial(prepare, wrapper)))
+        yield called
 
 
 def _fsdp2_modules(model: nn.Module) -> list[Any]:
@@ -100,9 +111,9 @@ def reshard(model: nn.Module) -> None:
         module.reshard()
 
 
-def refuse_shards(model: nn.Module, tool: str = "LossDebugger") -> None:
-    if any(map(is_sharded, model.parameters())) or _fsdp2_modules(model):
+def refuse_fsdp1(model: nn.Module, tool: str = "LossDebugger") -> None:
+    if any(map(is_flattened_by_fsdp1, model.parameters())):
         raise NotImplementedError(
-            f"{tool} cannot diagnose sharded parameters: run it on an unsharded copy of the "
-            "model, with the same batch"
+            f"{tool} cannot diagnose parameters that FSDP1 has flattened and sharded: use "
+            "fully_shard, or run it on an unsharded copy of the model, with the same batch"
         )

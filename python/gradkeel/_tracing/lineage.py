@@ -10,7 +10,9 @@ from torch import Tensor
 
 from gradkeel._compat.call_sites import Site, is_differentiated
 from gradkeel._compat.dispatch import Call, tensors_in
+from gradkeel._compat.sharding.collectives import only_waits
 from gradkeel._compat.storages import StorageNotes, identity_of, is_view
+from gradkeel._compat.tensors import innermost
 
 _PHRASES = {
     "detach": "detach()",
@@ -84,11 +86,16 @@ class _StorageState:
 class Lineage:
     """Follows the trainable parameters through a forward pass, by value and not by autograd."""
 
-    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], twins: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """``twins`` are other forms of some of the parameters, such as their shards."""
         self._names = list(parameters)
-        self._bits = {id(param): 1 << index for index, param in enumerate(parameters.values())}
+        bits = {name: 1 << index for index, name in enumerate(parameters)}
+        forms = [*parameters.items(), *(twins or {}).items()]
+        self._bits = {id(param): bits[name] for name, param in forms}
         self._states = StorageNotes[_StorageState]()
-        for param in parameters.values():  # Several may share a storage.
+        for _, param in forms:  # Several may share a storage.
             state = self._state_of(param)
             state.sources = _Sources(state.sources.attached | self._bits[id(param)])
         self._numbers: dict[object, _Sources] = {}
@@ -98,7 +105,7 @@ class Lineage:
 
     def follow(self, call: Call, site: Site, result: object) -> None:
         """Take in an operator that has just run."""
-        if call.operator.uses_shape_only:
+        if call.operator.uses_shape_only or call.is_part or only_waits(call):
             return
         if call.operator.is_view:
             self._follow_view(call, site, result)
@@ -132,7 +139,7 @@ class Lineage:
             or not sources.lost
             or result is inputs[0]
         ):
-            state.aliases[identity_of(result)] = cut
+            state.aliases[_identity(result)] = cut
 
     def cuts_behind(self, value: Tensor | float) -> dict[str, Cut]:
         """Return the parameters that a value came from without a gradient, each with its cut."""
@@ -151,16 +158,16 @@ class Lineage:
     def _follow_view(self, call: Call, site: Site, result: object) -> None:
         source = call.inputs[0]
         state = self._state_of(source)
-        cut = state.aliases.get(identity_of(source))
+        cut = state.aliases.get(_identity(source))
         if cut is None and source.requires_grad and not site.in_function:
             # Autograd detaches what it saves, but then nothing uses the alias.
             cut = Cut(site, "alias") if call.operator.name == "detach" else _untracked(call, site)
         for view in tensors_in(result):
             if (own := self._state_of(view)) is not state:  # As of a sparse tensor.
                 own.sources = self._sources_of(source, site)
-            own.aliases.pop(identity_of(view), None)
+            own.aliases.pop(_identity(view), None)
             if cut:
-                own.aliases[identity_of(view)] = cut
+                own.aliases[_identity(view)] = cut
 
     def _write(self, tensor: Tensor, sources: _Sources, call: Call, site: Site) -> None:
         if not any(sources) or id(tensor) in self._bits:
@@ -170,16 +177,16 @@ class Lineage:
         if not is_continuous and (site.in_checkpoint or not site.in_function):
             kind = "cast" if call.operator.name == "to_copy" else "discrete"
             sources = sources.cut_by(Cut(site, kind))
-        likely_cut = state.aliases.get(identity_of(tensor)) or _untracked(call, site)
+        likely_cut = state.aliases.get(_identity(tensor)) or _untracked(call, site)
         state.sources, state.likely_cut = sources, likely_cut or Cut(site, "dropped")
 
     def _sources_of(self, tensor: Tensor, user: Site) -> _Sources:
         if bit := self._bits.get(id(tensor)):
             return _Sources(bit)
-        state = self._states.get(tensor)
+        state = self._states.get(innermost(tensor))
         if state is None or not state.sources.attached:
             return state.sources if state else _Sources()
-        cut = state.aliases.get(identity_of(tensor))
+        cut = state.aliases.get(_identity(tensor))
         if user.in_function:  # Whether its result is in the graph shows after it.
             return state.sources.cut_by(cut) if cut else state.sources
         if tensor.grad_fn is not None and (cut is None or not is_view(tensor)):
@@ -191,8 +198,8 @@ class Lineage:
         return state.sources.cut_by(cut or likely_cut)
 
     def _state_of(self, tensor: Tensor) -> _StorageState:
-        if (state := self._states.get(tensor)) is None:
-            state = self._states[tensor] = _StorageState()
+        if (state := self._states.get(own := innermost(tensor))) is None:
+            state = self._states[own] = _StorageState()
         return state
 
     def _read_on_host(self, sources: _Sources, value: object) -> None:
@@ -213,6 +220,11 @@ class Lineage:
             lowest = bits & -bits
             yield self._names[lowest.bit_length() - 1]
             bits ^= lowest
+
+
+def _identity(tensor: Tensor) -> int:
+    """A DTensor is known by its shard, since no operator leads from one to the other."""
+    return identity_of(innermost(tensor))
 
 
 def _untracked(call: Call, site: Site) -> Cut | None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradkeel._arguments import check_count
-from gradkeel._tracing import refuse_shards
+from gradkeel._tracing import refuse_fsdp1
 from gradkeel.losses import LossDebugger, TermsFunction, WatchedPass, check_on_all_ranks
 
 
@@ -40,7 +40,7 @@ class ProbeCallback:
         self._failed_step: int | None = None
 
     def _begin(self, model: nn.Module, step: int, scaler: Any = None) -> None:
-        refuse_shards(model)  # Now, and not an epoch later.
+        refuse_fsdp1(model)  # Now, and not an epoch later.
         settings = {"scaler": scaler} | self._settings
         self.debugger, self._last_step = LossDebugger(model, **settings), step
         self._failed_step = None

@@ -2,18 +2,20 @@
 
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from gradkeel._compat.optimizers import run_eagerly
 from gradkeel._text import some_of
-from gradkeel._tracing import bypassing, find_wrappers, refuse_shards, trainable
+from gradkeel._tracing import bypassing, optimized_params, refuse_fsdp1
+from gradkeel.audit._model.averaging import unaveraged_findings, wrappers_in_use
+from gradkeel.audit._model.gradients import Reason
 from gradkeel.audit._model.results import Kind, ModelAudit, ModelFinding
-from gradkeel.audit._model.trace import ParamsByGradient, Reason, trace_gradients
+from gradkeel.audit._model.trace import ParamsByGradient, trace_gradients
 from gradkeel.audit._model.unregistered import held_by, unregistered_findings
-from gradkeel.losses import TermsFunction, diagnose
+from gradkeel.losses import TermsFunction, shared_faults
 
 # Each round of small steps gives a gradient to what lies behind one more layer that starts at zero.
 _MAX_ROUNDS, _STEP = 8, 1e-2
@@ -56,7 +58,7 @@ def audit_model(model: nn.Module, loss: Callable[[], Any], optimizer: Any = None
     """Name the trainable parameters that will not learn, and the line that is to blame.
 
     The model runs in its present mode. Whatever ``loss`` changes is put back, and a warning names
-    what cannot be.
+    what cannot be. If the model is sharded, all ranks must call this together.
 
     Args:
         model: Put several models in a ``ModuleDict``.
@@ -76,22 +78,25 @@ def audit_model(model: nn.Module, loss: Callable[[], Any], optimizer: Any = None
     if not callable(loss):
         remedy = f"pass lambda: ..., not a {type(loss).__name__}"
         raise TypeError(f"loss must be a function that runs the forward pass: {remedy}")
-    if not ((params := trainable(model)) or held_by(model)):
+    params = {name: x for name, x in optimized_params(model).items() if x.requires_grad}
+    if not (params or held_by(model)):
         raise ValueError("the model has no parameter that requires a gradient")
-    refuse_shards(model, "audit_model")
+    refuse_fsdp1(model, "audit_model")
     held = None if optimizer is None else _held_by_optimizers(optimizer)
     unoptimized = [] if held is None else list(_not_optimized(model, params, held))
 
     terms = _as_terms(loss)
-    with bypassing(find_wrappers(model)):
+    wrappers = wrappers_in_use(model)
+    with bypassing(wrappers) as called:
         first = trace_gradients(model, terms, {})
+        unaveraged = list(unaveraged_findings(model, wrappers, called, first.callers))
         zero = _lasting_zeros(model, terms, first)
         findings = [*_grouped("absent", first.absent), *_grouped("zero", zero)]
         findings += _nonfinite(model, terms, first.nonfinite)
     unregistered, notes = unregistered_findings(first.unregistered, held)
     if temporary := [name for name in first.zero if name not in zero]:
         notes.append(f"{_ZERO_FOR_NOW}: {some_of(temporary)}.")
-    return ModelAudit(findings + unoptimized + unregistered, len(params), tuple(notes))
+    return ModelAudit(findings + unaveraged + unoptimized + unregistered, len(params), tuple(notes))
 
 
 def _as_terms(loss: Callable[[], Any]) -> TermsFunction:
@@ -125,27 +130,42 @@ def _lasting_zeros(
 def _grouped(kind: Kind, reasons: dict[str, Reason]) -> Iterator[ModelFinding]:
     groups = defaultdict(list)
     for name, reason in reasons.items():
-        why, site, _ = reason
-        groups[why, site and site.user_line, _REASONS[why][0] or (site and site.op)].append(name)
+        why, site, _, ranks = reason
+        cause = _REASONS[why][0] or (site and site.op)
+        groups[why, site and site.user_line, cause, ranks].append(name)
     for names in groups.values():
-        why, site, phrase = reasons[names[0]]
+        why, site, phrase, ranks = reasons[names[0]]
         cause, message, fix = _REASONS[why]
         op = site.op if site else None
         file, line = (site and site.user_line) or (None, None)
         message = message.format(phrase=phrase, op=op or "an operation")
+        if ranks:
+            message += (
+                f" That is so only on {_named(ranks)}, but all ranks need the same gradients."
+            )
         yield ModelFinding(
             kind, tuple(names), cause or op, file, line, site.module if site else None, message, fix
         )
 
 
+def _named(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {some_of(ranks)}"
+
+
 def _nonfinite(model: nn.Module, terms: TermsFunction, names: list[str]) -> Iterator[ModelFinding]:
     if not (rest := dict.fromkeys(names)):
         return
-    for x in diagnose(model, terms).report.faults:
-        if x.kind != "no_grad":
-            rest = {name: None for name in rest if name not in x.params}
-            place = x.file, x.line, x.module
-            yield ModelFinding("nonfinite", x.params, x.op or "input", *place, x.message, x.fix)
+    alike = defaultdict(list)  # What has begun in the same way on several ranks is one finding.
+    for fault in shared_faults(model, terms):
+        if fault.kind != "no_grad":
+            alike[fault.term, fault.op, fault.file, fault.line, fault.module].append(fault)
+    for faults in alike.values():
+        x, params = faults[0], tuple(dict.fromkeys(name for y in faults for name in y.params))
+        rest = {name: None for name in rest if name not in params}
+        ranks = [fault.rank for fault in faults if fault.rank is not None]
+        message = f"{x.message} It began on {_named(ranks)}." if ranks else x.message
+        place = x.file, x.line, x.module
+        yield ModelFinding("nonfinite", params, x.op or "input", *place, message, x.fix)
     if rest:
         yield ModelFinding("nonfinite", tuple(rest), message="Each term's is finite by itself.")
 
@@ -164,7 +184,7 @@ def _not_optimized(
 ) -> Iterator[ModelFinding]:
     if names := tuple(name for name, param in params.items() if id(param) not in held):
         message = "The optimizer does not hold them."
-        if foreign := len(held - set(map(id, model.parameters()))):
+        if foreign := len(held - set(map(id, optimized_params(model).values()))):
             message += f" It holds {foreign} that the model does not: were they replaced?"
         fix = "Make the optimizer after the last change to the model, or use add_param_group()."
         yield ModelFinding("not_optimized", names, "optimizer", message=message, fix=fix)

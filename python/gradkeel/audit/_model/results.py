@@ -7,13 +7,14 @@ from gradkeel._results import Result
 from gradkeel._text import detailed, place_details, some_of, wrapped
 from gradkeel.report import ReportableResult, Section
 
-Kind = Literal["absent", "zero", "nonfinite", "not_optimized"]
+Kind = Literal["absent", "zero", "nonfinite", "not_optimized", "not_averaged"]
 
 _HEADLINES = {
     "absent": "No gradient",
     "zero": "A gradient of all zeros",
     "nonfinite": "A gradient with NaN or inf",
     "not_optimized": "No place in the optimizer",
+    "not_averaged": "No averaging over the ranks",
 }
 
 
@@ -22,7 +23,7 @@ class ModelFinding(Result):
     """Trainable parameters that will not learn, for one reason. What cannot be told is None.
 
     Attributes:
-        kind: ``"absent"``, ``"zero"``, ``"nonfinite"`` or ``"not_optimized"``.
+        kind: ``"absent"``, ``"zero"``, ``"nonfinite"``, ``"not_optimized"`` or ``"not_averaged"``.
         params: Their names.
         cause: Such as ``"detach"``, ``"no_grad"`` or ``"unused"``, or else an operation's name.
         file: With ``line``, the user's code that caused it.

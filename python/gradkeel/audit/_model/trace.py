@@ -12,14 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from gradkeel._distributed import local
 from gradkeel._tracing import (
     Call,
     Cut,
     Journal,
+    Line,
     Lineage,
     Locator,
+    OutOfStepError,
+    Shards,
     Site,
-    gradients,
     intercepting,
     is_reentrant,
     leaves_among,
@@ -27,11 +30,13 @@ from gradkeel._tracing import (
     nodes_behind,
     noticing_functions,
     noticing_inner_backwards,
+    running_on_shards,
     stored_values,
     tensors_in,
     trainable,
 )
 from gradkeel.audit._function.case_results import describe
+from gradkeel.audit._model.gradients import Reason, Verdicts, of_whole_tensors
 from gradkeel.audit._model.unregistered import Unregistered, UnregisteredFinder
 from gradkeel.losses import TermsFunction, evaluate, norms_of
 
@@ -47,20 +52,13 @@ _CONVERTERS = (torch.as_tensor, torch.asarray)
 _HOST_READERS = (Tensor.numpy, Tensor.__array__)
 
 
-class Reason(NamedTuple):
-    """Why a gradient is absent or zero. The kind is that of a cut, or one in audit.py."""
-
-    kind: str
-    site: Site | None = None
-    phrase: str = ""
-
-
 class ParamsByGradient(NamedTuple):
     """The names of the parameters with each kind of gradient.
 
     Attributes:
         zero_param_signs: For each parameter that is all zeros and has a gradient, the sign of that.
         unregistered: The trainable tensors that are not among the parameters.
+        callers: For each parameter with a gradient, the user's line that ran the model for it.
     """
 
     absent: dict[str, Reason]
@@ -68,25 +66,42 @@ class ParamsByGradient(NamedTuple):
     nonfinite: list[str]
     zero_param_signs: dict[str, Tensor]
     unregistered: list[Unregistered]
+    callers: dict[str, Line | None]
 
 
 def trace_gradients(
     model: nn.Module, loss: TermsFunction, shifts: Mapping[str, Tensor]
 ) -> ParamsByGradient:
-    """Run the model with some of its parameters shifted, and leave it as it was."""
+    """Run the model with some of its parameters shifted, and leave it as it was.
+
+    All ranks must trace a sharded model together. If one fails, so do all.
+    """
     with (
+        running_on_shards(model, loss) as shards,
         torch.inference_mode(False),
         torch.enable_grad(),
         leaving_unchanged(model, loss=loss) as journal,
     ):
-        return _Trace(model, loss, journal, Locator(model)).run(shifts)
+        found = _Trace(model, loss, journal, Locator(model), shards).run(shifts)
+    shards.raise_if_any_failed()
+    return found
 
 
 class _Trace:
-    def __init__(self, model: nn.Module, loss: TermsFunction, journal: Journal, locator: Locator):
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: TermsFunction,
+        journal: Journal,
+        locator: Locator,
+        shards: Shards,
+    ):
         self._loss, self._finder = loss, UnregisteredFinder(model, loss, locator)
         self._params, self._journal, self._locator = trainable(model), journal, locator
-        self._lineage, self._watcher = Lineage(self._params), BackwardWatcher()
+        self._shards, self._twins = shards, shards.twins(self._params)
+        self._lineage, self._watcher = Lineage(self._params, self._twins), BackwardWatcher()
+        self._unseen = {id(param): name for name, param in self._params.items()}
+        self._callers: dict[str, Line | None] = {}
         self._is_forward = True
         self._last_site: Site | None = None
         self._unnumbered: dict[Node, Site | None] = {}  # Such as that of a missing derivative.
@@ -94,62 +109,73 @@ class _Trace:
         self._failures: dict[int, Reason | None] = {}
 
     def run(self, shifts: Mapping[str, Tensor]) -> ParamsByGradient:
-        with intercepting(self._journal.run):
+        with intercepting(self._journal.run, distributed=True):
             for name, shift in shifts.items():
                 self._params[name].data.add_(shift)
-        with intercepting(self._handle), noticing_functions(self._notice):
-            terms = evaluate(self._loss)
+        with intercepting(self._handle, distributed=True), noticing_functions(self._notice):
+            terms = evaluate(partial(self._shards.call, self._loss)).as_plain_tensors()
         self._is_forward = False
         grads = self._backward(terms.total())
 
         cuts = self._lineage.cuts_to_the_host()
         for term in terms.present.values():
             cuts |= self._lineage.cuts_behind(term)
+        by_rank = self._shards.from_all_ranks("its findings", self._judge(grads, cuts))
+        whole = of_whole_tensors(list(self._params), by_rank)
+        moving = whole.at_zero & whole.nonzero
+        signs = {name: _sign(grad) for name, grad in grads.items() if name in moving}
+        leaves = self._watcher.leaves()
+        # A Parameter that wraps an activation is reported as the cut that it is.
+        has_rewrap = any(cut.kind == "rewrap" for cut in cuts.values())
+        made_here = set() if has_rewrap else set(filter(self._journal.is_made_here, leaves))
+        unregistered = self._finder.among(leaves, made_here)
+        callers = {name: self._callers.get(name) for name in grads}
+        return ParamsByGradient(
+            whole.absent, whole.zero, whole.nonfinite, signs, unregistered, callers
+        )
+
+    def _judge(self, grads: dict[str, Tensor], cuts: dict[str, Cut]) -> Verdicts:
+        """Go by this rank's shards and batch."""
         uses = self._lineage.first_uses()
-        found = ParamsByGradient({}, {}, [], {}, [])
+        at_zero = {name for name, param in self._params.items() if is_zero(param)}
+        found = Verdicts({}, {}, [], at_zero, set())
         norms = dict(zip(grads, norms_of(list(grads.values())).tolist(), strict=True))
         for name, param in self._params.items():
             if id(param) in self._failures:
                 if reason := self._failures[id(param)]:
                     found.absent[name] = reason
             elif name not in grads:
-                found.absent[name] = self._why_absent(param, cuts.get(name), uses.get(name))
+                found.absent[name] = self._why_absent(name, cuts.get(name), uses.get(name))
             elif not math.isfinite(norms[name]):
                 found.nonfinite.append(name)
-            elif param.numel() and is_zero(grads[name]):
-                found.zero[name] = self._stop_before(param) or Reason("unknown")
-            elif is_zero(param):
-                found.zero_param_signs[name] = grads[name].to_dense().sgn()
-        leaves = self._watcher.leaves()
-        # A Parameter that wraps an activation is reported as the cut that it is.
-        has_rewrap = any(cut.kind == "rewrap" for cut in cuts.values())
-        made_here = set() if has_rewrap else set(filter(self._journal.is_made_here, leaves))
-        found.unregistered.extend(self._finder.among(leaves, made_here))
+            elif not is_zero(grads[name]):
+                found.nonzero.add(name)
+            elif param.numel():
+                found.zero[name] = self._stop_before(name) or Reason("unknown")
         return found
 
     def _backward(self, total: Tensor | None) -> dict[str, Tensor]:
         if total is None:
             return {}
-        nodes, params = nodes_behind(total.grad_fn), list(self._params.values())
+        nodes = nodes_behind(total.grad_fn)
         for leaf in leaves_among(nodes):
             self._journal.set_grad_aside(leaf)
         with contextlib.closing(self._watcher), noticing_inner_backwards(self._watcher.watch):
             self._watcher.watch(None, total)
-            if not params:
+            if not self._params:
                 return {}
             try:
-                with intercepting(self._handle):
-                    reentrant = any(map(is_reentrant, nodes))
-                    found = gradients(total, params, self._journal.leaves, reentrant)
+                with intercepting(self._handle, distributed=True):
+                    leaves, reentrant = self._journal.leaves, any(map(is_reentrant, nodes))
+                    return self._shards.gradients(total, self._params, leaves, reentrant)
             except Exception as error:
-                if not (node := self._watcher.running):
+                if isinstance(error, OutOfStepError) or not (node := self._watcher.running):
                     raise
                 site = self._locator.maker_of(node) or self._unnumbered.get(node)
                 reason = Reason("raises", site, describe(error))
                 self._failures = dict.fromkeys(map(id, leaves_among(nodes)))
                 self._failures |= dict.fromkeys(map(id, leaves_among(nodes_behind(node))), reason)
                 return {}
-        return {name: x for name, x in zip(self._params, found, strict=True) if x is not None}
 
     def _handle(self, call: Call) -> Any:
         site = self._last_site = self._locator.locate(call)
@@ -157,6 +183,9 @@ class _Trace:
         self._finder.see(call, site)
         if self._is_forward:
             self._lineage.follow(call, site, result)
+            for tensor in call.inputs if torch.is_grad_enabled() else ():
+                if name := self._unseen.pop(id(tensor), None):
+                    self._callers[name] = self._locator.model_call()
         return result
 
     def _notice(self, function: Any, args: tuple[Any, ...], result: Any) -> None:
@@ -175,15 +204,16 @@ class _Trace:
         elif type(given[0]) is float:
             self._lineage.note_number(given[0], result)
 
-    def _why_absent(self, param: Tensor, cut: Cut | None, use: Site | None) -> Reason:
-        if stop := self._stop_before(param):
+    def _why_absent(self, name: str, cut: Cut | None, use: Site | None) -> Reason:
+        if stop := self._stop_before(name):
             return stop
         if cut:
             return Reason(cut.kind, cut.site, cut.cause)
         return Reason("discarded", use) if use else Reason("unused")
 
-    def _stop_before(self, param: Tensor) -> Reason | None:
-        if not (stop := self._watcher.stop_before(param)):
+    def _stop_before(self, name: str) -> Reason | None:
+        forms = self._params[name], self._twins.get(name, self._params[name])
+        if not (stop := next(filter(None, map(self._watcher.stop_before, forms)), None)):
             return None
         site = self._locator.maker_of(stop.node)
         if site and site.function_line:
@@ -199,8 +229,14 @@ class Stop(NamedTuple):
 
 
 def is_zero(grad: Tensor) -> bool:
-    values = stored_values(grad)
-    return not (grad.to_dense() if values is None else values).any()
+    """Whether all of it is that this rank holds."""
+    own = local(grad)
+    values = stored_values(own)
+    return not (own.to_dense() if values is None else values).any()
+
+
+def _sign(grad: Tensor) -> Tensor:
+    return (grad if grad.layout == torch.strided else grad.to_dense()).sgn()
 
 
 class BackwardWatcher:

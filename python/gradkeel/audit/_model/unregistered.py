@@ -7,7 +7,16 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from gradkeel._text import some_of
-from gradkeel._tracing import Call, Locator, Site, leaves_among, named_modules, nodes_behind, walk
+from gradkeel._tracing import (
+    Call,
+    Locator,
+    Site,
+    leaves_among,
+    named_modules,
+    nodes_behind,
+    optimized_params,
+    walk,
+)
 from gradkeel.audit._model.results import ModelFinding
 
 _UNSEEN = "so parameters() and state_dict() leave them out."
@@ -49,7 +58,7 @@ class Unregistered(NamedTuple):
 
 def held_by(model: nn.Module) -> dict[Tensor, str]:
     """Return the tensors in a model's attributes that require a gradient and are no parameters."""
-    registered = set(model.parameters())
+    registered = _registered_in(model)
     roots = {f"model.{name}".rstrip("."): module for name, module in named_modules(model)}
     return {
         item: name.removeprefix("model.")
@@ -58,12 +67,16 @@ def held_by(model: nn.Module) -> dict[Tensor, str]:
     }
 
 
+def _registered_in(model: nn.Module) -> set[Tensor]:
+    return {*model.parameters(), *optimized_params(model).values()}
+
+
 class UnregisteredFinder:
     """Make it before the forward pass, and show it each operator."""
 
     def __init__(self, model: nn.Module, loss: object, locator: Locator) -> None:
         self._locator = locator
-        self._registered, self._held = set(model.parameters()), held_by(model)
+        self._registered, self._held = _registered_in(model), held_by(model)
         self._outside: dict[Tensor, str] = {}
         self._of_other_models: set[Tensor] = set()
         for name, item in walk({"loss": loss}, {}):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradkeel._tracing import Call, Locator, Site, StorageNotes, tensors_in
+from gradkeel._tracing import Call, Locator, Site, StorageNotes, is_redistributing, tensors_in
 
 
 class Rows(NamedTuple):
@@ -106,6 +106,8 @@ class BatchRows:
             return _Content.ROWS
         first = data[0]
         if len(first) == self.size and first is call.inputs[0] and _works_across_rows(call, first):
+            if is_redistributing():  # Each rank gets the rows back in their order.
+                return _Content.ROWS
             return _Content.REORDERED if result.shape[:1] == first.shape[:1] else _Content.MIXED
         is_mixed = _Content.MIXED in contents or _is_transposed(first)
         return _Content.MIXED if is_mixed else _Content.ROWS

@@ -27,6 +27,7 @@ class Origin:
         dtype: That of the result in which the values were born.
         has_empty_input: Whether the operation was given a tensor with no elements.
         has_literal: Whether it was given NaN or inf as a Python number.
+        rank: Where it was, if not on this rank.
     """
 
     site: Site
@@ -38,11 +39,17 @@ class Origin:
     dtype: torch.dtype | None = None
     has_empty_input: bool = False
     has_literal: bool = False
+    rank: int | None = None
+
+    @property
+    def precedence(self) -> tuple[bool, int]:
+        """Lower for the one to blame. What another rank has sent is for that rank to report."""
+        return self.source == OTHER_RANK or self.rank is not None, self.order
 
     @property
     def place(self) -> tuple[object, ...]:
         """What the passes of a loop have in common."""
-        return self.phase, self.source, self.site.op, self.site.line, self.site.module
+        return self.phase, self.source, self.site.op, self.site.line, self.site.module, self.rank
 
 
 @dataclasses.dataclass(frozen=True)

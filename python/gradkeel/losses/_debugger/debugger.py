@@ -5,6 +5,7 @@ import dataclasses
 import math
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
@@ -12,28 +13,32 @@ from torch.nn.parallel import DistributedDataParallel
 from gradkeel._arguments import check_count, check_flag
 from gradkeel._compat.optimizers import run_eagerly
 from gradkeel._compat.wrappers import Peers
+from gradkeel._distributed import finish_reductions, whole
 from gradkeel._errors import NonFiniteGradientError
 from gradkeel._tracing import (
     Snapshot,
     add,
     all_ranks,
     bypassing,
+    drop_unreduced_gradients,
     find_wrappers,
+    held_gradients,
+    optimized_params,
     peers_of,
-    trainable,
+    sharing_ranks,
 )
 from gradkeel.losses._debugger.diagnosis import Diagnosis, Gradients, diagnose, unattributed_fault
 from gradkeel.losses._debugger.early_steps import EarlySteps
 from gradkeel.losses._debugger.fixes import SUM_OVERFLOWS
 from gradkeel.losses._debugger.log import add_entry, last_outputs, with_copies
-from gradkeel.losses._debugger.norms import norms_of, total_norm
-from gradkeel.losses._debugger.replay import (
-    explain_failure,
-    has_bad_gradient,
+from gradkeel.losses._debugger.norms import norms_of, share_of, total_norm, whole_norms
+from gradkeel.losses._debugger.ranks.reports import (
     is_first_rank,
+    norm_and_verdict,
     on_any_rank,
     shared_report,
 )
+from gradkeel.losses._debugger.replay import explain_failure, has_bad_gradient
 from gradkeel.losses._debugger.results import LogEntry, LossReport
 from gradkeel.losses._debugger.terms import Terms, TermsFunction, evaluate
 from gradkeel.optim import screening_steps_in_backward
@@ -97,12 +102,15 @@ class LossDebugger:
     def check(
         self, terms: TermsFunction, *, step: int | None = None, epoch: int | None = None
     ) -> LossReport:
-        """Diagnose one batch. A fault raises nothing, and no other rank need take part.
+        """Diagnose one batch. A fault raises nothing.
+
+        If the model is sharded, all ranks must call this together, and they get the same faults.
+        Otherwise no other rank need take part.
 
         ``terms`` is called once. What it changes is put back, ``.grad`` and random state included,
         and a warning names what cannot be. ``step`` and ``epoch`` label the entry in ``logs``.
         """
-        return self._check(terms, step, epoch, None)
+        return self._check(terms, step, epoch, sharing_ranks(self._model))
 
     @run_eagerly
     def backward(
@@ -111,8 +119,8 @@ class LossDebugger:
         """Add the gradient of the terms' sum to ``.grad``, and return that sum, detached.
 
         Only if a gradient or a term is then not finite is ``terms`` called again, from the same
-        random state, for a diagnosis. Under DDP, all ranks must call this together. It may be
-        called inside ``BGEAdam.step_in_backward()``.
+        random state, for a diagnosis. Under DDP, FSDP2 or tensor parallelism, all ranks must call
+        this together. It may be called inside ``BGEAdam.step_in_backward()``.
 
         Raises:
             NonFiniteGradientError: With the diagnosis as its ``report``, on every rank. A term
@@ -149,30 +157,48 @@ class LossDebugger:
         epoch: int | None,
     ) -> None:
         """Read the gradients after a backward pass, and replay it if it went wrong."""
-        grads = [param.grad for param in self._model.parameters() if param.grad is not None]
-        norm = total_norm([*norms_of(grads).tolist(), *early.norms()])
         bad_values = {name: value for name, value in values.items() if not math.isfinite(value)}
-        # The search is slow. A model that was wrapped since then fails on all ranks at once.
-        if self._wrappers is None or not (self._wrappers or math.isfinite(norm)):
-            self._wrappers = find_wrappers(self._model)
-        peers, diagnosis = peers_of(self._model, self._wrappers), None
-        if on_any_rank(bool(bad_values) or not math.isfinite(norm), peers):
+        norm, has_fault, peers = self._read_gradients(early, bool(bad_values))
+        diagnosis = None
+        if has_fault:
             is_scaled = bool(self._scaler and self._scaler.is_enabled())
+            wrappers = find_wrappers(self._model) if self._wrappers is None else self._wrappers
             diagnosis = explain_failure(
-                self._model, terms, start, self._wrappers, norm, bad_values, is_scaled=is_scaled
+                self._model, terms, start, wrappers, peers, norm, bad_values, is_scaled=is_scaled
             )
         if diagnosis and (notes := early.notes()):
             report = dataclasses.replace(diagnosis.report, notes=diagnosis.report.notes + notes)
             diagnosis = diagnosis._replace(report=report)
 
         scale = self._scaler.get_scale() if self._scaler else 1.0
-        named = trainable(self._model) if self._keep_grads else {}
+        named = optimized_params(self._model) if self._keep_grads else {}
         kept = {name: x.grad / scale for name, x in named.items() if x.grad is not None}
         kept |= early.grads
         entry = LogEntry(self._number(step), epoch, values, norm / scale)
         self._record(entry, diagnosis, kept, outputs, peers)
         if diagnosis:
+            if self._stops and has_bad_gradient(diagnosis.report):
+                # zero_grad() would miss these, and they would spoil the next step.
+                drop_unreduced_gradients(self._model)
             self._stop_at(diagnosis.report)
+
+    def _read_gradients(
+        self, early: EarlySteps, has_bad_value: bool
+    ) -> tuple[float, bool, Peers | None]:
+        """Return their norm, whether any rank has a fault, and the ranks that were asked."""
+        if peers := sharing_ranks(self._model):
+            grads = finish_reductions([grad for _, grad in held_gradients(self._model)])
+            norms = [*zip(grads, norms_of(grads).tolist(), strict=True), *early.norms()]
+            ranks = dist.get_world_size(peers.group)
+            share = total_norm([share_of(norm, tensor, ranks) for tensor, norm in norms])
+            return *norm_and_verdict(share, has_bad_value, peers), peers
+        grads = [param.grad for param in self._model.parameters() if param.grad is not None]
+        norm = total_norm([*norms_of(grads).tolist(), *(own for _, own in early.norms())])
+        # The search is slow. A model that was wrapped since then fails on all ranks at once.
+        if self._wrappers is None or not (self._wrappers or math.isfinite(norm)):
+            self._wrappers = find_wrappers(self._model)
+        peers = peers_of(self._wrappers)
+        return norm, on_any_rank(has_bad_value or not math.isfinite(norm), peers), peers
 
     def _check(
         self, terms: TermsFunction, step: int | None, epoch: int | None, peers: Peers | None
@@ -187,11 +213,11 @@ class LossDebugger:
         for grads in diagnosis.term_grads.values():
             total |= {name: add(total.get(name), grad) for name, grad in grads.items()}
         values = {name: term.value for name, term in diagnosis.report.terms.items()}
-        norm = total_norm(norms_of(list(total.values())).tolist())
+        norm = total_norm(whole_norms(list(total.values())).tolist())
         report = diagnosis.report
         if not has_bad_gradient(report):
             why = "Each term's is finite, but their sum overflows."
-            overflow = unattributed_fault(total, why, SUM_OVERFLOWS)
+            overflow = unattributed_fault(total.items(), why, SUM_OVERFLOWS)
             report = dataclasses.replace(report, faults=overflow + report.faults)
         diagnosis = diagnosis._replace(report=shared_report(report, peers))
         entry = LogEntry(self._number(step), epoch, values, norm)
@@ -240,7 +266,7 @@ class WatchedPass:
 
     def review(self, loss: Tensor, step: int, epoch: int) -> None:
         self.close()
-        values = {"loss": loss.detach().float().mean().item()}
+        values = {"loss": whole(loss.detach()).float().mean().item()}
         self._debugger._review(self._terms, self._start, self._early, values, [], step, epoch)
 
     def close(self) -> None:
@@ -249,7 +275,8 @@ class WatchedPass:
 
 def check_on_all_ranks(debugger: LossDebugger, terms: TermsFunction, step: int, epoch: int) -> None:
     """Check a batch on every rank, and stop them all if any finds a bad gradient."""
-    debugger._stop_at(debugger._check(terms, step, epoch, all_ranks(debugger._model)))
+    peers = sharing_ranks(debugger._model) or all_ranks(debugger._model)
+    debugger._stop_at(debugger._check(terms, step, epoch, peers))
 
 
 def _check_arguments(terms: object, step: int | None, epoch: int | None) -> None:

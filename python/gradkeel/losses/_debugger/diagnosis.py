@@ -4,9 +4,11 @@ import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,17 +19,20 @@ from gradkeel._tracing import (
     Journal,
     Lineage,
     Locator,
-    gradients,
+    Shards,
     intercepting,
     is_reentrant,
     leaves_among,
     leaving_unchanged,
     nodes_behind,
-    refuse_shards,
+    running_on_shards,
+    sharing_ranks,
     trainable,
 )
 from gradkeel.losses._debugger.faults import cut_fault, kind_of_value, nonfinite_fault
-from gradkeel.losses._debugger.norms import cosine, norms_of, total_norm
+from gradkeel.losses._debugger.norms import cosine, norms_of, total_norm, whole_norms
+from gradkeel.losses._debugger.ranks.reports import shared_report
+from gradkeel.losses._debugger.ranks.uneven_terms import UnevenTerms
 from gradkeel.losses._debugger.results import Fault, Kind, LossReport, TermHealth
 from gradkeel.losses._debugger.stacked_terms import StackedTerms
 from gradkeel.losses._debugger.terms import Terms, TermsFunction, evaluate
@@ -46,26 +51,42 @@ def diagnose(model: nn.Module, terms: TermsFunction, *, is_replay: bool = False)
     """Return what each term does to the gradient, and leave everything as it was.
 
     A replay puts back only the model: the real pass has already changed what ``terms`` refers to.
+    All ranks must diagnose a sharded model together. If one fails, so do all, except that a replay
+    which can do without that rank goes on.
     """
-    with _undoing(model, None if is_replay else terms) as journal:
-        return _TracedPasses(model, journal, Locator(model)).run(terms)
+    with (
+        running_on_shards(model, terms) as shards,
+        _undoing(model, None if is_replay else terms) as journal,
+    ):
+        diagnosis = _TracedPasses(model, journal, Locator(model), shards).run(terms)
+    if not is_replay:
+        shards.raise_if_any_failed()
+    return diagnosis
+
+
+def shared_faults(model: nn.Module, terms: TermsFunction) -> list[Fault]:
+    """Return the faults of a diagnosis: if the model is sharded, those of all ranks."""
+    return shared_report(diagnose(model, terms).report, sharing_ranks(model)).faults
 
 
 def is_finite_at(scale: float, model: nn.Module, terms: TermsFunction) -> bool:
     """Return whether the gradient of the terms' sum is finite under this loss scale."""
-    with _undoing(model, None) as journal, intercepting(journal.run):
-        if (total := evaluate(terms).total()) is None:
+    with (
+        running_on_shards(model, terms) as shards,
+        _undoing(model, None) as journal,
+        intercepting(journal.run, distributed=True),
+    ):
+        if (total := evaluate(partial(shards.call, terms)).total()) is None:
             return True
-        params = list(trainable(model).values())
         reentrant = any(map(is_reentrant, nodes_behind(total.grad_fn)))
-        grads = gradients(total * scale, params, journal.leaves, reentrant)
-    return math.isfinite(norms_of([grad for grad in grads if grad is not None]).max(initial=0))
+        grads = shards.gradients(total * scale, trainable(model), journal.leaves, reentrant)
+    return math.isfinite(norms_of(list(grads.values())).max(initial=0))
 
 
-def unattributed_fault(grads: Gradients, why: str, fix: str) -> list[Fault]:
-    """Return a fault if any of these gradients is not finite."""
-    norms = zip(grads, norms_of(list(grads.values())).tolist(), strict=True)
-    bad = {name: norm for name, norm in norms if not math.isfinite(norm)}
+def unattributed_fault(grads: Collection[tuple[str, Tensor]], why: str, fix: str) -> list[Fault]:
+    """Return a fault if any of these gradients, each after its name, is not finite."""
+    norms = zip(grads, norms_of([grad for _, grad in grads]).tolist(), strict=True)
+    bad = {name: norm for (name, _), norm in norms if not math.isfinite(norm)}
     kind = _kind_of(list(bad.values()))
     return [Fault(None, kind, tuple(bad), message=why, fix=fix)] if bad else []
 
@@ -76,7 +97,6 @@ def _kind_of(norms: list[float]) -> Kind:
 
 @contextlib.contextmanager
 def _undoing(model: nn.Module, terms: TermsFunction | None) -> Iterator[Journal]:
-    refuse_shards(model)
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -86,38 +106,49 @@ def _undoing(model: nn.Module, terms: TermsFunction | None) -> Iterator[Journal]
 
 
 class _TracedPasses:
-    def __init__(self, model: nn.Module, journal: Journal, locator: Locator) -> None:
+    def __init__(self, model: nn.Module, journal: Journal, locator: Locator, shards: Shards):
         self._params = trainable(model)
-        self._journal, self._locator = journal, locator
-        self._tracer = NonFiniteTracer(model, self._locator)
-        self._lineage = Lineage(self._params)
+        self._journal, self._locator, self._shards = journal, locator, shards
+        self._tracer = NonFiniteTracer(model, self._locator, shards)
+        self._lineage = Lineage(self._params, shards.twins(self._params))
         self._is_scaled = False
 
     def run(self, function: TermsFunction) -> Diagnosis:
-        with intercepting(self._handle):
-            terms = evaluate(function)
+        with intercepting(self._handle, distributed=True):
+            terms = evaluate(partial(self._shards.call, function)).as_plain_tensors()
         tensors = {name: x for name, x in terms.present.items() if isinstance(x, Tensor)}
         tracked = {name: x for name, x in tensors.items() if x.requires_grad}
-        stacks = StackedTerms(tracked.values(), self._differentiate)
-        grads: dict[str, Gradients] = {name: {} for name in terms.present}
-        for name, scalar in tracked.items():
-            with stacks.separating(scalar):
-                grads[name] = self._differentiate(scalar)
-
-        health = _health(values := terms.values(), grads)
+        grads = self._term_gradients(tracked)
+        grads |= {name: {} for name in terms.present if name not in grads}
+        # A term that only another rank has may still have spoilt this one's gradients.
+        values = dict.fromkeys(grads, 0.0) | terms.values()
+        health = _health(values, grads)
         faults = []
-        for name, term in terms.present.items():
+        for name in dict.fromkeys([*terms.present, *grads]):
+            term = terms.present.get(name, 0.0)
             if fault := self._nonfinite_fault(name, term, health[name], grads[name]):
                 faults.append(fault)
             elif not (grads[name] or (name in tracked and _trains_another_model(tracked[name]))):
                 faults.append(cut_fault(name, self._cuts_behind(term, values[name])))
+        health = {name: health[name] for name in terms.present}
         unreached = tuple(x for x in self._params if all(x not in own for own in grads.values()))
         report = LossReport(faults, health, terms.absent, unreached, self._notes(terms, unreached))
         return Diagnosis(report, grads, self._is_scaled)
 
+    def _term_gradients(self, terms: dict[str, Tensor]) -> dict[str, Gradients]:
+        uneven = UnevenTerms(terms, self._params, self._shards)
+        if uneven.is_needed:
+            return {name: uneven.gradients(name, self._differentiate) for name in uneven.names}
+        stacks, grads = StackedTerms(terms.values(), self._differentiate), {}
+        for name, scalar in terms.items():
+            with stacks.separating(scalar):
+                grads[name] = self._differentiate(scalar)
+        return grads
+
     def _handle(self, call: Call) -> Any:
         site = self._locator.locate(call)
-        if site.maker and site.maker.in_scaler and call.operator.name == "mul":
+        is_scaling = site.maker and site.maker.in_scaler and call.operator.name == "mul"
+        if is_scaling and not call.is_distributed:
             self._is_scaled = True
             call = call.replacing(lambda x: torch.ones_like(x) if x is call.args[1] else x)
         result = self._tracer.run(call, site, self._journal.run)
@@ -128,12 +159,12 @@ class _TracedPasses:
     def _differentiate(self, term: Tensor) -> Gradients:
         if not self._params:
             return {}
-        nodes, params = nodes_behind(term.grad_fn), list(self._params.values())
+        nodes = nodes_behind(term.grad_fn)
         for leaf in leaves_among(nodes):
             self._journal.set_grad_aside(leaf)
-        with intercepting(self._handle):
-            found = gradients(term, params, self._journal.leaves, any(map(is_reentrant, nodes)))
-        return {name: x for name, x in zip(self._params, found, strict=True) if x is not None}
+        with intercepting(self._handle, distributed=True):
+            reentrant = any(map(is_reentrant, nodes))
+            return self._shards.gradients(term, self._params, self._journal.leaves, reentrant)
 
     def _cuts_behind(self, term: Tensor | float, value: float) -> dict[str, Cut]:
         """A plain zero stands for a term that is switched off, and comes from no read."""
@@ -152,6 +183,8 @@ class _TracedPasses:
             kind, tensors = kind_of_value(health.value), [term]
         else:
             return None
+        if bad and np.isfinite(norms_of(tensors)).all():
+            return None  # The ranks that hold the bad shards can tell why.
         blames = [blame for tensor in tensors for blame in self._tracer.blames_in(tensor)]
         batch_size = self._tracer.batch.reported_size
         return nonfinite_fault(name, health.value, kind, list(bad), blames, batch_size)
@@ -181,7 +214,7 @@ def _trains_another_model(term: Tensor) -> bool:
 def _health(values: dict[str, float], grads: dict[str, Gradients]) -> dict[str, TermHealth]:
     health = {}
     for name, own in grads.items():
-        norms = norms_of(list(own.values())).tolist()
+        norms = whole_norms(list(own.values())).tolist()
         by_param = dict(zip(own, norms, strict=True))
         health[name] = TermHealth(values[name], total_norm(norms), by_param, {})
     for first, second in itertools.combinations(health, 2):

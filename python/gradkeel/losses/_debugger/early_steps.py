@@ -5,8 +5,7 @@ import math
 
 from torch import Tensor, nn
 
-from gradkeel._distributed import is_distributed
-from gradkeel._tracing import trainable
+from gradkeel._tracing import optimized_params, sharing_ranks
 from gradkeel.losses._debugger.norms import Readings, norms_in, read_norms
 from gradkeel.losses._debugger.terms import Terms
 
@@ -24,7 +23,7 @@ class EarlySteps:
     def __init__(self, model: nn.Module, terms: Terms, keeps_grads: bool) -> None:
         self._model, self._terms, self._keeps_grads = model, terms, keeps_grads
         self.grads: dict[str, Tensor] = {}
-        self._readings: list[Readings] = []
+        self._readings: list[tuple[Tensor, Readings]] = []
         self._has_fault = False
 
     def may_step(self, param: Tensor) -> bool:
@@ -37,13 +36,14 @@ class EarlySteps:
         if self._may_hold_back and param.is_cpu and not math.isfinite(norms_in(readings)[0]):
             self._has_fault = True
             return False
-        self._readings.append(readings)
+        self._readings.append((param, readings))
         if self._keeps_grads:
             self.grads[self._names[id(param)]] = param.grad
         return True
 
-    def norms(self) -> list[float]:
-        return [norms_in(readings)[0] for readings in self._readings]
+    def norms(self) -> list[tuple[Tensor, float]]:
+        """Return each parameter that was stepped, with the norm of this rank's gradient."""
+        return [(param, norms_in(readings)[0]) for param, readings in self._readings]
 
     def notes(self) -> tuple[str, ...]:
         note = (
@@ -54,7 +54,7 @@ class EarlySteps:
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
-        return {id(param): name for name, param in trainable(self._model).items()}
+        return {id(x): name for name, x in optimized_params(self._model).items() if x.requires_grad}
 
     @functools.cached_property
     def _has_bad_term(self) -> bool:
@@ -63,4 +63,4 @@ class EarlySteps:
     @functools.cached_property
     def _may_hold_back(self) -> bool:
         """Ranks must step their shards together, and one rank's fault is unknown to the others."""
-        return not any(map(is_distributed, self._model.parameters()))
+        return sharing_ranks(self._model) is None

@@ -6,7 +6,7 @@ from typing import Any
 
 from gradkeel._text import some_of
 from gradkeel._tracing import Cut, Site
-from gradkeel.losses._debugger.blame import OTHER_RANK, Blame, Origin
+from gradkeel.losses._debugger.blame import Blame, Origin
 from gradkeel.losses._debugger.fixes import CUT, UNTRACED, fix_for
 from gradkeel.losses._debugger.results import Fault, Kind
 
@@ -26,9 +26,7 @@ def nonfinite_fault(
     if not by_place:
         message = "Its values could not be traced."
         return Fault(term, kind, tuple(params), message=message, fix=UNTRACED)
-    first, *others = sorted(
-        by_place.values(), key=lambda x: (x.origin.source == OTHER_RANK, x.origin.order)
-    )
+    first, *others = sorted(by_place.values(), key=lambda x: x.origin.precedence)
     origin = first.origin
     sentences = [_describe_origin(origin)]
     if cause := origin.cause:
@@ -40,9 +38,7 @@ def nonfinite_fault(
     if (site := origin.site).line != site.user_line:
         sentences.append(f"The operation itself is at {site.line}.")
     if others:
-        rest = [
-            f"{x.origin.source or _operation(x.origin.site)}{_at(x.origin.site)}" for x in others
-        ]
+        rest = [_mention(x.origin) for x in others]
         sentences.append(f"More comes from {some_of(rest, 3)}.")
     rows = first.rows.indices if first.rows and first.rows.batch_size == batch_size else ()
     return Fault(
@@ -54,6 +50,7 @@ def nonfinite_fault(
         rows=tuple(sorted(rows)) or None,
         message=" ".join(sentences),
         fix=fix_for(first, math.isfinite(value)),
+        rank=origin.rank,
         **_place(site),
     )
 
@@ -75,6 +72,11 @@ def _describe_origin(origin: Origin) -> str:
         return f"{origin.value} was born in {_operation(origin.site)}."
     used = f", and {origin.site.op} is the first to use it" if origin.site.op else ""
     return f"{origin.value} came in with {origin.source}{used}."
+
+
+def _mention(origin: Origin) -> str:
+    rank = "" if origin.rank is None else f" on rank {origin.rank}"
+    return f"{origin.source or _operation(origin.site)}{rank}{_at(origin.site)}"
 
 
 def _operation(site: Site) -> str:

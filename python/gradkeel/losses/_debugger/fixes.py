@@ -132,7 +132,7 @@ CUT = (
     "Return None for a term that is absent."
 )
 UNTRACED = (
-    "Run LossDebugger.check on this batch with an unsharded, uncompiled model, and have terms() "
+    "Run LossDebugger.check on this batch with an uncompiled model, and have terms() "
     "return the same tensors on every call. Call zero_grad() before each step."
 )
 SUM_OVERFLOWS = "Scale the terms down, or keep the parameters in float32 or bfloat16."

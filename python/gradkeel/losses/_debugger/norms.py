@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradkeel._backends import COLUMNS, measure
-from gradkeel._distributed import local
+from gradkeel._distributed import add_up_shards, is_distributed, local, shard_like
 
 _NORM, _NONFINITE = COLUMNS.index("norm"), COLUMNS.index("nonfinite")
+# Norms are also sent scaled by this, for float64 values whose squares overflow.
+_SHRINK = 2.0**-600
 # Some gradients' places with their table, for the host and for each GPU.
 Readings = list[tuple[list[int], Tensor]]
 
@@ -19,6 +21,28 @@ Readings = list[tuple[list[int], Tensor]]
 def norms_of(grads: Sequence[Tensor]) -> NDArray[np.float64]:
     """Return each norm from one native read: NaN or inf just where an element is."""
     return norms_in(read_norms(grads))
+
+
+def whole_norms(grads: Sequence[Tensor]) -> NDArray[np.float64]:
+    """As ``norms_of``, but over all shards. The ranks that hold those must call this together."""
+    norms = norms_of(grads)
+    spread = {index: grad for index, grad in enumerate(grads) if is_distributed(grad)}
+    if spread:
+        own = torch.from_numpy(norms[list(spread)])
+        table = torch.stack([own, own * _SHRINK], dim=1).square()
+        plain, shrunk = add_up_shards(table, list(spread.values())).sqrt().T
+        in_range = (shrunk / _SHRINK).clamp_max(np.finfo(np.float64).max)
+        norms[list(spread)] = torch.where(plain.isinf() & shrunk.isfinite(), in_range, plain)
+    return norms
+
+
+def share_of(norm: float, tensor: Tensor, ranks: int) -> float:
+    """Scale the norm of a rank's part, so that values which several ranks hold count once."""
+    shards = 1
+    if is_distributed(tensor):
+        dims = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+        shards = math.prod(size for size, placement in dims if not placement.is_replicate())
+    return norm * math.sqrt(shards / ranks)
 
 
 def read_norms(grads: Sequence[Tensor]) -> Readings:
@@ -43,14 +67,22 @@ def total_norm(norms: Sequence[float]) -> float:
 def cosine(
     first: Mapping[str, Tensor], second: Mapping[str, Tensor], norms: tuple[float, float]
 ) -> float | None:
-    if not all(0 < norm < math.inf for norm in norms):
-        return None
-    products = (
-        (_unit(grad, norms[0]) * _unit(second[name], norms[1]).conj()).sum().item().real
-        for name, grad in first.items()
-        if name in second
-    )
-    return max(-1.0, min(1.0, math.fsum(products)))
+    """Ranks that share a gradient's shards must call this together."""
+    pairs = [(grad, shard_like(grad, second[key])) for key, grad in first.items() if key in second]
+    # One rank's copy of a replicated gradient may be bad, and the others then wait for it below.
+    is_defined = all(0 < norm < math.inf for norm in norms)
+    products = [
+        (_unit(local(x), norms[0]) * _unit(y, norms[1]).conj()).sum().item().real
+        if is_defined
+        else math.nan
+        for x, y in pairs
+    ]
+    if spread := {index: x for index, (x, _) in enumerate(pairs) if is_distributed(x)}:
+        table = torch.tensor([[products[index]] for index in spread], dtype=torch.float64)
+        for index, row in zip(spread, add_up_shards(table, list(spread.values())), strict=True):
+            products[index] = row.item()
+    total = math.fsum(products)
+    return max(-1.0, min(1.0, total)) if is_defined and not math.isnan(total) else None
 
 
 def _unit(grad: Tensor, norm: float) -> Tensor:

@@ -39,7 +39,7 @@ class NonFiniteOperands:
                 suspect.blame = suspect.blame.merge(blame)
                 suspect.masks[key] = mask | suspect.masks[key] if key in suspect.masks else mask
         self._suspects = sorted(
-            found.values(), key=lambda x: (x.blame.is_intended, x.blame.origin.order)
+            found.values(), key=lambda x: (x.blame.is_intended, x.blame.origin.precedence)
         )
         self.has_literal = any(
             isinstance(x, float) and not math.isfinite(x) for x in call.arguments.values()

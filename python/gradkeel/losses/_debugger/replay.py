@@ -5,16 +5,19 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradkeel._compat.wrappers import Peers
 from gradkeel._errors import warn
 from gradkeel._text import some_of
-from gradkeel._tracing import Snapshot, bypassing, named_tensors, peers_of, trainable
-from gradkeel.losses._debugger.blame import OTHER_RANK
+from gradkeel._tracing import (
+    OutOfStepError,
+    Snapshot,
+    bypassing,
+    held_gradients,
+    named_tensors,
+)
 from gradkeel.losses._debugger.diagnosis import (
     Diagnosis,
     diagnose,
@@ -23,6 +26,7 @@ from gradkeel.losses._debugger.diagnosis import (
 )
 from gradkeel.losses._debugger.faults import kind_of_value
 from gradkeel.losses._debugger.fixes import UNTRACED
+from gradkeel.losses._debugger.ranks.reports import first_of_any_rank, on_any_rank, shared_report
 from gradkeel.losses._debugger.results import Fault, LossReport
 from gradkeel.losses._debugger.terms import TermsFunction
 
@@ -45,6 +49,7 @@ def explain_failure(
     terms: TermsFunction,
     start: Snapshot,
     wrappers: list[DistributedDataParallel],
+    peers: Peers | None,
     grad_norm: float,
     bad_values: dict[str, float],
     *,
@@ -54,32 +59,35 @@ def explain_failure(
 
     ``grad_norm`` and ``bad_values``, the terms that were not finite, are from the real pass.
     """
-    now, peers = Snapshot(model), peers_of(model, wrappers)
+    now = Snapshot(model)
     is_gradient_bad = on_any_rank(not math.isfinite(grad_norm), peers)
     is_value_bad = on_any_rank(bool(bad_values), peers)
     start.restore()
     uncopied, notes = set(map(id, start.uncopied)), tuple[str, ...]()
     large = {name: x for name, x in named_tensors(model, buffers=True).items() if id(x) in uncopied}
+    diagnosis, failure, stop = Diagnosis(LossReport([], {}), {}, False), None, None
     try:
         with bypassing(wrappers), _without_nans(large) as notes:
             if is_gradient_bad and is_scaled:
-                is_gradient_bad = on_any_rank(_is_bad_at_any_scale(model, terms), peers)
+                is_gradient_bad = _is_bad_at_any_scale(model, terms, peers)
             if not (is_gradient_bad or is_value_bad):
                 return None
-            diagnosis, failure = diagnose(model, terms, is_replay=True), None
+            diagnosis = diagnose(model, terms, is_replay=True)
+    except OutOfStepError as error:
+        stop = _failed(error)
     except Exception as error:  # Whatever it is, the step must stop, and no rank be left waiting.
-        diagnosis, failure = Diagnosis(LossReport([], {}), {}, False), _failed(error)
+        failure = _failed(error)
     finally:
         now.restore()
 
     faults = diagnosis.report.faults
+    failure = first_of_any_rank(failure, peers) or stop
     if not is_gradient_bad:  # Whatever the replay found, the real gradient is no reason to stop.
         faults = [fault for fault in faults if not fault._has_bad_gradient]
     elif not on_any_rank(has_bad_gradient(diagnosis.report), peers):
         if not on_any_rank(diagnosis.is_scaled, peers):
-            grads = {name: x.grad for name, x in trainable(model).items() if x.grad is not None}
             why = " ".join((failure or _NOT_REPEATED, *notes))
-            faults = unattributed_fault(grads, why, UNTRACED) + faults
+            faults = unattributed_fault(held_gradients(model), why, UNTRACED) + faults
         elif not is_value_bad:
             return None
     if not any(fault.term is None for fault in faults):
@@ -91,6 +99,8 @@ def explain_failure(
             for name, value in bad_values.items()
             if name not in explained
         ]
+    if failure and not any(failure in fault.message for fault in faults):
+        notes += (failure,)  # The rank that has failed may have had a fault of its own.
     notes = diagnosis.report.notes + notes
     report = dataclasses.replace(diagnosis.report, faults=faults, notes=notes)
     return diagnosis._replace(report=shared_report(report, peers))
@@ -100,15 +110,22 @@ def has_bad_gradient(report: LossReport) -> bool:
     return any(fault._has_bad_gradient for fault in report.faults)
 
 
-def _is_bad_at_any_scale(model: nn.Module, terms: TermsFunction) -> bool:
+def _is_bad_at_any_scale(model: nn.Module, terms: TermsFunction, peers: Peers | None) -> bool:
     try:
-        return not is_finite_at(_SMALL_SCALE, model, terms)
+        is_bad, failure = not is_finite_at(_SMALL_SCALE, model, terms), None
     except Exception as error:  # A scaler overflows on purpose, so do not stop on a guess.
-        warn(f"a gradient that is not finite was left to the GradScaler. {_failed(error)}")
-        return False
+        is_bad, failure = False, _failed(error)
+    if on_any_rank(is_bad, peers):
+        return True
+    # A warning may be an error, so all ranks give it, after the last collective.
+    if failure := first_of_any_rank(failure, peers):
+        warn(f"a gradient that is not finite was left to the GradScaler. {failure}")
+    return False
 
 
 def _failed(error: Exception) -> str:
+    if isinstance(error, OutOfStepError):
+        return f"The replay could not go on, because {error}"
     return f"The replay failed with {type(error).__name__}: {error}"
 
 
@@ -127,35 +144,3 @@ def _without_nans(buffers: dict[str, Tensor]) -> Iterator[tuple[str, ...]]:
     finally:
         for name, mask in masks.items():
             floats[name].masked_fill_(mask, math.nan)
-
-
-def on_any_rank(condition: bool, peers: Peers | None) -> bool:
-    if peers is None:
-        return condition
-    flag = torch.tensor(int(condition), device=peers.device)
-    dist.all_reduce(flag, dist.ReduceOp.MAX, group=peers.group)
-    return bool(flag)
-
-
-def shared_report(report: LossReport, peers: Peers | None) -> LossReport:
-    """Return every rank's faults, with the statistics of the first rank that has one."""
-    if peers is None or not on_any_rank(not report.ok, peers):
-        return report
-    reports = [report] * dist.get_world_size(peers.group)
-    dist.all_gather_object(reports, report, group=peers.group)
-    ranks = dist.get_process_group_ranks(peers.group)
-    faults = [
-        dataclasses.replace(fault, rank=rank)
-        for rank, each in zip(ranks, reports, strict=True)
-        for fault in each.faults
-    ]
-    # A rank that only received the bad values is not the one to look at.
-    faults = [x for x in faults if f"came in with {OTHER_RANK}" not in x.message] or faults
-    first = min(faults, key=lambda fault: (not fault._has_bad_gradient, fault.kind == "no_grad"))
-    shown = reports[ranks.index(first.rank or 0)]
-    notes = (*shown.notes, f"The figures are those of rank {first.rank}.")
-    return dataclasses.replace(shown, faults=faults, notes=notes)
-
-
-def is_first_rank(peers: Peers | None) -> bool:
-    return peers is None or dist.get_rank(peers.group) == 0

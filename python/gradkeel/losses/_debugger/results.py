@@ -41,7 +41,7 @@ class Fault(Result):
         rows: Indices into the batch.
         message: What happened, in words.
         fix: What to do about it.
-        rank: Whose batch it was, in a report that several ranks share.
+        rank: Where it began, in a report that several ranks share: whose batch or shard it was.
     """
 
     term: str | None

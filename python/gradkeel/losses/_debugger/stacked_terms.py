@@ -12,7 +12,8 @@ from functools import partial
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradkeel._tracing import nodes_behind, vector_picked_from
+from gradkeel._distributed import is_distributed, local
+from gradkeel._tracing import leaves_among, nodes_behind, vector_picked_from
 
 _Grads = tuple[Tensor | None, ...]
 
@@ -38,9 +39,13 @@ class StackedTerms:
 
     @contextlib.contextmanager
     def separating(self, term: Tensor) -> Iterator[None]:
+        masks = self._nonzero_masks.get(id(term), {})
+        # The layers of a tensor-parallel model must run on every rank, whatever they are given.
+        leaves = leaves_among(nodes_behind(term.grad_fn)) if masks else []
+        may_skip = not any(map(is_distributed, leaves))
         with contextlib.ExitStack() as hooks:
-            for node, nonzero in self._nonzero_masks.get(id(term), {}).items():
-                hooks.enter_context(node.register_hook(partial(_zero_foreign, nonzero)))
+            for node, nonzero in masks.items():
+                hooks.enter_context(node.register_hook(partial(_zero_foreign, may_skip, nonzero)))
             yield
 
 
@@ -48,19 +53,38 @@ def _record_nonzero(
     nonzero_masks: dict[Node, list[Tensor | None]], node: Node, grads: _Grads
 ) -> None:
     if node.next_functions and not any(grad is not None and grad.is_sparse for grad in grads):
-        nonzero_masks[node] = [None if grad is None else grad != 0 for grad in grads]
+        nonzero_masks[node] = [None if grad is None else local(grad) != 0 for grad in grads]
 
 
-def _zero_foreign(nonzero: list[Tensor | None], results: _Grads, grads: _Grads) -> _Grads:
-    is_unused = not any(grad is not None and grad.any() for grad in grads)
-    if is_unused and any(mask is not None and mask.any() for mask in nonzero):
-        return (None,) * len(results)
+def _zero_foreign(
+    may_skip: bool, nonzero: list[Tensor | None], results: _Grads, grads: _Grads
+) -> _Grads:
+    if _are_zero(grads) and any(mask is not None and mask.any() for mask in nonzero):
+        return (None,) * len(results) if may_skip else keep_zero(results, grads)
     if len(grads) > 1 or grads[0] is None or nonzero[0] is None:
         return results
-    foreign = nonzero[0] & (grads[0] == 0)
+    foreign = nonzero[0] & (local(grads[0]) == 0)
     return tuple(
-        result.masked_fill(foreign & ~result.isfinite(), 0)
-        if result is not None and result.shape == foreign.shape and not result.is_sparse
-        else result
-        for result in results
+        _cleared(x, foreign) if x is not None and local(x).shape == foreign.shape else x
+        for x in results
     )
+
+
+def keep_zero(results: _Grads, grads: _Grads) -> _Grads:
+    """A hook for a node of another term, whose infinite slope would turn a zero into NaN."""
+    if not _are_zero(grads):
+        return results
+    return tuple(None if result is None else _cleared(result, True) for result in results)
+
+
+def _are_zero(grads: _Grads) -> bool:
+    return not any(grad is not None and local(grad).any() for grad in grads)
+
+
+def _cleared(grad: Tensor, where: Tensor | bool) -> Tensor:
+    """Return a copy with zeros for NaN and inf. It takes no collective, which others might not."""
+    if grad.is_sparse:
+        return grad
+    values = local(copy := grad.clone())
+    values.masked_fill_(~values.isfinite() & where, 0)
+    return copy

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from gradkeel._distributed import is_distributed, whole
+
 TermsFunction = Callable[[], Mapping[str, Tensor | float | None] | Tensor]
 
 
@@ -17,11 +19,23 @@ class Terms(NamedTuple):
 
     def values(self) -> dict[str, float]:
         terms = self.present.items()
-        return {name: x.item() if isinstance(x, Tensor) else float(x) for name, x in terms}
+        return {
+            name: whole(x.detach()).item() if isinstance(x, Tensor) else float(x)
+            for name, x in terms
+        }
+
+    def as_plain_tensors(self) -> "Terms":
+        """Return them with the whole of each DTensor, which may take a collective."""
+        plain = {name: whole(x) if is_distributed(x) else x for name, x in self.present.items()}
+        return Terms(plain, self.absent)
 
     def total(self) -> Tensor | None:
         """Return their sum, if it has a gradient."""
-        total = functools.reduce(operator.add, self.present.values() or [0.0])
+        tensors = [x for x in self.present.values() if isinstance(x, Tensor)]
+        # A DTensor can be added neither to a plain tensor nor to one of another mesh.
+        meshes = {x.device_mesh if is_distributed(x) else None for x in tensors}
+        terms = self.as_plain_tensors() if len(meshes) > 1 else self
+        total = functools.reduce(operator.add, terms.present.values() or [0.0])
         return total if isinstance(total, Tensor) and total.requires_grad else None
 
 

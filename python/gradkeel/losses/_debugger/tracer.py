@@ -1,14 +1,28 @@
 """Following each NaN and infinity from where it is born, through both passes."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradkeel._tracing import Call, Locator, Site, StorageNotes, named_tensors, tensors_in
+from gradkeel._distributed import local
+from gradkeel._tracing import (
+    Call,
+    Locator,
+    Shards,
+    Site,
+    StorageNotes,
+    innermost,
+    named_tensors,
+    only_filled_by,
+    only_waits,
+    ranks_in,
+    received_by,
+    tensors_in,
+)
 from gradkeel.losses._debugger.batch import BatchRows, Rows
 from gradkeel.losses._debugger.blame import (
     DATA,
@@ -23,6 +37,10 @@ from gradkeel.losses._debugger.blame import (
     real_values,
 )
 from gradkeel.losses._debugger.operands import NonFiniteOperands
+from gradkeel.losses._debugger.ranks.transfers import Transfers
+
+# More origins than one rank can find between two collectives.
+_ORDERS_PER_ROUND = 1 << 40
 
 
 @dataclass
@@ -39,16 +57,21 @@ class _NonFiniteResult:
 class NonFiniteTracer:
     """Keeps a blame for every non-finite element that the operations given to it touch."""
 
-    def __init__(self, model: nn.Module, locator: Locator) -> None:
-        self._locator = locator
+    def __init__(self, model: nn.Module, locator: Locator, shards: Shards) -> None:
+        self._locator, self._lockstep = locator, shards.lockstep
+        self._transfers = shards.lockstep and Transfers(shards.lockstep)
         self._blame_map = BlameMap()
         self._orders = itertools.count()
         self._owners = StorageNotes[str]()
         self._weights = StorageNotes[bool]()
         for name, tensor in named_tensors(model, buffers=True).items():
-            self._owners[tensor] = f"the buffer {name}"
-        for name, tensor in named_tensors(model).items():
+            self._owners[local(tensor)] = f"the buffer {name}"
+        self._pieces = StorageNotes[dict[int, Tensor]]()
+        params = named_tensors(model)
+        for name, param in (*params.items(), *shards.twins(params).items()):
+            tensor = local(param)
             self._owners[tensor], self._weights[tensor] = f"the parameter {name}", True
+            self._pieces[tensor] = shards.pieces(param)
         self._given = StorageNotes[dict[bool, Origin]]()
         self._forward_origins: dict[Site, BlamedElements] = {}
         self._opaque_forward: dict[Site, list[Blame]] = {}
@@ -59,11 +82,14 @@ class NonFiniteTracer:
     def run(self, call: Call, site: Site, run: Callable[[Call], Any]) -> Any:
         operator = call.operator
         self._label_rows(self.batch.find_inputs(site), site)
+        if call.is_distributed or only_waits(call):
+            return run(call)
+        if operator.is_collective:
+            return self._run_collective(call, site, run)
         # A view of a sparse tensor may copy its values.
         is_view = operator.is_view and call.inputs[0].layout == torch.strided
-        moves_values = not (is_view or operator.changes_layout or operator.is_collective)
+        moves_values = not (is_view or operator.changes_layout)
         operands = self._operands(call, site) if call.written and moves_values else None
-        sent = self._first_unintended(call.inputs, site) if operator.is_collective else None
         result = run(call)
         if not site.is_backward:
             self.batch.follow(call, site, result)
@@ -71,11 +97,7 @@ class NonFiniteTracer:
             if mixes_values and any(map(self._weights.get, call.inputs)):
                 self._layers.add(site.maker or site)
 
-        if operator.is_collective:  # Its results may arrive later.
-            received = sent or Blame(self._origin(site, "input", source=OTHER_RANK))
-            for tensor in call.inputs + tensors_in(result):
-                self._blame_map.write_all(tensor, received)
-        elif "empty" in operator.name or operator.name == "lift_fresh":
+        if "empty" in operator.name or operator.name == "lift_fresh":
             self._expect_outside_writes(call, site, result)
         elif moves_values:
             if operator.name == "to_copy" and self._weights.get(call.inputs[0]):
@@ -91,7 +113,28 @@ class NonFiniteTracer:
         return result
 
     def blames_in(self, tensor: Tensor) -> list[Blame]:
-        return [blame for blame, _ in self._parts(tensor, Site("", node=-1))]
+        return [blame for blame, _ in self._parts(local(tensor), Site("", node=-1))]
+
+    def _run_collective(self, call: Call, site: Site, run: Callable[[Call], Any]) -> Any:
+        """Its results may arrive later, so the blame is laid without a look at them."""
+        parts: Mapping[int, list[BlamedElements]] = {}
+        if self._transfers and (ranks := ranks_in(call)):
+            unsent = set(map(id, only_filled_by(call)))
+            sent = {id(x): [] if id(x) in unsent else self._parts(x, site) for x in call.inputs}
+            first, parts = self._transfers.announce(call, ranks, sent)
+            # If all that was sent is finite, only the sum can overflow.
+            first = first or Blame(self._origin(site, _phase_of(site), "inf"))
+        else:
+            first = self._first_unintended(call.inputs, site)
+            first = first or Blame(self._origin(site, "input", source=OTHER_RANK))
+        result = run(call)
+        if not site.is_backward:
+            self.batch.follow(call, site, result)
+        for index, tensor in enumerate(map(innermost, received_by(call, result))):
+            if (floats := real_values(tensor)) is not None:
+                everywhere = torch.ones((), dtype=torch.bool, device=floats.device)
+                self._blame_map.write(floats, [(first, everywhere), *parts.get(index, ())])
+        return result
 
     def _label_rows(self, inputs: list[Tensor], site: Site) -> None:
         """Note the bad rows of a model's inputs, before its first layer can mix them."""
@@ -137,9 +180,17 @@ class NonFiniteTracer:
                     origins[is_infinite] = self._origin(
                         site, "input", describe_values(floats, own), source
                     )
+                    origins[is_infinite].rank = self._other_holder(tensor, is_infinite)
                 rows = self.batch.rows_in(own) if self.batch.has_rows(tensor) else None
                 parts.append((Blame(origins[is_infinite], rows, is_infinite), own))
         return parts
+
+    def _other_holder(self, tensor: Tensor, is_infinite: bool) -> int | None:
+        """Return the rank whose shard brought these values into a parameter, if not this one's."""
+        test = torch.isinf if is_infinite else torch.isnan
+        holders = [rank for rank, x in (self._pieces.get(tensor) or {}).items() if test(x).any()]
+        is_foreign = holders and self._lockstep and self._lockstep.rank not in holders
+        return holders[0] if is_foreign else None
 
     def _propagate(
         self, output: _NonFiniteResult, blame: Blame | None, mask: Tensor
@@ -186,8 +237,7 @@ class NonFiniteTracer:
             blame, forward_mask = earlier
             if forward_mask.shape != mask.shape or (forward_mask & mask).any():
                 return Blame(blame.origin, rows or blame.rows), mask
-        phase: Phase = "backward" if site.is_backward else "forward"
-        origin = self._origin(site, phase, describe_values(output.floats, mask))
+        origin = self._origin(site, _phase_of(site), describe_values(output.floats, mask))
         origin.cause = intended.origin if intended else None
         origin.dtype, origin.has_literal = output.tensor.dtype, output.has_literal
         origin.has_empty_input = any(tensor.numel() == 0 for tensor in output.call.inputs)
@@ -220,7 +270,7 @@ class NonFiniteTracer:
         forward = self._opaque_forward.setdefault(site.maker, []) if site.maker else []
         if site.is_backward:
             blame = blame or next((x for x in forward if x.origin in self._seen), None)
-        blame = blame or Blame(self._origin(site, "backward" if site.is_backward else "forward"))
+        blame = blame or Blame(self._origin(site, _phase_of(site)))
         if not site.is_backward:
             forward.append(blame)
         for tensor in tensors_in(result):
@@ -234,4 +284,10 @@ class NonFiniteTracer:
     def _origin(
         self, site: Site, phase: Phase, value: str = "NaN or inf", source: str | None = None
     ) -> Origin:
-        return Origin(site, phase, next(self._orders), value, source)
+        # What a rank receives was born before all that it finds afterwards.
+        rounds = self._lockstep.rounds if self._lockstep else 0
+        return Origin(site, phase, rounds * _ORDERS_PER_ROUND + next(self._orders), value, source)
+
+
+def _phase_of(site: Site) -> Phase:
+    return "backward" if site.is_backward else "forward"

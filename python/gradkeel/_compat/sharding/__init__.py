@@ -1,0 +1,1 @@
+"""The insides of DDP, FSDP2 and DTensor, and of the operators for collectives."""

@@ -1,0 +1,1 @@
+"""What a diagnosis does about the other ranks."""

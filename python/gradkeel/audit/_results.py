@@ -1,5 +1,6 @@
 """What the audit of a function tells, and the report of many such audits."""
 
+import re
 import reprlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -53,10 +54,10 @@ class Failure(Result):
 
     Attributes:
         check: ``"values"``, ``"dtype"``, ``"layout"``, ``"incoming_gradient"``, ``"overwrite"``,
-            ``"finite"`` or ``"second_order"``; ``"raises"`` or ``"dropped"`` for a missing
-            gradient; ``"crash"`` or ``"timeout"``.
+            ``"shared_state"``, ``"finite"`` or ``"second_order"``; ``"raises"`` or ``"dropped"``
+            for a missing gradient; ``"crash"`` or ``"timeout"``.
         case: The dtype, the shapes and whatever else is special about it.
-        message: What is wrong, and then the evidence.
+        message: What is wrong, then the evidence, and the likely fix if the case points to one.
         reproducer: A script in plain torch that fails in the same way. If it cannot import the
             function, it says what to paste.
     """
@@ -74,8 +75,8 @@ class Failure(Result):
         return f"{self.message} ({self.case})" if self.case else self.message
 
     def _gist(self) -> str:
-        """Return the message without the slopes behind it."""
-        return self.message.partition(". Along ")[0].partition(", but finite ")[0]
+        """Return the message without the slopes and the advice behind it."""
+        return re.split(r"\. Along |, but finite |\. It is ", self.message)[0]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ MISSING_CHECKS = ("raises", "dropped")
 
 
 class Expected(NamedTuple):
-    """The gradient in a wider type, and how far from it rounding could lead."""
+    """The gradient of a wider type or of a lone call, and how far rounding could lead from it."""
 
     gradient: Tensor
     allowed: float
@@ -40,6 +40,7 @@ class CaseResult:
         with_gradient: The inputs that got a gradient.
         confirmed: Those of them whose gradient matched finite differences.
         doubt: Why a check gave no answer.
+        needs_own_indices: Whether it showed that the function is not meant for repeated indices.
     """
 
     case: Case
@@ -50,6 +51,7 @@ class CaseResult:
     confirmed: set[int] = field(default_factory=set)
     doubt: str | None = None
     note: str | None = None
+    needs_own_indices: bool = False
 
     @property
     def is_missing(self) -> bool:

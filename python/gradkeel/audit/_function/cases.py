@@ -1,6 +1,6 @@
 """The cases that an example gives: other dtypes, shapes, memory layouts and values."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -55,6 +55,9 @@ class Case:
         dtype: That of the real ones. None if they are as the user gave them.
         layouts: Each input's in turn, over and over.
         only_output: The one that gets a gradient, if not all do.
+        autocast: The dtype that the forward pass is cast to, if any.
+        advice: What a failure of this case points to.
+        shown: The inputs whose shapes describe it, if not the wanted ones.
         draw: Which incoming gradients it has.
     """
 
@@ -65,8 +68,11 @@ class Case:
     layouts: tuple[str, ...] = (CONTIGUOUS,)
     grad_layout: str = CONTIGUOUS
     only_output: int | None = None
-    factor: int = 1
+    autocast: torch.dtype | None = None
+    factor: float = 1
     remark: str = ""
+    advice: str = ""
+    shown: tuple[int, ...] = ()
     draw: int = 0
 
     @property
@@ -82,7 +88,10 @@ class Case:
                 return tensor.to(_COMPLEX.get(dtype, torch.complex64))
             return tensor.to(dtype) if is_continuous(tensor) else tensor
 
-        return replace(self, tensors=tuple(map(cast, self.tensors)), dtype=dtype)
+        return replace(self, tensors=tuple(map(cast, self.tensors)), dtype=dtype, autocast=None)
+
+    def with_tensors(self, changes: Mapping[int, Tensor]) -> "Case":
+        return replace(self, tensors=tuple(changes.get(i, x) for i, x in enumerate(self.tensors)))
 
     def jittered(self, draw: int) -> "Case":
         """Return a case nearby, where rounding falls otherwise. No value grows."""
@@ -100,7 +109,8 @@ class Case:
         return replace(self, only_output=output, remark=f"only output {output} is used")
 
     def __str__(self) -> str:
-        shapes = " and ".join(str(tuple(self.tensors[index].shape)) for index in self.wanted[:3])
+        shown = (self.shown or self.wanted)[:3]
+        shapes = " and ".join(str(tuple(self.tensors[index].shape)) for index in shown)
         parts = dtype_name(self.dtype or ""), shapes and f"shape {shapes}", self.remark
         return ", ".join(filter(None, parts))
 
@@ -113,6 +123,11 @@ def uniform(like: Tensor, generator: torch.Generator, shape: Sequence[int] | Non
 def example_of(sample: SampleCall) -> Case:
     tensors = tuple(x.resolve_conj().resolve_neg().contiguous() for x in sample.tensors)
     return Case(tensors, sample.wanted, tuple(tensors[sample.wanted[0]].shape))
+
+
+def with_constants(case: Case, sample: SampleCall) -> Case:
+    """Return it with tensors that stand for the sample's constants, so that those can vary."""
+    return replace(case, tensors=(*case.tensors, *(x for _, x in sample.constants)))
 
 
 def reshaped(
@@ -128,16 +143,16 @@ def reshaped(
     def with_shapes(name: ShapeName, changes: dict[int, Sequence[int]]) -> Case:
         tensors = list(example.tensors)
         for index, shape in sorted(changes.items()):
-            tensors[index] = _resampled(tensors[index], shape, generator, index in example.wanted)
+            tensors[index] = resampled(tensors[index], shape, generator, index in example.wanted)
         return Case(tuple(tensors), example.wanted, name)
 
     for shape in shapes:
-        if isinstance(shape, str):
+        if shape == BROADCAST:
             for lead, rest in _broadcasts(tuple(first.shape)) if len(alike) > 1 else ():
                 yield with_shapes(BROADCAST, dict.fromkeys(alike, rest) | {alike[0]: lead})
-        elif (shape := tuple(shape)) != first.shape:
-            changes = {x: _following(example.tensors[x], first, shape) for x in range(given)}
-            yield with_shapes(shape, {x: own for x, own in changes.items() if own is not None})
+        elif not isinstance(shape, str) and (sizes := tuple(shape)) != first.shape:
+            changes = {x: _following(example.tensors[x], first, sizes) for x in range(given)}
+            yield with_shapes(sizes, {x: own for x, own in changes.items() if own is not None})
 
 
 def _broadcasts(shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
@@ -158,14 +173,14 @@ def _following(tensor: Tensor, first: Tensor, shape: tuple[int, ...]) -> tuple[i
     return shape[: tensor.dim()] if tensor.shape == first.shape[: tensor.dim()] else None
 
 
-def _resampled(
+def resampled(
     tensor: Tensor, shape: Sequence[int], generator: torch.Generator, varies: bool
 ) -> Tensor:
     """Draw from the example's own values, which lie in the function's domain."""
     if not varies:
         return tensor.flatten()[(uniform(tensor, generator, shape) * tensor.numel()).long()]
     if tensor.is_complex():
-        real, imag = (_resampled(x, shape, generator, True) for x in (tensor.real, tensor.imag))
+        real, imag = (resampled(x, shape, generator, True) for x in (tensor.real, tensor.imag))
         return torch.complex(real, imag)
     # Between neighbours, so that there are no ties.
     ordered = tensor.flatten().double().sort().values

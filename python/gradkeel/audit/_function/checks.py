@@ -22,16 +22,26 @@ from gradkeel.audit._function.references import (
     discrepancy,
     matches_contiguous,
 )
-from gradkeel.audit._function.samples import SampleCall
+from gradkeel.audit._function.samples import FlatFunction
 
 # Rounding can land on a kink or an edge by chance, but not in each of so many further draws.
 _REDRAWS = 3
 LOSS_SCALE = -1024
+_WORK_ON_A_COPY = "It is still needed afterwards: compute out of place, or clone it first"
+_NEEDED_AGAIN = (
+    "It is right the first time, and not when it runs again with retain_graph=True: compute out "
+    "of place, and clear any buffer that it adds to"
+)
+
+
+def is_about_a_write(error: Exception) -> bool:
+    """Whether autograd found that a saved tensor has been changed."""
+    return "modified by an inplace operation" in str(error)
 
 
 class Checker:
-    def __init__(self, sample: SampleCall, config: AuditConfig) -> None:
-        self._sample, self._config, self._names = sample, config, sample.names
+    def __init__(self, function: FlatFunction, names: Sequence[str], config: AuditConfig) -> None:
+        self._function, self._names, self._config = function, names, config
 
     def check(self, case: Case, reference: CaseResult | None) -> CaseResult:
         """Compare with the reference's dtype and a plain layout, or else with differences."""
@@ -41,18 +51,18 @@ class Checker:
         result.with_gradient = {index for index, grad in grads.items() if grad is not None}
         if case.has_plain_layout and case.factor == 1 and not result.defects:
             self._check_repeat(result, run, grads)
-        if reference and reference.case.dtype != case.dtype:
+        if reference and (reference.case.dtype != case.dtype or case.autocast):
             self._against_wider(result, run, grads, reference)
         elif case.has_plain_layout or not matches_contiguous(run, grads):
-            self._against_differences(result, run, grads)
+            self.against_differences(result, run, grads)
         return result
 
     def _forward(self, result: CaseResult) -> Pass | None:
         try:
-            result.run = Pass(self._sample, result.case, self._config.seed)
+            result.run = Pass(self._function, result.case, self._config.seed)
         except Exception as error:
             try:
-                Pass(self._sample, replace(result.case, wanted=()), self._config.seed)
+                Pass(self._function, replace(result.case, wanted=()), self._config.seed)
             except Exception:
                 result.rejection = error
             else:
@@ -81,7 +91,7 @@ class Checker:
             return None
         for name, tensor in watched.items():
             if not np.array_equal(as_vector([tensor]), before[name], equal_nan=True):
-                result.fail("overwrite", f"The backward pass overwrites {name}")
+                result.fail("overwrite", f"The backward pass overwrites {name}. {_WORK_ON_A_COPY}")
                 break
         return grads
 
@@ -94,7 +104,7 @@ class Checker:
                 return
             is_repeatable = self._first_unequal(grads, run, 1) is None
         except Exception as error:
-            if "modified by an inplace operation" not in str(error):
+            if not is_about_a_write(error):
                 result.note = f"A second backward pass raises {describe(error)}"
                 return
             index, is_repeatable = run.case.wanted[0], False
@@ -102,8 +112,9 @@ class Checker:
             if not is_narrow:  # There it may be rounding, and other checks will tell.
                 message = f"The gradient of {self._names[index]} does not follow the incoming one"
                 result.fail("incoming_gradient", message, index)
-        elif self._first_unequal(grads, Pass(self._sample, run.case, run.seed), 1) is None:
-            result.fail("overwrite", "The backward pass overwrites what it saved", index)
+        elif self._first_unequal(grads, Pass(self._function, run.case, run.seed), 1) is None:
+            message = f"The backward pass overwrites what it saved. {_NEEDED_AGAIN}"
+            result.fail("overwrite", message, index)
         else:
             result.doubt = "the gradient differs from call to call"
 
@@ -121,7 +132,7 @@ class Checker:
                     return index
         return None
 
-    def _against_differences(self, result: CaseResult, run: Pass, grads: Gradients) -> None:
+    def against_differences(self, result: CaseResult, run: Pass, grads: Gradients) -> None:
         check = "values" if run.case.has_plain_layout else "layout"
         for index, grad in grads.items():
             name = self._names[index]
@@ -157,7 +168,7 @@ class Checker:
             return
         for draw in range(1, _REDRAWS + 1):
             try:
-                run = Pass(self._sample, result.case.jittered(draw), run.seed)
+                run = Pass(self._function, result.case.jittered(draw), run.seed)
                 grads = run.gradients(run.incoming_copies())
                 is_again = bool(discrepancy(run, grads, wider, self._names, self._config))
             except Exception:

@@ -157,7 +157,7 @@ class FiniteDifferences:
         self.rounding = 4 * torch.finfo(self.dtype).eps * l2_norm(self.centre)
 
     def weighted(self, shift: Tensor) -> Vector | None:
-        values = self._run.values_at(self._index, (self._point + shift).to(self._point.dtype))
+        values = self._run.values_with({self._index: (self._point + shift).to(self._point.dtype)})
         if values is None or not np.isfinite(values := values[self._is_finite]).all():
             return None
         return self._weights * values
@@ -189,7 +189,10 @@ class FiniteDifferences:
         incoming = l2_norm(self._weights)
         if self._run.case.factor > 1:  # What is left of a saturated slope is mostly rounding.
             return self._tolerance * (incoming + l2_norm(self.centre))
-        return incoming * (_NEGLIGIBLE_IF_FLAT if is_flat else _NEGLIGIBLE)
+        least = incoming * (_NEGLIGIBLE_IF_FLAT if is_flat else _NEGLIGIBLE)
+        if self._run.case.factor < 1:  # A small input may be all but lost in a sum.
+            return least + self._tolerance * l2_norm(self.centre)
+        return least
 
     def has_slope(self, elements: Tensor) -> bool:
         """Whether the function is smooth in these elements, with a slope that its type can hold."""
@@ -230,7 +233,7 @@ def compare_with_differences(
     comparison = differences.compare(gradient)
     if gradient is None or comparison == Comparison(True):
         return comparison
-    casts = casts_made_by(lambda: run.values_at(index, run.case.tensors[index]))
+    casts = casts_made_by(lambda: run.values_with({}))
     coarsest = max([differences.dtype, *casts], key=lambda dtype: torch.finfo(dtype).eps)
     if coarsest == differences.dtype:
         return comparison

@@ -2,15 +2,24 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradkeel._tracing import Call, intercepting, is_readable, noticing_functions, tensors_in
+from gradkeel._tracing import (
+    Call,
+    intercepting,
+    is_readable,
+    noticing_functions,
+    noticing_host_reads,
+    tensors_in,
+)
 
 _DETACHERS = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
+_ELEMENTS_PER_OPERATOR, _LOOP_STEPS_PER_OPERATOR = 1000, 10
 
 
 def casts_made_by(run: Callable[[], object]) -> set[torch.dtype]:
@@ -48,21 +57,87 @@ def silently_untracked(run: Callable[[], list[Tensor]]) -> list[int]:
     return [index for index, output in enumerate(outputs) if id(output) in dropped]
 
 
-@contextlib.contextmanager
-def rounding_to(eps: float, generator: torch.Generator) -> Iterator[None]:
+def clamps_out_of_sight(run: Callable[[], object], *, has_custom_backward: bool) -> bool:
+    """Whether it clamps under ``no_grad``, so that the gradient ignores the clamp on purpose.
+
+    A Function's whole forward pass runs that way. Beside one, only a write into the graph counts.
+    """
+    found: list[bool] = []
+
+    def handle(call: Call) -> Any:
+        if call.operator.name.startswith("clamp") and not torch.is_grad_enabled():
+            found.append(not has_custom_backward or any(x.requires_grad for x in call.written))
+        return call.run()
+
+    with contextlib.suppress(Exception), intercepting(handle):
+        run()
+    return any(found)
+
+
+class Work(NamedTuple):
+    """What a call costs, in units of one small operator, and the size of its largest result."""
+
+    for_operators: float
+    for_elements: float
+    largest: int
+
+
+def work_done_by(run: Callable[[], object]) -> Work:
+    operators, sizes = 1, [1]
+
+    def handle(call: Call) -> Any:
+        nonlocal operators
+        result = call.run()
+        operators += 1
+        if not call.operator.is_view:
+            sizes.extend(x.numel() for x in tensors_in(result))
+        return result
+
+    def notice(method: str, tensor: Tensor) -> None:
+        nonlocal operators
+        if method == "tolist":  # A loop in Python follows, which calls no operator.
+            operators += tensor.numel() // _LOOP_STEPS_PER_OPERATOR
+
+    with intercepting(handle), noticing_host_reads(notice):
+        run()
+    return Work(operators, sum(sizes) / _ELEMENTS_PER_OPERATOR, max(sizes))
+
+
+def rounding_to(eps: float, generator: torch.Generator) -> AbstractContextManager[None]:
     """Round every operator's results at random to this precision, but keep their range."""
     units = 2.0 ** (1 - round(math.log2(eps)))
 
+    def rounded(_: Call, tensor: Tensor) -> Tensor:
+        mantissa, exponent = torch.frexp(tensor)
+        chance = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor)
+        moved = torch.ldexp((mantissa * units + chance).floor() / units, exponent)
+        return moved.where(moved.isfinite(), tensor)
+
+    return _changing_results(rounded)
+
+
+def with_rounding_errors(generator: torch.Generator) -> AbstractContextManager[None]:
+    """Move every operator's results by their last digit, even those that came out exact."""
+
+    def moved(_: Call, tensor: Tensor) -> Tensor:
+        signs = torch.randint(-1, 2, tensor.shape, generator=generator, device="cpu").to(tensor)
+        return tensor * (1 + torch.finfo(tensor.dtype).eps * signs)
+
+    return _changing_results(moved)
+
+
+def with_nan_in_empty_tensors() -> AbstractContextManager[None]:
+    """Memory that was never written may hold the right values by chance."""
+    return _changing_results(lambda call, x: x * math.nan if "empty" in call.operator.name else x)
+
+
+def _changing_results(change: Callable[[Call, Tensor], Tensor]) -> AbstractContextManager[None]:
     def handle(call: Call) -> Any:
         result = call.run()
         for tensor in () if call.operator.is_view else call.results(result):
             is_dense = tensor.layout == torch.strided and is_readable(tensor)
             if is_dense and tensor.is_floating_point():
-                mantissa, exponent = torch.frexp(tensor)
-                chance = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor)
-                rounded = torch.ldexp((mantissa * units + chance).floor() / units, exponent)
-                tensor.data.copy_(rounded.where(rounded.isfinite(), tensor))
+                tensor.data.copy_(change(call, tensor))
         return result
 
-    with intercepting(handle):
-        yield
+    return intercepting(handle)

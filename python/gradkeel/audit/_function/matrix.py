@@ -1,11 +1,12 @@
 """Which cases are run for one example, and the audit that their results add up to."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 
-from gradkeel.audit._config import DTYPES, AuditConfig
+from gradkeel.audit._config import BLOCKS, DTYPES, AuditConfig
 from gradkeel.audit._function import cases
 from gradkeel.audit._function.case_results import MISSING_CHECKS, CaseResult, Defect
 from gradkeel.audit._function.cases import CONTIGUOUS, Case
@@ -14,6 +15,13 @@ from gradkeel.audit._function.interception import silently_untracked
 from gradkeel.audit._function.passes import Pass
 from gradkeel.audit._function.reproducers import reproducer_of
 from gradkeel.audit._function.samples import SampleCall
+from gradkeel.audit._function.trials.autocast import try_autocast
+from gradkeel.audit._function.trials.indices import has_other_indices, try_repeated_indices
+from gradkeel.audit._function.trials.shared_state import try_shared_state
+from gradkeel.audit._function.trials.sizes import try_block_sizes
+from gradkeel.audit._function.trials.small_values import try_small_values
+from gradkeel.audit._function.trials.ties import try_ties
+from gradkeel.audit._function.trials.trial import Trials
 from gradkeel.audit._function.wording import message_of
 from gradkeel.audit._results import Failure, FunctionAudit, Status
 
@@ -21,7 +29,7 @@ from gradkeel.audit._results import Failure, FunctionAudit, Status
 class CaseMatrix:
     def __init__(self, sample: SampleCall, config: AuditConfig) -> None:
         self._sample, self._config = sample, config
-        self._check = Checker(sample, config).check
+        self._check = Checker(sample, sample.names, config).check
 
     def run(self, in_depth: bool) -> list[CaseResult]:
         """Run all of it, or else the example alone, in the widest dtype."""
@@ -40,7 +48,42 @@ class CaseMatrix:
         # Layouts differ only for tensors with several dimensions.
         matrices = next(filter(_is_multidimensional, groups), results)
         extras = self._extras(results) + (self._extras(matrices) if matrices is not results else [])
-        return [result for group in groups for result in group] + extras
+        everything = [result for group in groups for result in group] + extras
+        everything += self._trials(groups)
+        if not self._may_repeat(everything):
+            # Other shapes and layouts repeat indices too.
+            own = cases.with_constants(example, sample)
+            return [x for x in everything if not _is_unfair(x, own)]
+        return everything
+
+    def _may_repeat(self, results: list[CaseResult]) -> bool:
+        is_skipped = "repeated_indices" in self._config.skip
+        return not (is_skipped or any(result.needs_own_indices for result in results))
+
+    def _trials(self, groups: list[list[CaseResult]]) -> list[CaseResult]:
+        """Each says what its failure points to, which holds only if the example is right."""
+        sample, config = self._sample, self._config
+        reference, *others = map(_reference_among, groups)
+        if not reference or reference.defects:
+            return []
+        trials = Trials.around(sample, config, reference)
+        shapes = [x.case for x in others if x and x.case.dtype == reference.case.dtype]
+        runs: dict[str, Callable[[Trials], list[CaseResult]]] = {
+            "shared_state": partial(try_shared_state, other_shapes=shapes),
+            "autocast": partial(try_autocast, in_each_dtype=groups[0]),
+        }
+        if config.check_numerical:
+            runs["repeated_indices"] = try_repeated_indices
+            runs |= {"small_values": try_small_values, "ties": try_ties}
+        results = [x for name, run in runs.items() if name not in config.skip for x in run(trials)]
+        # A larger input has repeated indices too, and would take the blame for them.
+        if (
+            config.check_numerical
+            and BLOCKS in config.shapes
+            and not any(x.defects for x in results)
+        ):
+            results += try_block_sizes(trials, may_repeat_indices=self._may_repeat(results))
+        return results
 
     def _in_each_dtype(self, case: Case, dtypes: Sequence[torch.dtype]) -> list[CaseResult]:
         """The widest type that works is checked by differences, and the others against it."""
@@ -87,6 +130,12 @@ class CaseMatrix:
         if self._config.second_order and self._config.check_numerical and not reference.defects:
             results.append(check_second_order(run, self._sample.names, self._config))
         return results
+
+
+def _is_unfair(result: CaseResult, example: Case) -> bool:
+    """Whether it finds fault with indices that the function is not meant for."""
+    is_blamed = result.defects or (result.note and not result.needs_own_indices)
+    return bool(is_blamed) and has_other_indices(result.case, example)
 
 
 def _allowing_float16_overflow(result: CaseResult) -> CaseResult:
@@ -137,11 +186,11 @@ def summarize(name: str, sample_results: SampleResults, config: AuditConfig) -> 
 
 
 def _failures(sample_results: SampleResults) -> Iterator[Failure]:
-    """Yield one for each check and input."""
+    """Yield one for each check, input and likely cause."""
     groups: dict[object, list[tuple[SampleCall, Defect]]] = defaultdict(list)
     for sample, result in sorted(sample_results, key=lambda pair: _complexity(pair[1].case)):
         for defect in result.defects:
-            groups[defect.check, defect.input_index].append((sample, defect))
+            groups[defect.check, defect.input_index, defect.case.advice].append((sample, defect))
     for (sample, simplest), *others in groups.values():
         message = message_of(simplest, (defect for _, defect in others))
         yield Failure(simplest.check, str(simplest.case), message, reproducer_of(sample, simplest))

@@ -1,12 +1,14 @@
 """Running a case forward and backward."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from gradkeel._tracing import (
@@ -33,6 +35,15 @@ def as_vector(tensors: Sequence[Tensor]) -> Vector:
     return np.concatenate([part.ravel() for part in parts]) if parts else np.zeros(0)
 
 
+def from_vector(vector: Vector, like: Sequence[Tensor]) -> list[Tensor]:
+    """Undo ``as_vector``."""
+    parts = torch.tensor(vector).split([x.numel() * (1 + x.is_complex()) for x in like])
+    return [
+        (torch.complex(part[::2], part[1::2]) if x.is_complex() else part).reshape(x.shape).to(x)
+        for part, x in zip(parts, like, strict=True)
+    ]
+
+
 def vector_of(grad: Tensor | None, like: Tensor) -> Vector:
     return as_vector([torch.zeros_like(like) if grad is None else grad])
 
@@ -56,6 +67,7 @@ class Pass:
         used: The indices of the outputs that count: those with a gradient, or else all.
         incoming: A gradient for each of them, which is zero where the output is not finite.
         has_inner_backward: Whether the backward pass wrote to ``.grad`` by running one of its own.
+        returned: The last gradients as autograd gave them, in memory that may be the function's.
     """
 
     def __init__(
@@ -65,7 +77,9 @@ class Pass:
         tensors = enumerate(case.tensors)
         self.leaves = [x.detach().requires_grad_(index in case.wanted) for index, x in tensors]
         self.inputs = [lay_out(x, case.layout_of(index)) for index, x in enumerate(self.leaves)]
-        self.every_output = outputs = function(self.inputs)
+        with _autocast(case):
+            self.every_output = outputs = function(self.inputs)
+        self.returned: Gradients = {}
         self.has_sparse_gradient = self.has_inner_backward = False
         tracked = [index for index, x in enumerate(outputs) if x.requires_grad]
         self.used = tracked if tracked and not uses_all else list(range(len(outputs)))
@@ -83,6 +97,12 @@ class Pass:
     @property
     def is_reentrant(self) -> bool:
         return any(map(is_reentrant, self.autograd_nodes()))
+
+    @property
+    def has_custom_backward(self) -> bool:
+        """Whether some part of the backward pass is not one of torch's own operators."""
+        nodes = self.autograd_nodes()
+        return any(isinstance(x, BackwardCFunction) or "CppNode" in x.name() for x in nodes)
 
     def autograd_nodes(self) -> set[Node]:
         return {node for output in self.outputs for node in nodes_behind(output.grad_fn)}
@@ -103,23 +123,22 @@ class Pass:
             found = with_written_gradients(own, leaves)
         self.has_inner_backward = self.is_reentrant or any(x.grad is not None for x in leaves)
         self.has_sparse_gradient = any(x is not None and x.layout != torch.strided for x in found)
-        return {
-            index: None if grad is None else grad.to_dense().clone()
-            for index, grad in zip(self.case.wanted, found, strict=True)
-        }
+        self.returned = dict(zip(self.case.wanted, found, strict=True))
+        return {i: None if x is None else x.to_dense().clone() for i, x in self.returned.items()}
 
     def precision(self, index: int) -> torch.dtype:
-        """Return the coarsest type among one input and the outputs."""
-        dtypes = (x.dtype.to_real() for x in (self.case.tensors[index], *self.outputs))
+        """Return the coarsest type among one input, the outputs and autocast."""
+        dtypes = [x.dtype.to_real() for x in (self.case.tensors[index], *self.outputs)]
+        dtypes += filter(None, [self.case.autocast])
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
     def incoming_copies(self, factor: int = 1) -> list[Tensor]:
         """Return new incoming gradients, in the case's layout."""
         return [lay_out(factor * x, self.case.grad_layout) for x in self.incoming]
 
-    def values_at(self, index: int, tensor: Tensor) -> Vector | None:
-        """Return the outputs with one input replaced, or None if the function refuses it."""
-        tensors = [tensor if own == index else x for own, x in enumerate(self.case.tensors)]
+    def values_with(self, changes: Mapping[int, Tensor]) -> Vector | None:
+        """Return the outputs with some inputs replaced, or None if the function refuses them."""
+        tensors = [changes.get(own, x) for own, x in enumerate(self.case.tensors)]
         try:
             inputs = [lay_out(x, self.case.layout_of(own)) for own, x in enumerate(tensors)]
             outputs = self.function(inputs)
@@ -127,6 +146,12 @@ class Pass:
         except Exception:
             return None
         return values if values.shape == self.values.shape else None
+
+
+def _autocast(case: Case) -> contextlib.AbstractContextManager[object]:
+    if not case.autocast:
+        return contextlib.nullcontext()
+    return torch.autocast(case.tensors[0].device.type, case.autocast)
 
 
 def _by_backward(

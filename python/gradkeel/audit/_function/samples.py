@@ -1,6 +1,7 @@
 """A function under audit, as one from a flat list of tensors to a flat list of tensors."""
 
 import contextlib
+import functools
 import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +22,12 @@ from gradkeel._tracing import (
     swapping_tensors,
     tensors_in,
 )
+from gradkeel.audit._function.constants import (
+    constants_in,
+    converted_like,
+    map_constants,
+    may_be_indices,
+)
 
 FlatFunction = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -28,6 +35,11 @@ FlatFunction = Callable[[Sequence[Tensor]], list[Tensor]]
 def is_continuous(tensor: Tensor) -> bool:
     """Types of 8 bits or fewer have too few values to be moved by a small step."""
     return (tensor.is_floating_point() and tensor.itemsize > 1) or tensor.is_complex()
+
+
+def seed_everything(seed: int) -> None:
+    for set_seed in (torch.manual_seed, random.seed, np.random.seed):
+        set_seed(seed)
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -42,6 +54,8 @@ class SampleCall:
         given: How many of those are arguments.
         names: For each, a phrase.
         wanted: The indices of those whose gradient is checked.
+        constants: With their names, the floats and the indices that are not among ``tensors``. A
+            call may append a tensor for each of them, to take its place.
         source: Code that defines ``fn``, for one that cannot be found by its name.
         address: Its catalog, name and index, by which another process can find it.
     """
@@ -76,6 +90,12 @@ class SampleCall:
         self.names = list(found)
         self.tensors = [tensor.detach() for tensor in found.values()]
         self.wanted = tuple(self.names.index(name) for name in marked)
+        self._bound = fn.keywords if isinstance(fn, functools.partial) else {}
+        self._bound = {key: x for key, x in self._bound.items() if key not in self.kwargs}
+        self.constants = _named_constants(named, is_bound=False)
+        self.constants += _named_constants(self._bound, is_bound=True)
+        self._attributes = _index_attributes(fn) if isinstance(fn, nn.Module) else {}
+        self.constants += self._attributes.items()
         self.seed = 0
         self.address: tuple[str, str, int] | None = None
         self._start: RandomState | None = None
@@ -114,14 +134,14 @@ class SampleCall:
         """
         with contextlib.suppress(Exception), warnings.catch_warnings(), intercepting(journal.run):
             warnings.simplefilter("ignore")
-            self._run([tensor.clone() for tensor in self.tensors])
+            self._swap_in(tensors := [tensor.clone() for tensor in self.tensors])
+            self.resume(tensors)
         self._swap.close()
         journal.rewind()
 
     def start_from(self, seed: int) -> None:
         """Have every call draw the same random numbers. This changes the global generators."""
-        for set_seed in (torch.manual_seed, random.seed, np.random.seed):
-            set_seed(seed)
+        seed_everything(seed)
         self.seed, self._start = seed, RandomState(self.tensors)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -129,6 +149,12 @@ class SampleCall:
         if self._journal is None:
             with self.borrowed():
                 return self(tensors)
+        self.begin(tensors)
+        return self.resume(tensors)
+
+    def begin(self, tensors: Sequence[Tensor]) -> None:
+        """Go back to the first state, and give a module its part of these tensors."""
+        assert self._journal
         self._swap.close()
         # There are thousands of calls. Only a new kind of input is likely to change new objects.
         self._journal.rewind_for_call(is_thorough=self._was_new)
@@ -137,13 +163,18 @@ class SampleCall:
         self._signatures.add(signature)
         if self._start:
             self._start.restore()
-        return self._run(tensors)
+        self._swap_in(tensors)
 
-    def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        args, kwargs = self.arguments(tensors)
-        if self._own:
-            given = dict(zip(map(id, self._own), tensors[self.given :], strict=True))
+    def _swap_in(self, tensors: Sequence[Tensor]) -> None:
+        given = dict(zip(map(id, self._own), tensors[self.given : len(self.tensors)], strict=True))
+        if len(tensors) > len(self.tensors) and (attributes := self._attributes.values()):
+            given |= zip(map(id, attributes), tensors[-len(attributes) :], strict=True)
+        if given:
             self._swap.enter_context(swapping_tensors(self._module, lambda x: given.get(id(x), x)))
+
+    def resume(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Call it in the state that earlier calls left, and with the module's tensors of those."""
+        args, kwargs = self.arguments(tensors)
         outputs = self.fn(*args, **kwargs)
         found = tensors_in(outputs) or reachable_tensors(outputs)
         found = [x.bfloat16() if x.is_floating_point() and x.itemsize == 1 else x for x in found]
@@ -158,7 +189,37 @@ class SampleCall:
                 return next(rest) if _is_dense(value) else value
             return map_tensors(filled, value) if tensors_in(value) else value
 
-        return tuple(map(filled, self.args)), {key: filled(x) for key, x in self.kwargs.items()}
+        args, kwargs = tuple(map(filled, self.args)), {x: filled(y) for x, y in self.kwargs.items()}
+        if not (stand_ins := list(tensors[len(self.tensors) :])):
+            return args, kwargs
+
+        def varied(value: Any, is_bound: bool = False) -> Any:
+            return map_constants(
+                lambda constant, _: converted_like(constant, stand_ins.pop(0)),
+                value,
+                is_bound=is_bound,
+            )
+
+        args, kwargs = tuple(map(varied, args)), varied(kwargs)
+        bound = {x: y for x, y in self._bound.items() if constants_in(y, is_bound=True)}
+        return args, kwargs | varied(bound, is_bound=True)
+
+    def name_of(self, index: int) -> str:
+        return [*self.names, *(name for name, _ in self.constants)][index]
+
+
+def _named_constants(arguments: Mapping[str, Any], *, is_bound: bool) -> list[tuple[str, Tensor]]:
+    return [(name, x) for name, value in arguments.items() for x in constants_in(value, is_bound)]
+
+
+def _index_attributes(model: nn.Module) -> dict[str, Tensor]:
+    """Return the indices that a module holds without having registered them as buffers."""
+    return {
+        f"{prefix}.{key}".lstrip("."): value
+        for prefix, module in model.named_modules()
+        for key, value in vars(module).items()
+        if type(value) is Tensor and may_be_indices(value)
+    }
 
 
 def _densely(tensor: Tensor) -> Tensor:

@@ -66,9 +66,9 @@ _LITERAL_TYPES = (type(None), type(...), bool, int, float, complex, str, slice, 
 _TORCH_CONSTANTS = (torch.dtype, torch.memory_format, torch.layout)
 
 
-def call_source(sample: SampleCall) -> tuple[str, str]:
-    """Return code that defines ``fn``, and an expression that calls it on ``inputs``."""
-    args, kwargs = sample.arguments([_Code(f"inputs[{x}]") for x in range(sample.given)])
+def call_source(sample: SampleCall, count: int) -> tuple[str, str]:
+    """Return code that defines ``fn``, and an expression that calls it on ``count`` inputs."""
+    args, kwargs = sample.arguments([_Code(f"inputs[{x}]") for x in range(count)])
     literals = [_literal(x) for x in args] + [_literal(x, f"{key}=") for key, x in kwargs.items()]
     if None in literals or isinstance(sample.fn, nn.Module):
         if sample.address:

@@ -16,11 +16,14 @@ def message_of(defect: Defect, alike: Iterable[Defect] = ()) -> str:
 
     On a scalar any wrong gradient is off by some factor. Only other cases show if it is constant.
     """
+    remedy = _REMEDY if defect.check == "second_order" else defect.case.advice
+    remedy = remedy and f". {remedy}"
     if not isinstance(slopes := defect.evidence, Slopes):
-        return defect.message
+        return defect.message.removesuffix("." if remedy else "") + remedy
     evidence = (x.evidence for x in (defect, *alike))
     readings = [reading for x in evidence if isinstance(x, Slopes) for reading in x.readings]
-    remedy = f". {_REMEDY}" if defect.check == "second_order" else ""
+    if defect.case.shown:  # Tied values have too few directions to show a constant factor.
+        return f"{defect.message} is wrong. {slopes}{remedy}"
     return f"{defect.message} {_how_wrong(slopes, readings)}. {slopes}{remedy}"
 
 

@@ -1,0 +1,1 @@
+"""Cases for the faults that an ordinary example hides, each kind in a module of its own."""

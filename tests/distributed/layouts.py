@@ -9,7 +9,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
 from torch.utils.checkpoint import checkpoint
 
-from tests.distributed.setups import mesh_of, whole
+from tests.distributed.setups import mesh_of
 from tests.helpers import assert_identical
 
 FSDP2 = {
@@ -116,9 +116,10 @@ def on_shard(function, x):
 
 
 def state_of(model):
-    """Return copies of the weights, and of the gradients that there are."""
+    """Return copies of this rank's weights, and of the gradients that there are."""
     params = list(model.parameters())
-    return [whole(x) for x in params] + [whole(x.grad) for x in params if x.grad is not None]
+    tensors = params + [x.grad for x in params if x.grad is not None]
+    return [(x.to_local() if isinstance(x, DTensor) else x).detach().clone() for x in tensors]
 
 
 def terms_of(model, x, suspect=unchanged):

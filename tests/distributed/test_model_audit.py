@@ -33,13 +33,13 @@ def faulty(tap):
     model = Net()
     model.blocks[0].tap = tap
     model.spare, model.hidden = nn.Linear(3, 1), [nn.Parameter(torch.ones(()))]
-    model.head.bias.requires_grad_(False)
     nn.init.zeros_(model.blocks[1].down.weight)
     return model
 
 
 def finds_what_one_process_finds(layout, tap):
     def audit(model):
+        model.head.bias.requires_grad_(False)
         optimizer = torch.optim.SGD(x for x in model.parameters() if x is not model.side.bias)
         terms = terms_of(model, batch_for(layout))
         return audit_model(model, lambda: terms() | {"scale": model.hidden[0] * 2}, optimizer)
@@ -79,6 +79,12 @@ def finds_nothing_in_a_healthy_model(layout):
     assert_trains_on(model, layout)
 
 
+def blames_the_last_stop_of_any_rank(layout):
+    (model, _), x = sharded(layout), batch_for(layout)
+    model.blocks[0].tap = lambda hidden: hidden.round() * dist.get_rank()
+    assert {x.cause for x in audit_model(model, terms_of(model, x)).findings} == {"round"}
+
+
 def names_the_rank(layout):
     (model, _), x = sharded(layout), batch_for(layout)
     model.blocks[0].tap = lambda h: on_shard(lambda x: (x * 0 + 1 - dist.get_rank()).sqrt(), h)
@@ -93,10 +99,21 @@ def names_the_rank(layout):
         audit_model(model, terms_of(model, x))
 
 
-@pytest.mark.parametrize("job", [finds_nothing_in_a_healthy_model, names_the_rank])
+@pytest.mark.parametrize(
+    "job", [finds_nothing_in_a_healthy_model, blames_the_last_stop_of_any_rank, names_the_rank]
+)
 @pytest.mark.parametrize("layout", ["blocks", "tp"])
 def test_ranks_that_differ(ranks, job, layout):
     ranks.run(2, job, layout)
+
+
+def blames_no_collective_for_a_cut():
+    def audit(model):
+        return audit_model(model, torch.no_grad()(terms_of(model, batch_for("sequence"))))
+
+    found, expected = map(audit, sharded("sequence"))
+    assert {finding.cause for finding in found.findings} == {"no_grad"}
+    assert found == expected
 
 
 def finds_a_cut_on_one_rank():
@@ -153,7 +170,13 @@ def accepts_proper_calls():
 
 
 @pytest.mark.parametrize(
-    "job", [finds_a_cut_on_one_rank, finds_a_call_of_the_inner_module, accepts_proper_calls]
+    "job",
+    [
+        blames_no_collective_for_a_cut,
+        finds_a_cut_on_one_rank,
+        finds_a_call_of_the_inner_module,
+        accepts_proper_calls,
+    ],
 )
 def test_on_two_ranks(ranks, job):
     ranks.run(2, job)

@@ -119,7 +119,7 @@ def test_the_blame_goes_to_the_rank_where_it_began(ranks, layout, place, guilty)
 
 def agrees_with_one_process(layout):
     (model, alone), x = sharded(layout), batch_for("tp")
-    debugger, reference = LossDebugger(model), LossDebugger(alone)
+    debugger, reference = LossDebugger(model, keep_grads=True), LossDebugger(alone, keep_grads=True)
     for each, own in (debugger, model), (reference, alone):
         each.backward(terms_of(own, x))
     before = state_of(model)
@@ -132,6 +132,7 @@ def agrees_with_one_process(layout):
         assert found.terms[name].cosines == pytest.approx(term.cosines, rel=1e-4)
     for entry, own in zip(debugger.logs, reference.logs, strict=True):
         assert entry.values == pytest.approx(own.values, rel=1e-5)
+        assert list(entry.grads) == list(own.grads)
         assert entry.grad_norm == pytest.approx(own.grad_norm, rel=1e-4)
 
 

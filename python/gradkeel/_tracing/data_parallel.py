@@ -40,8 +40,11 @@ def wrappers_around(params: Iterable[torch.Tensor]) -> list[DistributedDataParal
 
 
 def instances_of(kind: type[_T]) -> list[_T]:
-    """Search all of the process's objects, which is slow."""
-    return [x for x in gc.get_objects() if issubclass(type(x), kind)]
+    """Search all of the process's objects for those that hold such a class, which is slow."""
+    kinds = [kind]
+    for each in kinds:
+        kinds += each.__subclasses__()
+    return [x for x in gc.get_referrers(*kinds) if issubclass(type(x), kind)]
 
 
 def census_of(kind: type) -> int:

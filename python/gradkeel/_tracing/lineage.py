@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradkeel._compat.call_sites import Site, is_differentiated
 from gradkeel._compat.dispatch import Call, tensors_in
-from gradkeel._compat.sharding.collectives import only_waits
+from gradkeel._compat.sharding.collectives import is_redistributing, only_waits
 from gradkeel._compat.storages import StorageNotes, identity_of, is_view
 from gradkeel._compat.tensors import innermost
 
@@ -177,8 +177,15 @@ class Lineage:
         if not is_continuous and (site.in_checkpoint or not site.in_function):
             kind = "cast" if call.operator.name == "to_copy" else "discrete"
             sources = sources.cut_by(Cut(site, kind))
-        likely_cut = state.aliases.get(_identity(tensor)) or _untracked(call, site)
+        likely_cut = state.aliases.get(_identity(tensor)) or self._cut_at(call, site)
         state.sources, state.likely_cut = sources, likely_cut or Cut(site, "dropped")
+
+    def _cut_at(self, call: Call, site: Site) -> Cut | None:
+        if not (site.in_function and is_redistributing()):
+            return _untracked(call, site)
+        # DTensor's own Functions lose no gradient, unless it was lost before or autograd is off.
+        earlier = (self._state_of(tensor).likely_cut for tensor in call.inputs)
+        return next((x for x in earlier if x and x.kind != "dropped"), Cut(site, "no_grad"))
 
     def _sources_of(self, tensor: Tensor, user: Site) -> _Sources:
         if bit := self._bits.get(id(tensor)):

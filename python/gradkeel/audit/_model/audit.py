@@ -130,11 +130,11 @@ def _lasting_zeros(
 def _grouped(kind: Kind, reasons: dict[str, Reason]) -> Iterator[ModelFinding]:
     groups = defaultdict(list)
     for name, reason in reasons.items():
-        why, site, _, ranks = reason
+        why, site = reason.kind, reason.site
         cause = _REASONS[why][0] or (site and site.op)
-        groups[why, site and site.user_line, cause, ranks].append(name)
+        groups[why, site and site.user_line, cause, reason.ranks].append(name)
     for names in groups.values():
-        why, site, phrase, ranks = reasons[names[0]]
+        why, site, phrase, ranks, _ = reasons[names[0]]
         cause, message, fix = _REASONS[why]
         op = site.op if site else None
         file, line = (site and site.user_line) or (None, None)

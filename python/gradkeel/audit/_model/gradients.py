@@ -1,5 +1,6 @@
 """What a traced pass has found of each gradient, and what follows from those of several ranks."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,12 +12,14 @@ class Reason(NamedTuple):
 
     Attributes:
         ranks: Where it holds, if only on some of those that share the model.
+        distance: The number of autograd's nodes from the parameter to where its gradient stops.
     """
 
     kind: str
     site: Site | None = None
     phrase: str = ""
     ranks: tuple[int, ...] = ()
+    distance: float = math.inf
 
 
 class Verdicts(NamedTuple):
@@ -50,5 +53,6 @@ def of_whole_tensors(names: list[str], by_rank: Mapping[int, Verdicts]) -> Verdi
         elif any(name in own.nonzero for own in every):
             whole.nonzero.add(name)
         elif reasons := [own.zero[name] for own in every if name in own.zero]:
-            whole.zero[name] = min(reasons, key=lambda reason: reason.kind == "unknown")
+            # A stop that is further away has let some rank's gradient through.
+            whole.zero[name] = min(reasons, key=lambda reason: reason.distance)
     return whole

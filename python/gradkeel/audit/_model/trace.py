@@ -218,7 +218,7 @@ class _Trace:
         site = self._locator.maker_of(stop.node)
         if site and site.function_line:
             site = replace(site, user_line=site.function_line)
-        return Reason("zeros" if stop.gave_zeros else "nothing", site)
+        return Reason("zeros" if stop.gave_zeros else "nothing", site, distance=stop.distance)
 
 
 class Stop(NamedTuple):
@@ -226,6 +226,7 @@ class Stop(NamedTuple):
 
     node: Node
     gave_zeros: bool
+    distance: int
 
 
 def is_zero(grad: Tensor) -> bool:
@@ -273,15 +274,16 @@ class BackwardWatcher:
     def stop_before(self, param: Tensor) -> Stop | None:
         """Return the nearest node to a parameter that a gradient reached."""
         start = self._accumulators.get(id(param))
-        pending, seen = deque([start] if start else []), {start}
+        pending, seen = deque([(start, 0)] if start else []), {start}
         while pending:
-            for parent, place in self._parents[pending.popleft()]:
+            node, distance = pending.popleft()
+            for parent, place in self._parents[node]:
                 if parent in self._reached:
                     passed = False if place is None else self._passed[parent][place]
-                    return Stop(parent, passed is not None)
+                    return Stop(parent, passed is not None, distance)
                 if parent not in seen:
                     seen.add(parent)
-                    pending.append(parent)
+                    pending.append((parent, distance + 1))
         return None
 
     def _watch(self, node: Node) -> None:

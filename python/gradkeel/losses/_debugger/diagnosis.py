@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -128,7 +127,9 @@ class _TracedPasses:
             term = terms.present.get(name, 0.0)
             if fault := self._nonfinite_fault(name, term, health[name], grads[name]):
                 faults.append(fault)
-            elif not (grads[name] or (name in tracked and _trains_another_model(tracked[name]))):
+            elif name in terms.present and not (
+                name in tracked and (grads[name] or _trains_another_model(tracked[name]))
+            ):
                 faults.append(cut_fault(name, self._cuts_behind(term, values[name])))
         health = {name: health[name] for name in terms.present}
         unreached = tuple(x for x in self._params if all(x not in own for own in grads.values()))
@@ -177,14 +178,14 @@ class _TracedPasses:
     ) -> Fault | None:
         """Trace the term's gradient if that is not finite, or else its value if that is not."""
         bad = {key: norm for key, norm in health.param_norms.items() if not math.isfinite(norm)}
-        if bad:
-            kind, tensors = _kind_of(list(bad.values())), [grads[key] for key in bad]
+        tensors = [grads[key] for key in bad]
+        # If only other ranks hold bad shards, it is for them to tell why.
+        if not all(map(math.isfinite, norms_of(tensors))):
+            kind = _kind_of(list(bad.values()))
         elif isinstance(term, Tensor) and not math.isfinite(health.value):
-            kind, tensors = kind_of_value(health.value), [term]
+            kind, tensors, bad = kind_of_value(health.value), [term], {}
         else:
             return None
-        if bad and np.isfinite(norms_of(tensors)).all():
-            return None  # The ranks that hold the bad shards can tell why.
         blames = [blame for tensor in tensors for blame in self._tracer.blames_in(tensor)]
         batch_size = self._tracer.batch.reported_size
         return nonfinite_fault(name, health.value, kind, list(bad), blames, batch_size)

@@ -9,12 +9,15 @@ import warnings
 
 import torch
 import torchinfo
+import transformers
 from fvcore.nn import FlopCountAnalysis
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from gradkeel import Graph, analyze_graph, capture_graph
+from gradkeel.graph import plan_memory
 from tests.graph.models import REFERENCE
+from tests.graph.plans import Job
 
 
 class FirstOutput(nn.Module):
@@ -119,6 +122,43 @@ def llama():
     assert ours(model, make_input(), backward=True) == both
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
     print(f"Llama 7B, fake, with backward: {time.perf_counter() - start:.1f} s, {megabytes:.0f} MB")
+    tokens, optimizer = make_input().repeat(8, 1), torch.optim.AdamW(model.train().parameters())
+    start = time.perf_counter()
+    plan = plan_memory(model, tokens, {"labels": tokens}, budget="24GB", optimizer=optimizer)
+    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    changes = ", ".join(change.kind for change in plan.changes)
+    print(
+        f"Its plan for 24 GB ({changes}): {time.perf_counter() - start:.1f} s, {megabytes:.0f} MB"
+    )
+
+
+def plans():
+    """Follow the plans for two budgets each, on one device."""
+    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 8}
+    tokens, images = (
+        (torch.randint(32000, (4, 256)),) * 2,
+        (torch.randn(16, 3, 224, 224), torch.randint(1000, (16,))),
+    )
+    jobs = {
+        "GPT-2": (REFERENCE["GPT-2"][0], tokens),
+        "Llama of 58M": (
+            lambda: transformers.LlamaForCausalLM(
+                transformers.LlamaConfig(num_attention_heads=8, **sizes)
+            ),
+            tokens,
+        ),
+        "ResNet-50": (REFERENCE["ResNet-50"][0], images),
+    }
+    header("Model", "peak", "budget", "changes", "planned", "measured")
+    for name, (make_model, batch) in jobs.items():
+        for share in 0.7, 0.4:
+            job = Job(make_model, 1)
+            job.batch = batch
+            plan = job.plan(share * job.plan("1TB").peak, max_ranks=1)
+            changes = ", ".join(f"`{change.kind}`" for change in plan.changes)
+            peaks = plan.peak, plan.budget, plan.planned_peak, job.measured_peak(plan)
+            cells = [f"{size / 1e6:,.0f} MB" for size in peaks]
+            row(name, *cells[:2], changes, *cells[2:])
 
 
 def scale():
@@ -145,4 +185,5 @@ if __name__ == "__main__":
     llama()  # First, while the process's peak is its own.
     counts()
     memory()
+    plans()
     scale()

@@ -27,6 +27,7 @@ from gradkeel._backends.protocol import (
     GradSummary,
     LocalParam,
     MuonParam,
+    MuonStages,
     State,
     Table,
 )
@@ -41,6 +42,7 @@ from gradkeel._backends.state import (
     device_of_scalars,
     keys_of,
     new_entry,
+    new_state,
     seed_for,
 )
 from gradkeel._backends.torch_ops import (
@@ -52,6 +54,7 @@ from gradkeel._backends.torch_ops import (
     in_slices,
     measure_with_torch,
     moment_values,
+    workspace_of_torch_backend,
 )
 
 __all__ = [
@@ -73,6 +76,7 @@ __all__ = [
     "GradSummary",
     "LocalParam",
     "MuonParam",
+    "MuonStages",
     "Rule",
     "State",
     "Table",
@@ -98,10 +102,12 @@ __all__ = [
     "measure_with_torch",
     "moment_values",
     "new_entry",
+    "new_state",
     "seed_for",
     "thread_count",
     "using_instruction_set",
     "why_isa_is_unusable",
     "why_no_kernel",
     "why_no_kernels_on",
+    "workspace_of_torch_backend",
 ]

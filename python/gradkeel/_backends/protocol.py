@@ -62,7 +62,26 @@ class GradSummary(NamedTuple):
     invalid: bool | Tensor
 
 
-class Batch(Protocol):
+class MuonStages(Protocol):
+    """The work on the elements, on either side of Muon's matrix products."""
+
+    def muon_params(self) -> list[MuonParam]:
+        """Return the parameters that Muon steps, skipped ones included."""
+
+    def write_directions(self, rows: list[int], directions: list[Tensor]) -> None:
+        """Move on the momentum of these planned parameters, and write where it points.
+
+        A direction is in the parameter's arithmetic type, or in bfloat16 in place of float32. That
+        of a skipped parameter is finite, and of no use.
+        """
+
+    def follow_directions(
+        self, rows: list[int], directions: list[Tensor], applied: Table | None
+    ) -> None:
+        """Step their weights, and fill in their CHANGE_COLUMNS in what ``update`` returned."""
+
+
+class Batch(MuonStages, Protocol):
     """The parameters that one back end steps on one device. It serves for a single step.
 
     No method waits for a GPU.
@@ -110,18 +129,3 @@ class Batch(Protocol):
 
         The table may have no rows if all gradients are finite.
         """
-
-    def muon_params(self) -> list[MuonParam]:
-        """Return the parameters that Muon steps, skipped ones included."""
-
-    def write_directions(self, rows: list[int], directions: list[Tensor]) -> None:
-        """Move on the momentum of these planned parameters, and write where it points.
-
-        A direction is in the parameter's arithmetic type, or in bfloat16 in place of float32. That
-        of a skipped parameter is finite, and of no use.
-        """
-
-    def follow_directions(
-        self, rows: list[int], directions: list[Tensor], applied: Table | None
-    ) -> None:
-        """Step their weights, and fill in their CHANGE_COLUMNS in what ``update`` returned."""

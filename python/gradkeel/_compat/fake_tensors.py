@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradkeel._compat.dispatch import Call
 from gradkeel._compat.modules import swapping_tensors
+from gradkeel._compat.profiling import LstmBuffers
 
 NEEDS_VALUES = (
     DataDependentOutputException,
@@ -45,6 +46,10 @@ class _CpuFallbacks(TorchDispatchMode):
             if left.dim() == right.dim():
                 shape.insert(0, len(offsets[0] if left.dim() == 2 else left))
             return left.new_empty(shape)
+        if call.operator.name == "mkldnn_rnn_layer":  # The fake one leaves its workspace empty.
+            *results, workspace = call.run()
+            size = LstmBuffers.of(*call.inputs[:3]).saved if torch.is_grad_enabled() else 0
+            return *results, workspace.new_empty(size)
         return call.run()
 
 

@@ -1,6 +1,8 @@
 """What surrounds ``step``: hooks, the profiler, the compiler and a GradScaler."""
 
+import copy
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -45,6 +47,26 @@ def wrap_step(func: Callable[..., Any]) -> Callable[..., Any]:
         return (observed if is_observed else func)(optimizer, *args, **kwargs)
 
     return wrapper
+
+
+def copy_without_state(optimizer: Optimizer, twin_of: Callable[[Tensor], Tensor]) -> Optimizer:
+    """Return a new optimizer with the same settings and no hooks, for other parameters."""
+    made = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        # A scheduler puts a wrapper of the original's step() on the instance.
+        if name != "step":
+            own = copy.copy(value) if isinstance(value, list | dict | set) else value
+            vars(made)[name] = type(value)() if name.endswith("_hooks") else own
+    made.state = defaultdict(dict)
+    made.param_groups = [
+        group | {"params": list(map(twin_of, group["params"]))} for group in optimizer.param_groups
+    ]
+    for group, own in zip(made.param_groups, optimizer.param_groups, strict=True):
+        # On a GPU, torch's default is foreach, which needs more memory. Twins may be on the CPU.
+        is_default = own.get("foreach", False) is None and not own.get("fused")
+        if is_default and all(param.is_cuda for param in own["params"]):
+            group["foreach"] = True
+    return made
 
 
 def scale_in_gradients(scaler: GradScaler, optimizer: Optimizer | None) -> Tensor | None:

@@ -1,9 +1,11 @@
-"""The peak of torch's own allocators, and the formulas of its FLOP counter."""
+"""The peak of torch's own allocators, what its kernels allocate, and its FLOP counter."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
 from torch._C._autograd import _profiler_enabled
 from torch.autograd.profiler import profile
 
@@ -18,6 +20,42 @@ def measure_peak(run: Callable[[], object]) -> int | None:
     events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+def uses_onednn_convolution(arguments: Mapping[str, Any]) -> bool:
+    """Take the arguments of a convolution on the CPU, or those of its backward pass."""
+    names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+    operands = arguments["input"], arguments["weight"], None
+    backend = torch._C._select_conv_backend(*operands, *(arguments[name] for name in names))
+    return "Mkldnn" in str(backend)
+
+
+class LstmBuffers(NamedTuple):
+    """The bytes of oneDNN's buffers for one layer and direction of an LSTM.
+
+    Attributes:
+        gates: Those of all time steps.
+        states: The hidden and cell states, as inference keeps them.
+        saved: The workspace that training keeps for the backward pass.
+    """
+
+    gates: int
+    states: int
+    saved: int
+
+    @staticmethod
+    def of(sequence: Tensor, input_weight: Tensor, hidden_weight: Tensor) -> "LstmBuffers":
+        def padded(width: int) -> int:
+            """Rows start at cache lines, and keep off multiples of 256 elements."""
+            whole = -(width // -(line := 64 // sequence.itemsize)) * line
+            return (whole + line * (whole % 256 == 0)) * sequence.itemsize
+
+        steps, batch, _ = sequence.shape
+        hidden = hidden_weight.size(1)
+        widest, cells = padded(max(input_weight.size(1), hidden)), hidden * sequence.itemsize
+        gates, rows = steps * batch * padded(4 * hidden), 2 * (steps + 1) * batch
+        saved = gates + steps * batch * padded(hidden) + rows * (3 * widest + 2 * cells)
+        return LstmBuffers(gates, rows * (widest + cells), saved)
 
 
 def registered_flop_formula(operator: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -22,7 +23,16 @@ from gradkeel.cli._arguments import (
     whole_number,
 )
 from gradkeel.cli._loading import CommandError, load_attribute
-from gradkeel.graph import Graph, analyze_graph, capture_graph, describe
+from gradkeel.cli._optimizers import read_optimizer
+from gradkeel.graph import (
+    Graph,
+    MemoryPlan,
+    analyze_graph,
+    capture_graph,
+    describe,
+    plan_memory,
+    read_budget,
+)
 
 SUMMARY = "count a model's FLOPs and memory, and find what to optimize"
 
@@ -56,6 +66,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "ones, or random below LIMIT",
     )
     add("--backward", action="store_true", help="take in the backward pass (default: no_grad)")
+    add(
+        "--optimizer",
+        type=read_optimizer,
+        metavar="NAME[:KEY=VALUE,...]",
+        help="take in a whole training step, with an optimizer such as adamw, sgd:momentum=0.9, "
+        "bgeadam:state_bits=8 or muon. This implies --backward and --train",
+    )
+    add(
+        "--budget",
+        type=_read_budget,
+        metavar="SIZE",
+        help="say whether the step fits in this much memory, such as 24GB or 24GiB, and what to "
+        "change if it does not",
+    )
     add("--train", action="store_true", help="run in training mode (default: eval)")
     add("--fake", action="store_true", help="allocate and compute nothing, even for the weights")
     add("--profile", action="store_true", help="measure each node's time, and the peak memory")
@@ -70,10 +94,15 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
     path = Path(args.target)
     is_saved = path.suffix == ".json" or (path.exists() and path.suffix != ".py")
     check_outputs([args.json, args.html, args.dot, args.save], path)
+    args.backward, args.train = (bool(x or args.optimizer) for x in (args.backward, args.train))
+    if args.budget and not args.backward:
+        raise CommandError(
+            "--budget plans a training step: add --optimizer, as in --optimizer adamw"
+        )
     if is_saved and (args.input or args.backward or args.train or args.fake or args.profile):
         raise CommandError("a saved graph is not run again, so it takes no options for running")
-    graph = Graph.load(args.target) if is_saved else _capture(args)
-    analysis = analyze_graph(graph)
+    graph, plan = (Graph.load(args.target), None) if is_saved else _capture(args)
+    analysis = dataclasses.replace(analyze_graph(graph), plan=plan)
     terminal.say(describe(analysis, args.depth))
     depth: Any = "auto" if args.depth is None else args.depth
     terminal.write(
@@ -82,10 +111,10 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
         (args.dot, text_writer(lambda: graph.to_dot(depth))),
         (args.save, graph.save),
     )
-    return 0
+    return 0 if plan is None or plan.ok else 1
 
 
-def _capture(args: argparse.Namespace) -> Graph:
+def _capture(args: argparse.Namespace) -> tuple[Graph, MemoryPlan | None]:
     factory: Any = load_attribute(args.target)
     torch.manual_seed(0)
     try:
@@ -100,10 +129,18 @@ def _capture(args: argparse.Namespace) -> Graph:
 
     positional = [tensor for name, tensor in tensors if name is None]
     named = {name: tensor for name, tensor in tensors if name}
+    try:
+        optimizer = args.optimizer and args.optimizer(model)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CommandError(f"making the optimizer {explained(error)}") from None
+    call = model.train(args.train), positional, named
     options = {"backward": args.backward, "fake": args.fake, "profile": args.profile}
     try:
         with running_as_script(args.target), torch.set_grad_enabled(args.backward):
-            return capture_graph(model.train(args.train), positional, named, **options)
+            graph = capture_graph(*call, optimizer=optimizer, **options)
+            if not args.budget:
+                return graph, None
+            return graph, plan_memory(*call, budget=args.budget, optimizer=optimizer)
     except Exception as error:
         shown = ", ".join(f"{tuple(tensor.shape)} of {tensor.dtype}" for _, tensor in tensors)
         raise CommandError(
@@ -117,6 +154,13 @@ def _build(factory: Callable[[], object], is_fake: bool) -> object:
         with contextlib.suppress(RuntimeError, TypeError), torch.device("meta"):
             return factory()
     return factory()
+
+
+def _read_budget(text: str) -> int:
+    try:
+        return read_budget(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def _read_input(text: str) -> _Input:

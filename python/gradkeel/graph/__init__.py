@@ -8,16 +8,21 @@ from gradkeel.graph._capture.growth import measure_growth
 from gradkeel.graph._config import AnalysisConfig
 from gradkeel.graph._costs.formulas import register_formula
 from gradkeel.graph._graph import Graph
+from gradkeel.graph._memory_plan import MemoryPlan
 from gradkeel.graph._nodes import Node
+from gradkeel.graph._planning.budget import read_budget as read_budget
+from gradkeel.graph._planning.plan import plan_memory
 
 __all__ = [
     "AnalysisConfig",
     "Graph",
     "GraphAnalysis",
+    "MemoryPlan",
     "Node",
     "analyze_graph",
     "capture_graph",
     "measure_growth",
+    "plan_memory",
     "register_formula",
 ]
 

@@ -36,8 +36,17 @@ TYPES = (
     "custom",
 )
 PRODUCT_TYPES = ("matmul", "convolution", "attention")
-# The first four are there before the pass begins.
-Kind = Literal["parameter", "buffer", "input", "external", "activation", "gradient", "temporary"]
+# The first five are there before the pass begins.
+Kind = Literal[
+    "parameter",
+    "buffer",
+    "optimizer_state",
+    "input",
+    "external",
+    "activation",
+    "gradient",
+    "temporary",
+]
 KINDS = get_args(Kind)
 
 
@@ -60,7 +69,8 @@ class Node(Result):
         traffic: The bytes that it reads and writes.
         parameters: How many elements of parameters it reads.
         module: The innermost one: "" for the model itself, None outside it.
-        phase: ``"forward"`` or ``"backward"``, which includes a checkpoint's recomputation.
+        phase: ``"forward"``, ``"backward"``, which includes a checkpoint's recomputation, or
+            ``"optimizer"``.
         file: With ``line``, the innermost line of your own code: that which called
             ``capture_graph``, if the model has none. A backward node has that of its forward node.
         line: The number of that line.
@@ -89,7 +99,7 @@ class Node(Result):
     traffic: Count | None = None
     parameters: Count | None = None
     module: str | None = None
-    phase: Literal["forward", "backward"] = "forward"
+    phase: Literal["forward", "backward", "optimizer"] = "forward"
     file: str | None = None
     line: Count | None = None
     library_line: str | None = None
@@ -107,9 +117,9 @@ class Value(Result):
 
     Attributes:
         name: That of the parameter, buffer or input, or else of the node that made it.
-        kind: ``"parameter"``, ``"buffer"``, ``"input"``, ``"external"`` (any other tensor from
-            before the pass), ``"activation"``, ``"gradient"`` (of a parameter or an input), or
-            ``"temporary"`` (anything else from the backward pass).
+        kind: ``"parameter"``, ``"buffer"``, ``"optimizer_state"``, ``"input"``, ``"external"`` (any
+            other tensor from before the pass), ``"activation"``, ``"gradient"`` (of a parameter or
+            an input), or ``"temporary"`` (anything else from the backward pass or the optimizer).
         birth: The position of the node that made it. None if it was there before.
         death: The position of the last node that it was alive for. None if it outlives the pass.
         traits: Among ``"output"``, ``"saved"`` (by autograd), ``"kept"`` (by the model),

@@ -11,6 +11,8 @@ from gradkeel.optim._in_parts.backward import (
 from gradkeel.optim._muon.groups import divide_groups as divide_groups
 from gradkeel.optim._observers import ObservedBatch as ObservedBatch
 from gradkeel.optim._observers import ObservedStep as ObservedStep
+from gradkeel.optim._rehearsal import rehearse_step as rehearse_step
+from gradkeel.optim._rehearsal import state_bytes as state_bytes
 from gradkeel.optim._reports import EntropyStats, MemoryUsage, PerformanceStats
 
 __all__ = ["BGEAdam", "EntropyStats", "MemoryUsage", "PerformanceStats"]

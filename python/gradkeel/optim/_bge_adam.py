@@ -32,8 +32,9 @@ from gradkeel._dry_run import is_dry_run
 from gradkeel._errors import UnusableError, warn
 from gradkeel._interrupts import STOP_SIGNALS, deferring_interrupts
 from gradkeel._tensors import is_on_gpu
-from gradkeel.optim import _checkpoint, _fsdp1
 from gradkeel.optim._capture import check_capturable
+from gradkeel.optim._checkpoints import fsdp1
+from gradkeel.optim._checkpoints import saved as checkpoints
 from gradkeel.optim._driver import StepResult, run_step
 from gradkeel.optim._in_parts.backward import BackwardHooks
 from gradkeel.optim._in_parts.open_step import OpenStep
@@ -175,7 +176,7 @@ class BGEAdam(Optimizer):
         process_group: ProcessGroup | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in SETTINGS}
-        defaults = _checkpoint.without_new_defaults(given)
+        defaults = checkpoints.without_new_defaults(given)
         if check_flag("capturable", capturable):  # Like a new setting, it adds a key only if on.
             defaults["capturable"] = True
         check_isa()
@@ -185,7 +186,7 @@ class BGEAdam(Optimizer):
         self._log = StepLog()
         if caller := calling_zero_redundancy_optimizer():
             wrapper, self._partition_peers = caller
-            wrapper.register_load_state_dict_pre_hook(_checkpoint.keep_own_width)
+            wrapper.register_load_state_dict_pre_hook(checkpoints.keep_own_width)
         if process_group is not None:
             if caller:
                 raise ValueError("give process_group to ZeroRedundancyOptimizer, not to BGEAdam")
@@ -458,12 +459,12 @@ class BGEAdam(Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
-        self.param_groups[-1][_checkpoint.VERSION_KEY] = _checkpoint.FORMAT_VERSION
+        self.param_groups[-1][checkpoints.VERSION_KEY] = checkpoints.FORMAT_VERSION
         if param_group["backend"] != "torch":
             check_gpus_of(param_group["params"])
         if not self._has_fsdp1_hooks and any(map(is_flattened_by_fsdp1, param_group["params"])):
             self._has_fsdp1_hooks = True
-            _fsdp1.attach(self)
+            fsdp1.attach(self)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in a form that ``torch.load(weights_only=True)`` accepts.
@@ -471,8 +472,8 @@ class BGEAdam(Optimizer):
         8-bit moments are given as bfloat16 copies, which hold the same values.
         """
         # As the first hook, it keeps the codes from all others.
-        with self.register_state_dict_post_hook(_checkpoint.decode_moments, prepend=True):
-            return _checkpoint.make_portable(super().state_dict(), self.defaults)
+        with self.register_state_dict_post_hook(checkpoints.decode_moments, prepend=True):
+            return checkpoints.make_portable(super().state_dict(), self.defaults)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of state that BGEAdam or AdamW saved.
@@ -489,7 +490,7 @@ class BGEAdam(Optimizer):
         state: dict[Tensor, State] = {}
 
         def set_state_aside(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, fitted = _checkpoint.convert(saved, self.param_groups)
+            groups, fitted = checkpoints.convert(saved, self.param_groups)
             state.update(fitted)
             return {"state": {}, "param_groups": groups}
 
@@ -516,7 +517,7 @@ class BGEAdam(Optimizer):
         super().__setstate__({key: value for key, value in state.items() if key != "counters"})
         if "counters" not in state:  # A loader has called this, and not a copy or a pickle.
             for group in self.param_groups:
-                _checkpoint.adopt(group, self.defaults, self.state)
+                checkpoints.adopt(group, self.defaults, self.state)
         else:
             self._log = StepLog()
             self._log.steps, self._log.grad_norm, *skips = state["counters"]

@@ -1,7 +1,7 @@
 """The back end in torch operations, for any device and any kind of tensor."""
 
 from gradkeel._backends.torch_ops.batch import TorchBatch
-from gradkeel._backends.torch_ops.blocks import in_slices
+from gradkeel._backends.torch_ops.blocks import in_slices, workspace_of_torch_backend
 from gradkeel._backends.torch_ops.measure import measure_with_torch
 from gradkeel._backends.torch_ops.moments import (
     LARGEST_NARROW_MOMENT,
@@ -20,4 +20,5 @@ __all__ = [
     "in_slices",
     "measure_with_torch",
     "moment_values",
+    "workspace_of_torch_backend",
 ]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradkeel._backends.protocol import LocalParam
+from gradkeel._backends.rule import Rule
 from gradkeel._backends.state import BLOCK_SIZE, ELEMENT_KEYS, SCALE_KEYS, blocks_of
 from gradkeel._compat.tensors import has_values, is_plain, without_autocast
 
@@ -80,6 +81,12 @@ def in_pieces(block: list[LocalParam]) -> list[list[LocalParam]]:
             own_state[key] = state[key][blocks_of(first, own_values.numel())]
         pieces.append([LocalParam(rule, param, own_values, own_grad, own_state, offset + first)])
     return pieces
+
+
+def workspace_of_torch_backend(param: Tensor, rule: Rule) -> int:
+    """Return about how many bytes of temporaries the update of a parameter takes on a CPU."""
+    arrays = {32: 3 if param.itemsize > 2 else 7, 16: 9, 8: 11}[rule.state_bits]
+    return arrays * min(param.numel(), _CPU_LIMITS[1]) * max(param.itemsize, 4)
 
 
 def stack(tensors: Sequence[Tensor]) -> Tensor:

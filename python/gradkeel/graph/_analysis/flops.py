@@ -17,7 +17,7 @@ class Flops(Result):
     Attributes:
         total: All of them.
         matmul: Those of matrix products, convolutions, attention and recurrent layers.
-        by_phase: The total of the forward and of the backward pass.
+        by_phase: The total of the forward pass, of the backward pass and of any optimizer.
         by_type: The total by type of node.
         by_module: The total by module, each with all that is inside it.
         top: The ten costliest nodes.

@@ -17,6 +17,7 @@ from gradkeel.graph._analysis.module_table import costliest_module, module_table
 from gradkeel.graph._analysis.statistics import Statistics, analyze_statistics
 from gradkeel.graph._config import AnalysisConfig
 from gradkeel.graph._graph import Graph
+from gradkeel.graph._memory_plan import MemoryPlan
 from gradkeel.graph._nodes import KINDS, Node
 from gradkeel.graph._opportunities import Finding, find_opportunities
 from gradkeel.graph._sums import known_sum, timeline_of
@@ -36,6 +37,7 @@ class GraphAnalysis(ReportableResult):
         parameters: How many elements the model's have, with a tied one counted once.
         time: The sum of the nodes' times, in seconds.
         opportunities: The largest share of the pass first.
+        plan: What ``gradkeel graph --budget`` has found. Otherwise None.
     """
 
     parameters: int | None
@@ -47,6 +49,7 @@ class GraphAnalysis(ReportableResult):
     opportunities: tuple[Finding, ...] | None
     statistics: Statistics | None
     _graph: Graph = field(compare=False)
+    plan: MemoryPlan | None = None
 
     @property
     def recommendations(self) -> tuple[str, ...]:
@@ -125,7 +128,8 @@ def describe(analysis: GraphAnalysis, depth: int | None = None) -> str:
     advice = [y for x in findings[:_SCREEN_FINDINGS] for y in wrapped(str(x), f"{x.priority:<8}")]
     if len(findings) > _SCREEN_FINDINGS:
         advice.append(f"... and {len(findings) - _SCREEN_FINDINGS:,} smaller opportunities")
-    return "\n\n".join(filter(None, (analysis.table(depth), "\n".join(totals), "\n".join(advice))))
+    parts = analysis.table(depth), "\n".join(totals), "\n".join(advice), str(analysis.plan or "")
+    return "\n\n".join(filter(None, parts))
 
 
 def headline(analysis: GraphAnalysis) -> list[tuple[str, str]]:
@@ -140,7 +144,9 @@ def headline(analysis: GraphAnalysis) -> list[tuple[str, str]]:
     if flops and flops.uncounted:
         lines["Uncounted"] = some_of([f"{op} ({n:,})" for op, n in flops.uncounted.items()], 10)
     if memory and memory.peak:
-        kinds = ", ".join(f"{kind} {in_bytes(size)}" for kind, size in memory.by_kind.items())
+        kinds = ", ".join(
+            f"{kind.replace('_', ' ')} {in_bytes(size)}" for kind, size in memory.by_kind.items()
+        )
         lines["Peak memory"] = f"{in_bytes(memory.peak)}: {kinds}"
         lines["Measured peak"] = in_bytes(memory.measured_peak)
         lines["Autograd saves"] = in_bytes(memory.saved or None)

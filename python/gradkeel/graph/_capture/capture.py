@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gradkeel._arguments import check_flag
 from gradkeel._compat.call_sites import calling_line
@@ -32,10 +33,15 @@ from gradkeel._tracing import (
     reachable_tensors,
     without_accumulation_hooks,
 )
+from gradkeel.graph._capture.optimizers import StandIn, checked_optimizer
 from gradkeel.graph._capture.recorder import Recorder
 from gradkeel.graph._capture.storages import StorageTracker
 from gradkeel.graph._graph import Graph
 from gradkeel.graph._nodes import Module
+
+
+class NeedsValuesError(ValueError):
+    """The model cannot run on fake tensors."""
 
 
 @run_eagerly
@@ -46,6 +52,7 @@ def capture_graph(
     *,
     backward: bool = False,
     loss: Callable[[Any], Tensor] | None = None,
+    optimizer: Optimizer | None = None,
     fake: bool = False,
     profile: bool = False,
 ) -> Graph:
@@ -60,6 +67,8 @@ def capture_graph(
         kwargs: Its keyword arguments.
         backward: Take in the backward pass too.
         loss: From the model's output to a scalar. By default, the sum of the first output.
+        optimizer: Take in its step too, with its state already there, as in every step but the
+            first. This implies ``backward``. A copy takes the step, so nothing is changed.
         fake: Compute and allocate nothing. This is implied for a model on the meta device.
         profile: Measure each node's time and the allocator's peak, in two further runs.
 
@@ -70,33 +79,42 @@ def capture_graph(
     """
     for name, flag in (("backward", backward), ("fake", fake), ("profile", profile)):
         check_flag(name, flag)
-    call = _ModelCall.checked(model, args, kwargs, backward, loss)
+    call = ModelCall.checked(model, args, kwargs, backward or optimizer is not None, loss)
     fake = fake or lacks_values(call.module, (call.args, call.kwargs))
     if fake and profile:
         raise ValueError("profile=True needs real tensors: fake and meta ones take no time")
+    return capture_call(
+        call, None if optimizer is None else checked_optimizer(optimizer), fake, profile
+    )
 
+
+def capture_call(
+    call: "ModelCall", optimizer: Optimizer | None, fake: bool, profile: bool = False
+) -> Graph:
     peak = None
     with contextlib.ExitStack() as contexts:
-        if backward:
+        if call.backward:
             contexts.enter_context(torch.inference_mode(False))
             contexts.enter_context(torch.enable_grad())
         contexts.enter_context(bypassing(find_wrappers(call.module)))
-        roots = {"function": model, "args": call.args, "kwargs": call.kwargs, "loss": loss}
+        roots = {"function": call.function, "args": call.args, "kwargs": call.kwargs}
         journal = contexts.enter_context(
-            leaving_unchanged(call.module, keeps_grads=not backward, **roots)
+            leaving_unchanged(call.module, keeps_grads=not call.backward, **roots, loss=call.loss)
         )
-        call = call.on(contexts.enter_context(_faking(call.module)) if fake else _detaching())
-        recorder = _record(call, journal, profile)
+        convert = contexts.enter_context(_faking(call.module)) if fake else _detaching()
+        call = call.on(convert)
+        stand_in = StandIn(optimizer, convert, journal) if optimizer else None
+        recorder = _record(call, journal, stand_in, profile)
         if profile:
             journal.rewind()
             with eagerly():
-                peak = measure_peak(lambda: call.run(journal))
+                peak = measure_peak(lambda: _run_unrecorded(call, journal, stand_in))
             journal.rewind()
-            recorder = _faster_of(recorder, _record(call, journal, profile))
-    if fake and journal.optimizers:
+            recorder = _faster_of(recorder, _record(call, journal, stand_in, profile))
+    if fake and (stepped := journal.optimizers[bool(stand_in) :]):
         warn(
-            f"the graph may lack the step of {type(journal.optimizers[0]).__name__}, whose real "
-            "parameters get no gradient from fake tensors: capture with fake=False"
+            f"the graph may lack the step of {type(stepped[0]).__name__}, whose real parameters "
+            "get no gradient from fake tensors: pass it as optimizer=, or capture with fake=False"
         )
     nodes, values = recorder.finish()
     return Graph()._build(nodes, values, _modules(call, recorder.storages), peak)
@@ -108,7 +126,7 @@ def lacks_values(model: nn.Module, inputs: object) -> bool:
 
 
 @dataclass(frozen=True)
-class _ModelCall:
+class ModelCall:
     function: Callable[..., Any]
     module: nn.Module
     args: tuple[Any, ...]
@@ -117,7 +135,7 @@ class _ModelCall:
     loss: Callable[[Any], Tensor] | None
 
     @staticmethod
-    def checked(model: Any, args: Any, kwargs: Any, backward: bool, loss: Any) -> "_ModelCall":
+    def checked(model: Any, args: Any, kwargs: Any, backward: bool, loss: Any) -> "ModelCall":
         if not callable(model) or isinstance(model, type):
             raise TypeError(f"model must be a module or a function; got {model!r}")
         if not (kwargs is None or isinstance(kwargs, Mapping)):
@@ -126,7 +144,7 @@ class _ModelCall:
             raise TypeError(f"loss must be a function of the output; got {type(loss).__name__}")
         module = module_behind(model)
         args = () if args is None else tuple(args) if type(args) in (tuple, list) else (args,)
-        return _ModelCall(model, module, args, dict(kwargs or {}), backward, loss)
+        return ModelCall(model, module, args, dict(kwargs or {}), backward, loss)
 
     def inputs(self) -> dict[str, Tensor]:
         named = {f"args[{index}]": x for index, x in enumerate(self.args)} | self.kwargs
@@ -136,7 +154,7 @@ class _ModelCall:
             for index, tensor in enumerate(reachable_tensors(value))
         }
 
-    def on(self, convert: Callable[[Tensor], Tensor]) -> "_ModelCall":
+    def on(self, convert: Callable[[Tensor], Tensor]) -> "ModelCall":
         """Return the same call on converted tensors. Other arguments keep their identity."""
 
         def converted(value: Any) -> Any:
@@ -146,18 +164,19 @@ class _ModelCall:
         kwargs = {key: converted(value) for key, value in self.kwargs.items()}
         return replace(self, args=tuple(map(converted, self.args)), kwargs=kwargs)
 
-    def run(self, journal: Journal, recorder: Recorder | None = None) -> None:
+    def forward(self) -> tuple[Any, Tensor | None]:
+        """Return the output, and the loss if there is one."""
         output = self.function(*self.args, **self.kwargs)
-        scalar = self._scalar(output) if self.backward or self.loss else None
+        return output, self._scalar(output) if self.backward or self.loss else None
+
+    def run(self, journal: Journal, recorder: Recorder | None = None) -> None:
+        output, scalar = self.forward()
         if recorder:
             recorder.end_forward(output, scalar, self.module)
         del output  # What is still alive after this, autograd has saved.
         if self.backward and scalar is not None:
             with without_accumulation_hooks(journal.leaves):
                 scalar.backward()
-        del scalar
-        if recorder:
-            recorder.end_pass(journal.leaves)
 
     def _scalar(self, output: Any) -> Tensor:
         if self.loss:
@@ -178,13 +197,24 @@ class _ModelCall:
         return scalar
 
 
-def _record(call: _ModelCall, journal: Journal, is_timed: bool) -> Recorder:
+def _record(
+    call: ModelCall, journal: Journal, stand_in: StandIn | None, is_timed: bool
+) -> Recorder:
     recorder = Recorder(Locator(call.module, caller=calling_line()), journal, is_timed)
     recorder.scalars.add([*call.args, *call.kwargs.values()])
     recorder.storages.add_model(call.module, call.inputs())
     with intercepting(recorder.run), noticing_host_reads(recorder.read_on_host):
         call.run(journal, recorder)
+    if stand_in:
+        stand_in.record(recorder)
+    recorder.end_pass(journal.leaves)
     return recorder
+
+
+def _run_unrecorded(call: ModelCall, journal: Journal, stand_in: StandIn | None) -> None:
+    call.run(journal)
+    if stand_in:
+        stand_in.step()
 
 
 def _faster_of(first: Recorder, second: Recorder) -> Recorder:
@@ -213,13 +243,13 @@ def _faking(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
         with faking(model) as fake:
             yield fake
     except NEEDS_VALUES as error:
-        raise ValueError(
+        raise NeedsValuesError(
             f"the model needs the values of a tensor, in {error.func}, and fake ones have none: "
             "capture it on real tensors"
         ) from error
 
 
-def _modules(call: _ModelCall, storages: StorageTracker) -> list[Module]:
+def _modules(call: ModelCall, storages: StorageTracker) -> list[Module]:
     model, counts = call.module, storages.packed_parameters()
     counts[""] += storages.stray_parameters
     for name, param in named_tensors(model).items():

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from gradkeel._compat.packed_weights import PackedWeights, packed_in
 from gradkeel._compat.storages import is_view
-from gradkeel._tensors import overlaps_itself
 from gradkeel._tracing import (
     Call,
     Journal,
@@ -22,6 +21,7 @@ from gradkeel._tracing import (
 )
 from gradkeel.graph._capture.storages import Storage, StorageTracker, describe
 from gradkeel.graph._capture.traits import DynamicScalars, traits_of
+from gradkeel.graph._capture.workspaces import workspace_of
 from gradkeel.graph._costs.formulas import Cost, cost_of, distinct_bytes, traffic_of
 from gradkeel.graph._nodes import Fields, Kind, Value
 
@@ -39,6 +39,7 @@ class Recorder:
         self._hidden_kernels: list[tuple[Fields, str, list[int]]] = []
         self._after_forward: list[Storage] = []
         self._forward_nodes: int | None = None
+        self._in_optimizer = False
         self._loss: Storage | None = None
         self._autograd_nodes: dict[int | None, int | None] = {}
 
@@ -72,7 +73,7 @@ class Recorder:
         self._note_patterns(node, call, site)
         if self.scalars.may_be_in(call):
             node["traits"].add("source")
-        if "host_read" in node["traits"]:
+        if "host_read" in node["traits"] and not self._in_optimizer:
             self._host_reads[self._locator.whole_stack()].append(node)
             self.scalars.add([result])
         self.nodes.append(node)
@@ -94,6 +95,18 @@ class Recorder:
         self._after_forward = self.storages.alive()
         self._loss = None if loss is None else self.storages.get(loss)
         self._forward_nodes = len(self.nodes)
+
+    def begin_optimizer(self) -> None:
+        """What follows is the step of a stand-in, of which nothing needs to be undone."""
+        self._in_optimizer = True
+
+    def add_kernel(self, op: str, reads: list[Tensor], writes: list[Tensor]) -> None:
+        """Record work in place that has not gone through torch's dispatcher."""
+        node = self._begin(op, Site(op), [*reads, *writes])
+        traffic = sum(map(distinct_bytes, [*reads, *writes, *writes]))
+        self._describe(node, Cost("custom", None, 0), [], traffic, None)
+        node |= {"writes": list(map(self.storages.resident, writes)), "input_shapes": ()}
+        self.nodes.append(node | {"traits": {"in_place", "effect"}})
 
     def end_pass(self, leaves: list[Tensor]) -> None:
         """Call once the outputs, and with them autograd's graph, have been dropped."""
@@ -149,7 +162,11 @@ class Recorder:
             "input_shapes": tuple(describe(tensor)[0] for tensor in inputs),
             "parameters": sum(x.numel() for x, storage in pairs if storage.kind == "parameter"),
             "module": site.module,
-            "phase": "backward" if is_backward else "forward",
+            "phase": "optimizer"
+            if self._in_optimizer
+            else "backward"
+            if is_backward
+            else "forward",
             **_source_of(site),
         }
 
@@ -173,8 +190,9 @@ class Recorder:
 
     def _timed(self, call: Call) -> tuple[Any, float | None]:
         if not self._is_timed:
-            return self._journal.run(call), None
-        self._journal.prepare(call)
+            return call.run() if self._in_optimizer else self._journal.run(call), None
+        if not self._in_optimizer:
+            self._journal.prepare(call)
         _wait_for(call.inputs)
         start = time.perf_counter()
         result = call.run()
@@ -188,12 +206,10 @@ class Recorder:
         self, node: Fields, call: Call, results: list[Tensor], expression: int | None
     ) -> None:
         position = len(self.nodes)
-        kind: Kind = "temporary" if node["phase"] == "backward" else "activation"
-        # BLAS cannot read an expanded matrix, such as the gradient of a sum.
-        for index, matrix in enumerate(call.inputs[-2:] if node["op"] in ("mm", "addmm") else ()):
-            if matrix.layout == torch.strided and overlaps_itself(matrix):
-                name = f"{node['id']}.copy{index}"
-                self.storages.note_hidden_copy(matrix, name, kind, node["module"])
+        kind: Kind = "activation" if node["phase"] == "forward" else "temporary"
+        for index, size in enumerate(workspace_of(call, results)):
+            name = f"{node['id']}.workspace{index}"
+            self.storages.note_workspace(size, name, kind, node["module"])
         written = set() if call.operator.changes_layout else set(map(id, call.written))
         for index, tensor in enumerate(results):
             storage = self.storages.get(tensor)

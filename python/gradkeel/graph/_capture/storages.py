@@ -120,14 +120,17 @@ class StorageTracker:
         return self._add(tensor, storage)
 
     def share(self, view: Tensor, base: Tensor) -> Storage:
-        """A fake view of a real tensor has a storage of its own, which stands for no memory."""
+        """Count a tensor as the base's memory: a fake view of a real tensor, or a stand-in."""
         self._notes[view] = storage = self.resident(base)
         return storage
 
-    def note_hidden_copy(self, tensor: Tensor, name: str, kind: Kind, module: str | None) -> None:
-        """Count a dense copy that the kernel of the next node makes, and frees before it ends."""
-        size, now = tensor.numel() * tensor.itemsize, self._count_nodes()
-        self.tracked.append(Storage(name, kind, size, *describe(tensor), module, now, now))
+    def add_state(self, tensor: Tensor, name: str, module: str | None) -> None:
+        self.resident(tensor, name, "optimizer_state").module = module
+
+    def note_workspace(self, size: int, name: str, kind: Kind, module: str | None) -> None:
+        """Count memory that the kernel of the next node takes, and frees before it ends."""
+        now = self._count_nodes()
+        self.tracked.append(Storage(name, kind, size, (size,), "uint8", module, now, now))
 
     def rewritten(self, tensor: Tensor) -> Storage:
         storage = self.resident(tensor)

@@ -137,7 +137,7 @@ def _add_boxes(
         around = enclosing(box.module)[1 : None if box.position is not None else -1]
         for path in around:
             if (box.phase, path) not in clusters:
-                label = _text(f"{path} (backward)" if box.phase == "backward" else path)
+                label = _text(path if box.phase == "forward" else f"{path} ({box.phase})")
                 style = {"label": label, "style": "rounded", "color": "#999999"}
                 name = f"cluster_{len(clusters)}"
                 clusters[box.phase, path] = graphviz.Digraph(name, graph_attr=style)
@@ -165,7 +165,7 @@ def _label(box: _Box, nodes: list[Node], types: dict[str, str]) -> str:
         title = str(node.id) if str(node.id).startswith(node.op) else f"{node.id}: {node.op}"
         shape = "x".join("?" if size is None else str(size) for size in node.shape or ())
         details = [f"{len(nodes):,} times" if len(nodes) > 1 else "", shape]
-    phase = "backward" if box.phase == "backward" else ""
+    phase = "" if box.phase == "forward" else box.phase
     return _text(title, ", ".join(filter(None, [phase, *details, *costs])))
 
 

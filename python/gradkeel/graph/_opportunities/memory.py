@@ -26,8 +26,12 @@ def large_tensors(graph: Graph, threshold: float) -> Iterator[Match]:
     weights = {value.bytes for value in graph.values if value.kind == "parameter"}
     for value in graph.values:
         is_gradient = value.kind in ("gradient", "temporary") and value.bytes in weights
-        if value.birth is not None and (value.bytes or 0) > threshold and not is_gradient:
-            node, size = graph.nodes[value.birth], value.bytes or 0
+        is_large = (size := value.bytes or 0) > threshold and not is_gradient
+        if (
+            is_large
+            and value.birth is not None
+            and (node := graph.nodes[value.birth]).phase != "optimizer"
+        ):
             message = f"{node.op} makes a tensor of {in_bytes(size)}"
             yield Match("large_tensor", message, (node,), Saving(memory=size - int(threshold)))
 
@@ -35,7 +39,9 @@ def large_tensors(graph: Graph, threshold: float) -> Iterator[Match]:
 def wide_products(graph: Graph) -> Iterator[Match]:
     for dtype in ("float64", "float32"):
         products = (x for x in graph if x.type in PRODUCT_TYPES and x.dtype == dtype)
-        nodes = [x for x in products if "narrow_operands" not in x.traits]
+        nodes = [
+            x for x in products if "narrow_operands" not in x.traits and x.phase != "optimizer"
+        ]
         if nodes:
             nodes.sort(key=lambda node: (node.phase != "forward", -(node.flops or 0)))
             traffic = known_sum(node.traffic for node in nodes)

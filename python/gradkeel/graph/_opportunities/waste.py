@@ -45,7 +45,7 @@ def dead_results(forward: ForwardPass) -> Iterator[Match]:
     for node in reversed(graph.nodes):
         # A norm's running statistics serve only its own results.
         escapes = forward.escapes(node, ignoring="buffer" if "training" in node.traits else None)
-        is_root = node.phase == "backward" or "effect" in node.traits or escapes
+        is_root = node.phase != "forward" or "effect" in node.traits or escapes
         if needed[node.position] or is_root:
             needed[node.position] = True
             for need in graph._topology.needs[node.position]:

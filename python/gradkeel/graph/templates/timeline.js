@@ -2,7 +2,7 @@ const section = document.currentScript.parentElement;
 const chart = section.querySelector(".graph-timeline");
 const data = JSON.parse(section.querySelector("[type='application/json']").textContent);
 const colours = {
-  parameter: "#7f9bb8", buffer: "#b9c6d6", input: "#8dd3c7", external: "#cccccc",
+  parameter: "#7f9bb8", buffer: "#b9c6d6", optimizer_state: "#e0c95a", input: "#8dd3c7", external: "#cccccc",
   activation: "#f2a65a", gradient: "#8fbf6f", temporary: "#c98bb9",
 };
 // Plotly reads some HTML in its labels.

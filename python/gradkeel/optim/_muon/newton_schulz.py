@@ -103,9 +103,12 @@ def _normalize(matrices: Tensor) -> Tensor:
 def _iterate(matrices: Tensor, scale: float) -> Tensor:
     runs = _runs_of_steps(matrices)
     for index, steps in enumerate(runs):
-        factor = _factor_for(_symmetric_product(matrices, matrices), steps)
-        alpha = scale if index == len(runs) - 1 else 1
-        matrices = torch.baddbmm(matrices.new_zeros(()), factor, matrices, beta=0, alpha=alpha)
+        gram, alpha = _symmetric_product(matrices, matrices), scale if index == len(runs) - 1 else 1
+        if steps == 1:  # Adding a to the diagonal first would double the error in bfloat16.
+            factor, beta = _symmetric_product(gram, gram, add=gram), _A
+        else:
+            factor, beta = _factor_for(gram, steps), 0
+        matrices = torch.baddbmm(matrices, factor, matrices, beta=alpha * beta, alpha=alpha)
     return matrices
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradkeel._backends import Batch, MuonParam, Table
+from gradkeel._backends import MuonParam, MuonStages, Table
 from gradkeel._compat.tensors import without_autocast
 from gradkeel._distributed import MatrixShard, is_distributed, on_one_rank_each
 from gradkeel._tensors import arithmetic_dtype
@@ -26,7 +26,7 @@ class _Item(NamedTuple):
     shape: tuple[int, int]
 
 
-def step_matrices(batches: Sequence[Batch], applied: Sequence[Table | None]) -> None:
+def step_matrices(batches: Sequence[MuonStages], applied: Sequence[Table | None]) -> None:
     """Take the steps that the batches have planned for Muon, and complete their applied tables."""
     items = [
         _Item(index, own, stack := is_stack(own.param, own.rule), matrix_shape(own.param, stack))

@@ -110,7 +110,9 @@ def _match_by_name(saved_groups: Sequence[Group], groups: Sequence[Group]) -> Ma
 
 def _differences(groups: Iterable[Group]) -> str:
     first, *others = groups
-    loaded = (name for name in SETTINGS if name not in ("state_bits", "update", "momentum", "stacked"))
+    loaded = (
+        name for name in SETTINGS if name not in ("state_bits", "update", "momentum", "stacked")
+    )
     return ", ".join(x for x in loaded if any(other.get(x) != first.get(x) for other in others))
 
 

@@ -22,7 +22,7 @@ from gradkeel._distributed import is_distributed, local
 from gradkeel._errors import UnusableError, reading_saved_data, warn
 from gradkeel._formats import Migration, migrate
 from gradkeel._tensors import has_float64
-from gradkeel.optim._matching import match_parameters
+from gradkeel.optim._checkpoints.matching import match_parameters
 from gradkeel.optim._parameters import ParameterFault, describe, positions_in
 from gradkeel.optim._settings import DEFAULTS, SETTINGS, Group, read_policy, read_rule
 from gradkeel.optim._state import PIECES_KEY, fit_state

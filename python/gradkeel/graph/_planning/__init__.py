@@ -1,0 +1,1 @@
+"""Whether a training step fits in memory, and what to change if it does not."""

@@ -49,12 +49,12 @@ def try_repeated_indices(trials: Trials) -> list[CaseResult]:
             results.append(result)
         elif np.array_equal(run.values, trials.reference.values, equal_nan=True):
             continue  # Only the backward pass reads these, so they must fit the other arguments.
+        elif result.defects and not run.has_custom_backward:
+            return [CaseResult(case, note=_BY_TORCH, needs_own_indices=True)]
         elif _needs_permutation(trials, example, group):
             return [CaseResult(case, note=_NEEDS_PERMUTATION, needs_own_indices=True)]
         elif any(_credits_unread_values(defect, run) for defect in result.defects):
             return [CaseResult(case, note=_NEEDS_DISTINCT, needs_own_indices=True)]
-        elif result.defects and not run.has_custom_backward:
-            return [CaseResult(case, note=_BY_TORCH, needs_own_indices=True)]
         elif group[0] < len(trials.sample.tensors) or _keeps_shapes(run, trials.reference):
             return [*results, result]
     return results

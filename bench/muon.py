@@ -52,7 +52,7 @@ class Llama:
 # Each with the rate at which the sweeps start.
 TASKS = {
     "characters": (LongerCharacters, 8e-3),
-    "llama": (Llama, 4e-3),
+    "llama": (Llama, 1e-3),
     "classifier": (DigitClassifier, 16e-3),
     "distilgpt2": (Tuning, 2e-4),
 }
@@ -104,19 +104,19 @@ def mean_loss(task, optimizer_name, rate, steps):
 
 def best_rate(task, optimizer_name, rate, steps):
     """Double or halve the rate until both of its neighbours are worse."""
-    while True:
-        rates = rate, rate / 2, rate * 2
-        best = min(rates, key=lambda each: mean_loss(task, optimizer_name, each, steps))
-        if best == rate:
-            return rate
-        rate = best
+    for factor in 2, 1 / 2:
+        while mean_loss(task, optimizer_name, rate, steps) > mean_loss(
+            task, optimizer_name, factor * rate, steps
+        ):
+            rate *= factor
+    return rate
 
 
 def share_of_steps(task, first_rate):
     """Return the smallest of SHARES with which Muon reaches AdamW's loss, or None."""
     rate = best_rate(task, "AdamW", first_rate, task.steps)
     goal = min(mean_loss(task, name, rate, task.steps) for name in OPTIMIZERS if name != "Muon")
-    rate = best_rate(task, "Muon", rate, round(0.7 * task.steps))
+    rate = best_rate(task, "Muon", 4 * rate, round(0.7 * task.steps))
 
     def reaches(share):
         return mean_loss(task, "Muon", rate, round(share * task.steps)) <= goal

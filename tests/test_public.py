@@ -17,8 +17,8 @@ PUBLIC = {
     ".audit": """AuditConfig AuditReport Failure FunctionAudit GradientAuditor ModelAudit
         ModelFinding assert_gradients audit_function audit_model get_auditor""",
     ".cli": "main",
-    ".graph": """AnalysisConfig Graph GraphAnalysis Node analyze_graph capture_graph measure_growth
-        register_formula""",
+    ".graph": """AnalysisConfig Graph GraphAnalysis MemoryPlan Node analyze_graph capture_graph
+        measure_growth plan_memory register_formula""",
     ".integrations.lightning": "LossDebuggerCallback MonitorCallback StepInBackwardCallback",
     ".integrations.tensorboard": "write_to_tensorboard",
     ".integrations.transformers": "LossDebuggerCallback MonitorCallback bge_adam",

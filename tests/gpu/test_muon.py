@@ -59,7 +59,7 @@ def test_skips_and_the_monitor_beside_adam(backend, max_grad_norm):
         train(optimizer, [0])
         before = snapshot(optimizer)
         for layer, old, new in zip(monitor.results().layers.values(), start, before, strict=True):
-            expected = new["param"].norm(), (new["param"] - old["param"]).norm()
+            expected = new["param"].norm().item(), (new["param"] - old["param"]).norm().item()
             assert (layer.weight_norm, layer.update_norm) == pytest.approx(expected, rel=1e-4)
         poison(params[0])
         with pytest.warns(GradkeelWarning, match="parameter 0 of group 0"):  # noqa: PT031

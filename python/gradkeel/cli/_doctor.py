@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gradkeel import __version__
 from gradkeel._backends import (
+    UPDATES,
     available_instruction_sets,
     describe_cuda_build,
     exact_weights,
@@ -70,7 +71,7 @@ def _facts() -> dict[str, str]:
 
 def _check_kernels(terminal: Terminal) -> list[dict[str, Any]]:
     checks: dict[str, Callable[[torch.dtype], float]] = {
-        "step": _step_error,
+        "step": lambda dtype: float(np.max([_step_error(dtype, update=x) for x in UPDATES])),
         "clipped step": partial(_step_error, max_grad_norm=1.0, entropy_mode="absolute"),
         "tensor_stats": _stats_error,
         **{f"{x} bits": partial(_step_error, single_pass=True, state_bits=x) for x in (16, 8)},
@@ -115,7 +116,7 @@ def _check_gpus(terminal: Terminal) -> list[dict[str, Any]]:
 
 def _random_tensors(dtype: torch.dtype, seed: int) -> list[Tensor]:
     generator = torch.Generator().manual_seed(seed)
-    return [torch.randn(size, dtype=dtype, generator=generator) for size in _SIZES]
+    return [torch.randn(size, 1, dtype=dtype, generator=generator) for size in _SIZES]
 
 
 def _step_error(dtype: torch.dtype, **settings: Any) -> float:

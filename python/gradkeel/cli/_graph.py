@@ -102,7 +102,7 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
     if is_saved and (args.input or args.backward or args.train or args.fake or args.profile):
         raise CommandError("a saved graph is not run again, so it takes no options for running")
     graph, plan = (Graph.load(args.target), None) if is_saved else _capture(args)
-    analysis = dataclasses.replace(analyze_graph(graph), plan=plan)
+    analysis = dataclasses.replace(analyze_graph(graph), _plan=plan)
     terminal.say(describe(analysis, args.depth))
     depth: Any = "auto" if args.depth is None else args.depth
     terminal.write(

@@ -37,7 +37,6 @@ class GraphAnalysis(ReportableResult):
         parameters: How many elements the model's have, with a tied one counted once.
         time: The sum of the nodes' times, in seconds.
         opportunities: The largest share of the pass first.
-        plan: What ``gradkeel graph --budget`` has found. Otherwise None.
     """
 
     parameters: int | None
@@ -49,7 +48,7 @@ class GraphAnalysis(ReportableResult):
     opportunities: tuple[Finding, ...] | None
     statistics: Statistics | None
     _graph: Graph = field(compare=False)
-    plan: MemoryPlan | None = None
+    _plan: MemoryPlan | None = None  # From `gradkeel graph --budget`.
 
     @property
     def recommendations(self) -> tuple[str, ...]:
@@ -66,6 +65,10 @@ class GraphAnalysis(ReportableResult):
             name = "  " * row.depth + (row.path or "(model)")
             lines.append([name, row.type or UNKNOWN, *(row.cells[x].text for x in titles)])
         return "\n".join(text_table(lines, 2)) if rows else ""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields as plain Python values."""
+        return super().to_dict() | ({"plan": self._plan.to_dict()} if self._plan else {})
 
     def __str__(self) -> str:
         return describe(self)
@@ -85,6 +88,7 @@ class GraphAnalysis(ReportableResult):
             "modules": rows,
             "findings": (self.opportunities or ())[:_PAGE_FINDINGS],
             "chart_data": _memory_chart(graph, timeline) if timeline else None,
+            "plan": self._plan,
             "units": _units,
         }
         return Section("Graph", "graph/templates/graph.html", values)
@@ -128,7 +132,7 @@ def describe(analysis: GraphAnalysis, depth: int | None = None) -> str:
     advice = [y for x in findings[:_SCREEN_FINDINGS] for y in wrapped(str(x), f"{x.priority:<8}")]
     if len(findings) > _SCREEN_FINDINGS:
         advice.append(f"... and {len(findings) - _SCREEN_FINDINGS:,} smaller opportunities")
-    parts = analysis.table(depth), "\n".join(totals), "\n".join(advice), str(analysis.plan or "")
+    parts = analysis.table(depth), "\n".join(totals), "\n".join(advice), str(analysis._plan or "")
     return "\n\n".join(filter(None, parts))
 
 

@@ -54,7 +54,9 @@ def _convolution(call: Call, results: list[Tensor]) -> list[int]:
     # oneDNN copies other operands into a layout of its own, and then the result out of that.
     if is_backward:
         is_strided = max(call.arguments["stride"]) > 1 and call.arguments["output_mask"][0]
-        return [*copies, max(_bytes(output), _bytes(image) * is_strided), _bytes(image)]
+        # With a stride, the input's gradient is copied twice, before the weight's is there.
+        second = (_bytes(image) - _bytes(weight)) // max(len(image), 1) * len(image) * is_strided
+        return [*copies, max(_bytes(output), second), _bytes(image)]
     return copies + max([_bytes(image), _bytes(weight)], [_bytes(output)], key=sum)
 
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from gradkeel._arguments import check_choice, check_count, check_flag
 from gradkeel._compat.optimizers import run_eagerly
 from gradkeel._distributed import is_distributed
+from gradkeel._tracing import find_wrappers
 from gradkeel.graph._analysis.memory import analyze_memory
 from gradkeel.graph._capture.capture import ModelCall, NeedsValuesError, capture_call, lacks_values
 from gradkeel.graph._capture.optimizers import checked_optimizer
@@ -79,6 +80,8 @@ def plan_memory(
         raise ValueError(
             "plan_memory needs the model before it is sharded: it may be on the meta device"
         )
+    if find_wrappers(call.module):
+        excluded.append("step_in_backward")  # DDP reduces the gradients after their hooks.
     optimizer = None if optimizer is None else checked_optimizer(optimizer)
     graph, is_fake = _capture(call, optimizer, None if fake is None else check_flag("fake", fake))
 
@@ -148,6 +151,11 @@ def _notes(
     notes = []
     if optimizer is None:
         notes.append("No optimizer was given, so its state is not counted.")
+    if find_wrappers(call.module):
+        notes.append(
+            "DDP's buckets are not counted. They take as much as the gradients, and stay in "
+            "memory. In the code, model is the module inside DDP."
+        )
     if peaks.why_batch_is_fixed:
         notes.append(f"The batch size was left as it is, because {peaks.why_batch_is_fixed}.")
     last = [node for node in graph if node.phase == "forward"][-1]

@@ -14,7 +14,10 @@ EDITS = {
         "        maximize: bool = False,\n",
         "        cautious: bool = False,\n",
     ),
-    "optim/_checkpoints/saved.py": ("_MIGRATIONS: list[Migration] = []\n", "_MIGRATIONS.append(dict)\n"),
+    "optim/_checkpoints/saved.py": (
+        "_MIGRATIONS: list[Migration] = []\n",
+        "_MIGRATIONS.append(dict)\n",
+    ),
 }
 SCRIPT = """
 import pytest, torch, gradkeel

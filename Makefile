@@ -14,7 +14,7 @@ GRADKEEL_CUDA ?= $(if $(shell command -v nvidia-smi),AUTO,OFF)
 # Installed, these would change what transformers and accelerate do in all other tests.
 WITH_PEERS := DS_ACCELERATOR=cpu PYTHONPATH=$(abspath $(VENV))/peers
 
-.PHONY: demo environment test deepspeed peers bench convergence alerts faults graphs memory muon quality soak spikes lint format
+.PHONY: demo docs environment test deepspeed peers bench convergence alerts faults graphs memory muon quality soak spikes lint format
 
 demo: $(VENV)/.gradkeel
 	$(BIN)/gradkeel demo $(ARGS)
@@ -40,6 +40,10 @@ convergence: $(VENV)/.bench
 alerts faults graphs memory muon quality soak spikes: $(VENV)/.bench
 	$(BIN)/python -m bench.$@ $(ARGS)
 
+# Every warning is an error, such as one about a broken link.
+docs: environment $(VENV)/.docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
+
 lint: environment
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -63,6 +67,10 @@ $(VENV)/.dev: requirements/dev.txt $(VENV)/.build
 
 $(VENV)/.bench: requirements/bench.txt $(VENV)/.gradkeel $(VENV)/.dev
 	$(PIP) -r requirements/bench.txt
+	touch $@
+
+$(VENV)/.docs: requirements/docs.txt $(VENV)/.dev
+	$(PIP) -r requirements/docs.txt
 	touch $@
 
 $(VENV)/.peers: requirements/peers.txt $(VENV)/.dev

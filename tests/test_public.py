@@ -1,6 +1,7 @@
 """The names that are promised, and what all results and errors have in common."""
 
 import importlib
+import inspect
 import json
 import pickle
 
@@ -35,6 +36,21 @@ HOSTILE = "<script>\x1b[2J"
 @pytest.mark.parametrize("package", PUBLIC)
 def test_the_public_names(package):
     assert sorted(importlib.import_module(f"gradkeel{package}").__all__) == PUBLIC[package].split()
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_every_public_name_has_a_docstring(package):
+    module, missing = importlib.import_module(f"gradkeel{package}"), []
+    for name in module.__all__:
+        public = getattr(module, name)
+        # A dataclass without a docstring gets its signature as one.
+        if not public.__doc__ or public.__doc__.startswith(f"{name}("):
+            missing.append(name)
+        for key, member in vars(public).items() if inspect.isclass(public) else ():
+            is_method = inspect.isroutine(member) or isinstance(member, property)
+            if is_method and not key.startswith("_") and not inspect.getdoc(getattr(public, key)):
+                missing.append(f"{name}.{key}")
+    assert missing == []
 
 
 @pytest.fixture

@@ -60,4 +60,4 @@ class JsonFormat:
     def _check_size(self, size: int) -> None:
         if size > self.max_bytes:
             limit = f"{self.max_bytes >> 20} MiB"
-            raise FormatError(f"a saved {self.noun} may have {limit}, and this has more")
+            raise FormatError(f"a saved {self.noun} can be at most {limit}, and this one is larger")

@@ -125,14 +125,16 @@ class Cause(Enum):
         "exploding",
         "gradients in {place} spiked",
         f"{_JUMPED} and past {{threshold:.3g}}",
-        "If it passes, look at this batch; clipping limits the harm. If it lasts or recurs, lower "
-        "the learning rate or lengthen the warm-up.",
+        "If the norm comes back down, a single batch was probably the cause: inspect that batch, "
+        "and clip the gradients. If the norm stays high or spikes again, lower the learning rate "
+        "or lengthen the warm-up.",
         severity="warning",
     )
     LONE_SPIKE = Wording(
         "exploding",
         "gradients in {place} spiked",
-        f"{_JUMPED}, where the other layers put its limit at {{threshold:.3g}}",
+        f"{_JUMPED}; judging by the other parameters at this step, it should have stayed below "
+        "{threshold:.3g}",
         "The other layers did not jump with it, so look at this one's inputs and at any loss term "
         "that acts on it alone. If such spikes spread, lower the learning rate.",
         severity="warning",
@@ -311,8 +313,8 @@ class Cause(Enum):
         "loss",
         "the loss spiked",
         "the loss jumped to {value:.3g} from about {usual:.3g}{term}",
-        "If it passes, look at this batch for wrong labels or unscaled inputs. If it lasts or "
-        "recurs, lower the learning rate and clip the gradients.",
+        "If the loss comes back down, inspect this batch for wrong labels or unscaled inputs. If "
+        "it stays high or spikes again, lower the learning rate and clip the gradients.",
         severity="warning",
     )
     LOSS_RISE = Wording(

@@ -204,7 +204,11 @@ def check_second_order(first: Pass, names: Sequence[str], config: AuditConfig) -
     try:
         run = Pass(BackwardFunction(first), whole, first.seed, uses_all=True)
         if any(map(refuses_backward, run.autograd_nodes())):
-            return CaseResult(case, note="The second order is declared absent.")
+            return CaseResult(
+                case,
+                note="Second derivatives were not checked, because the backward pass is marked as "
+                "once_differentiable.",
+            )
         grads = run.gradients(run.incoming_copies())
     except Exception as error:
         return CaseResult(case, note=f"There is no second order: it raises {describe(error)}")

@@ -164,5 +164,5 @@ def _match(graph: Graph, saving: int, plan: _Plan) -> Match:
         nodes = list(graph.nodes[min(births) : max(births) + 1])
         what = f"{len(plan.inner)} equal stretches of the forward pass"
     cost = in_flops(sum(node.flops or 0 for node in nodes))
-    message = f"{what} keep activations that would take {cost}FLOPs to recompute"
+    message = f"The activations of {what} could be recomputed instead of kept, for {cost}FLOPs"
     return Match("checkpoint", message, nodes, Saving(memory=saving))

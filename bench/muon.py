@@ -116,7 +116,7 @@ def share_of_steps(task, first_rate):
     """Return the smallest of SHARES with which Muon reaches AdamW's loss, or None."""
     rate = best_rate(task, "AdamW", first_rate, task.steps)
     goal = min(mean_loss(task, name, rate, task.steps) for name in OPTIMIZERS if name != "Muon")
-    rate = best_rate(task, "Muon", 4 * rate, round(0.7 * task.steps))
+    rate = best_rate(task, "Muon", 2 * rate, round(0.7 * task.steps))
 
     def reaches(share):
         return mean_loss(task, "Muon", rate, round(share * task.steps)) <= goal

@@ -1,5 +1,6 @@
 """A step with Muon, beside torch's two optimizers and its clipping. Nothing asserts a speed."""
 
+import os
 from functools import partial
 from unittest import mock
 
@@ -12,7 +13,7 @@ from gradkeel.optim._muon import newton_schulz
 CASES = {
     "width 64, 2 blocks": (transformer(100, 64, 64, 2), 200),
     "width 256, 6 blocks": (transformer(8192, 256, 256, 6), 25),
-    "GPT-2 124M": (GPT2, 5),
+    "GPT-2 124M": (GPT2, 11),
 }
 
 
@@ -23,7 +24,9 @@ def in_float32(step):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_muon(race, name):
+def test_muon(race, monkeypatch, name):
+    if "ONEDNN_MAX_CPU_ISA" in os.environ:  # This stands in for a processor without bfloat16.
+        monkeypatch.setattr(newton_schulz, "cpu_has_bfloat16_products", lambda: False)
     shapes, rounds = CASES[name]
     params = parameters_of(shapes)
     matrices = [param for param in params[2:] if param.ndim == 2]

@@ -27,7 +27,7 @@ _MIN_BFLOAT16_ROWS = 256
 # The largest matrix that a CPU batches, and the largest batch on each kind of device, in elements.
 _CPU_BATCHED, _CPU_BATCH, _DEVICE_BATCH = 2**16, 2**18, 2**25
 # A CPU works out a symmetric product in this many bands, each a multiple of this many rows.
-_BANDS, _BAND_ROWS = 6, 128
+_BANDS, _BAND_ROWS = 5, 128
 
 
 def product_dtype(dtype: torch.dtype, device: torch.device, shape: Sequence[int]) -> torch.dtype:
@@ -68,12 +68,16 @@ def _batch_size(matrix: Tensor) -> int:
 def _orthogonalize_batch(directions: list[Tensor]) -> None:
     first = directions[0]
     rows, columns = len(first), first[0].numel()
-    matrices = _stacked(directions).to(product_dtype(first.dtype, first.device, (rows, columns)))
+    # Torch copies slices and transposes less often, and faster, for a matrix than for a batch.
+    matrices = _stacked(directions).squeeze(0)
+    matrices = matrices.to(product_dtype(first.dtype, first.device, (rows, columns)))
     matrices = (matrices.mT if rows > columns else matrices).contiguous()
     matrices = _iterate(_normalize(matrices), _TARGET_RMS * math.sqrt(max(rows, columns)))
-    matrices = (matrices.mT if rows > columns else matrices)[:, :rows, :columns]
-    for direction, matrix in zip(directions, matrices.unflatten(2, first.shape[1:]), strict=False):
-        direction.copy_(matrix)
+    matrices = (matrices.mT if rows > columns else matrices)[..., :rows, :columns]
+    for direction, matrix in zip(
+        directions, matrices if matrices.ndim == 3 else [matrices], strict=False
+    ):
+        direction.copy_(matrix.unflatten(1, first.shape[1:]))
 
 
 def _stacked(directions: list[Tensor]) -> Tensor:
@@ -91,11 +95,11 @@ def _stacked(directions: list[Tensor]) -> Tensor:
 
 def _normalize(matrices: Tensor) -> Tensor:
     """Divide each by its norm, in place."""
-    flat = matrices.flatten(1)
-    peaks = torch.maximum(flat.amax(1, keepdim=True), -flat.amin(1, keepdim=True))
+    flat = matrices.flatten(-2)
+    peaks = torch.maximum(flat.amax(-1, keepdim=True), -flat.amin(-1, keepdim=True))
     # Dividing by a power of two loses nothing, and keeps the squares from overflowing.
     powers = peaks.clamp_min_(_MIN_NORM).log2_().floor_().exp2_()
-    norms = torch.linalg.vector_norm(flat.div_(powers), dim=1, keepdim=True)
+    norms = torch.linalg.vector_norm(flat.div_(powers), dim=-1, keepdim=True)
     flat.div_(norms.clamp_min_(_MIN_NORM / powers))
     return matrices
 
@@ -108,7 +112,7 @@ def _iterate(matrices: Tensor, scale: float) -> Tensor:
             factor, beta = _symmetric_product(gram, gram, add=gram), _A
         else:
             factor, beta = _factor_for(gram, steps), 0
-        matrices = torch.baddbmm(matrices, factor, matrices, beta=alpha * beta, alpha=alpha)
+        matrices = _add_product(matrices, factor, matrices, alpha * beta, alpha)
     return matrices
 
 
@@ -124,13 +128,13 @@ def _runs_of_steps(matrices: Tensor) -> tuple[int, ...]:
         and matrices.is_cpu
         and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
     )
-    return (2, 3) if is_precise and matrices.size(2) > 1.5 * matrices.size(1) else (1,) * _STEPS
+    return (2, 3) if is_precise and matrices.size(-1) > 1.5 * matrices.size(-2) else (1,) * _STEPS
 
 
 def _factor_for(gram: Tensor, steps: int) -> Tensor:
     """Return the matrix by which these steps multiply one that has this Gram matrix."""
     factor = _symmetric_product(gram, gram, add=gram)
-    factor.diagonal(dim1=1, dim2=2).add_(_A)
+    factor.diagonal(dim1=-2, dim2=-1).add_(_A)
     if steps == 1:
         return factor
     next_gram = _symmetric_product(_symmetric_product(factor, gram), factor)
@@ -140,22 +144,27 @@ def _factor_for(gram: Tensor, steps: int) -> Tensor:
 def _symmetric_product(left: Tensor, right: Tensor, add: Tensor | None = None) -> Tensor:
     """Return ``left @ right.mT``, which must be symmetric. With ``add``, return b add + c times it.
 
-    A CPU is limited by arithmetic, so it multiplies out little more than the lower triangle.
+    A CPU is limited by arithmetic, so it multiplies out little more than the upper triangle.
     """
 
     def block(rows: slice, columns: slice) -> Tensor:
-        factors = left[:, rows], right[:, columns].mT
+        factors = left[..., rows, :], right[..., columns, :].mT
         if add is None:
-            return torch.bmm(*factors)
-        return torch.baddbmm(add[:, rows, columns], *factors, beta=_B, alpha=_C)
+            return torch.matmul(*factors)
+        return _add_product(add[..., rows, columns], *factors, _B, _C)
 
-    batch, size, _ = left.shape
+    size = left.size(-2)
     if not left.is_cpu or size < 3 * _BAND_ROWS:
         return block(slice(None), slice(None))
-    width = _BAND_ROWS * math.ceil(size / (_BANDS * _BAND_ROWS))
-    product = left.new_empty(batch, size, size)
-    for start in range(0, size, width):
-        end = start + width
-        product[:, start:, start:end] = band = block(slice(start, None), slice(start, end))
-        product[:, start:end, end:] = band[:, width:].mT
+    height = _BAND_ROWS * math.ceil(size / (_BANDS * _BAND_ROWS))
+    product = left.new_empty(*left.shape[:-1], size)
+    for start in range(0, size, height):
+        end = start + height
+        product[..., start:end, start:] = band = block(slice(start, end), slice(start, None))
+        product[..., end:, start:end] = band[..., height:].mT
     return product
+
+
+def _add_product(add: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float) -> Tensor:
+    function = torch.addmm if left.ndim == 2 else torch.baddbmm
+    return function(add, left, right, beta=beta, alpha=alpha)

@@ -1,6 +1,7 @@
 """A plan that shards the model, followed on two ranks."""
 
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -47,7 +48,8 @@ def follows_the_plan(make_model, batch_size, allowed):
 @pytest.mark.parametrize(
     ("make_model", "batch_size", "allowed"),
     [
-        (plans.llama, 1, ["step_in_backward", "state_bits", "checkpointing"]),
+        # With fewer blocks, the buffers would take more than two ranks save.
+        (partial(plans.llama, 8), 1, ["step_in_backward", "state_bits", "checkpointing"]),
         (plans.gpt2, 2, ["chunked_loss"]),
         (plans.gpt2, 2, ["accumulation"]),
     ],

@@ -15,11 +15,11 @@ def gpt2():
     return transformers.GPT2LMHeadModel(config)
 
 
-def llama():
+def llama(layers=4):
     sizes = {
         "hidden_size": 128,
         "intermediate_size": 344,
-        "num_hidden_layers": 4,
+        "num_hidden_layers": layers,
         "vocab_size": 512,
     }
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=4, **sizes))

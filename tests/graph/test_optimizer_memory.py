@@ -43,6 +43,7 @@ def memory_of(*args, **options):
     [*((name, torch.float32) for name in OPTIMIZERS), ("BGEAdam", torch.bfloat16)],
 )
 def test_the_peak_is_that_of_a_real_step_in_the_steady_state(name, dtype):
+    torch.set_num_threads(1)  # oneDNN has a little scratch memory for each thread.
     model, x = blocks(1, 192).to(dtype), torch.randn(4, 192, dtype=dtype)
     optimizer = OPTIMIZERS[name](model.parameters())
     predicted = [memory_of(model, x, optimizer=optimizer, fake=fake) for fake in (False, True)]

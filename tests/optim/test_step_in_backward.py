@@ -303,8 +303,8 @@ def test_an_enabled_scaler_is_refused_before_any_write(scales_first):
 
 def test_a_scaler_that_is_made_later_is_refused_and_the_search_is_not_repeated_before(monkeypatch):
     model, optimizer, x = small()
-    searches, search = [], gc.get_objects
-    monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or search())
+    searches, search = [], gc.get_referrers
+    monkeypatch.setattr(gc, "get_referrers", lambda *x: searches.append(1) or search(*x))
     gc.collect()
     for _ in range(3):
         with optimizer.step_in_backward():

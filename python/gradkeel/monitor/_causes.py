@@ -133,7 +133,7 @@ class Cause(Enum):
     LONE_SPIKE = Wording(
         "exploding",
         "gradients in {place} spiked",
-        f"{_JUMPED}; judging by the other parameters at this step, it should have stayed below "
+        f"{_JUMPED}; judging by the other layers at this step, it should have stayed below "
         "{threshold:.3g}",
         "The other layers did not jump with it, so look at this one's inputs and at any loss term "
         "that acts on it alone. If such spikes spread, lower the learning rate.",

@@ -116,6 +116,8 @@ class BGEAdam(Optimizer):
         update: ``"muon"`` steps matrices along their orthogonalized momentum instead. It is
             usually set for one group: see :meth:`with_muon`.
         momentum: The decay rate of Muon's momentum. Muon uses neither ``betas`` nor entropy.
+        stacked: Whether Muon takes a tensor for a stack of matrices, such as experts, rather than
+            for convolution filters. By default, it goes by the shape.
         process_group: The ranks that each optimize other parameters of the model, such as pipeline
             stages. The norm and the decision to skip then cover them all. All must call ``step()``.
 
@@ -173,6 +175,7 @@ class BGEAdam(Optimizer):
         spike_clip: float | None = None,
         update: Literal["adam", "muon"] = "adam",
         momentum: float = 0.95,
+        stacked: bool | None = None,
         process_group: ProcessGroup | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in SETTINGS}

@@ -57,6 +57,7 @@ def test_the_peak_is_that_of_a_real_step_in_the_steady_state(name, dtype):
         step()
     state = sum(x.nbytes for own in optimizer.state.values() for x in own.values())
     peak = state + sum(param.nbytes for param in model.parameters()) + x.nbytes + measure_peak(step)
+    predicted += [memory_of(model, x, optimizer=optimizer, fake=fake) for fake in (False, True)]
     for memory in predicted:
         assert memory.by_kind["optimizer_state"] == state
         assert memory.peak == pytest.approx(peak, rel=0.03)

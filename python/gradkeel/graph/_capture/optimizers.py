@@ -12,7 +12,7 @@ from gradkeel._compat.optimizers import copy_without_state
 from gradkeel._compat.tensors import has_values
 from gradkeel._compat.trainers import unwrap_optimizer
 from gradkeel._distributed import local
-from gradkeel._tracing import Call, Journal, intercepting, reachable_tensors
+from gradkeel._tracing import Call, Journal, intercepting, map_tensors, reachable_tensors
 from gradkeel.graph._capture.recorder import Recorder
 from gradkeel.optim import BGEAdam, rehearse_step
 
@@ -58,6 +58,11 @@ class StandIn:
             for param in group["params"]
         }
         self.optimizer = copy_without_state(optimizer, lambda param: self._twins[param][1])
+        # Some optimizers make their state in the constructor, and not in the first step.
+        for param, (_, twin) in self._twins.items():
+            if state := optimizer.state.get(param):
+                self.optimizer.state[twin] = map_tensors(lambda x: convert(x).clone(), state)
+        self._has_stepped = False
         self._is_fake = not all(has_values(local(own)) for own, _ in self._twins.values())
         journal.optimizers.append(self.optimizer)
 
@@ -70,7 +75,8 @@ class StandIn:
             )
         storages, stepped = recorder.storages, []
         with intercepting(_guessing_values) if self._is_fake else contextlib.nullcontext():
-            if not self.optimizer.state:
+            if not self._has_stepped:
+                self._has_stepped = True
                 self.step()
                 for state in self.optimizer.state.values():
                     if "step" in state:

@@ -14,6 +14,10 @@ from gradkeel._backends.state import new_state
 from gradkeel._tensors import KERNEL_DTYPES
 
 _RULE = Rule(lr=0.1, max_entropy_history=1)
+_OTHER_RULES = (
+    *(("a single pass", _RULE._replace(single_pass=True, state_bits=bits)) for bits in (16, 8)),
+    *(("Muon", _RULE._replace(lr=1.0, update="muon", state_bits=x).for_muon()) for x in (32, 8)),
+)
 # Less than a pack, a ragged tail, and several blocks.
 _SIZES = (3, 1001, 20_011)
 
@@ -27,50 +31,35 @@ def find_fault(device: torch.device) -> str | None:
             error = (actual.cpu().double() - expected).abs().max() / expected.abs().max()
             if not error <= tolerance:
                 return f"{name} in {dtype} is off by {error:.2g}"
-    for dtype, bits in itertools.product((torch.float32, torch.bfloat16), (16, 8)):
-        actual, expected = (_single_passes(x, dtype, bits) for x in (device, torch.device("cpu")))
+    for (name, rule), dtype in itertools.product(_OTHER_RULES, (torch.float32, torch.bfloat16)):
+        actual, expected = (_three_steps(x, dtype, rule) for x in (device, torch.device("cpu")))
         # Both draw the same random bits, but a last bit can tip the rounding of a few elements.
         if not (error := (actual - expected).abs().mean()) <= 1e-4:
-            return f"a single pass with {bits}-bit state in {dtype} is off by {error:.2g}"
-    for dtype, bits in itertools.product((torch.float32, torch.bfloat16), (32, 8)):
-        actual, expected = (_muon_stages(x, dtype, bits) for x in (device, torch.device("cpu")))
-        if not (error := (actual - expected).abs().mean()) <= 1e-4:
-            return f"Muon with {bits}-bit state in {dtype} is off by {error:.2g}"
+            return f"{name} with {rule.state_bits}-bit state in {dtype} is off by {error:.2g}"
     return None
 
 
-def _single_passes(device: torch.device, dtype: torch.dtype, state_bits: int) -> Tensor:
-    """Return weights after a step that measures first, and two that do not."""
-    rule = _RULE._replace(single_pass=True, state_bits=state_bits)
-    weights, *grads = _random_vectors(device, dtype)
+def _three_steps(device: torch.device, dtype: torch.dtype, rule: Rule) -> Tensor:
+    """Return the weights after them.
+
+    A single pass measures first only once. Muon's directions are not orthogonalized, because no
+    kernel of ours does that.
+    """
+    generator = torch.Generator().manual_seed(0)
+    weights, *grads = (
+        torch.randn(8300, dtype=dtype, device="cpu", generator=generator).to(device)
+        for _ in range(4)
+    )
     state = new_state(weights, rule)
     for grad in grads:
         batch = _batch_on(device)
         batch.add(LocalParam(rule, weights, weights, grad, state))
         batch.measure_and_update()
+        if rule.is_muon:
+            directions = [torch.empty_like(weights, dtype=torch.bfloat16)]
+            batch.write_directions([0], directions)
+            batch.follow_directions([0], directions, None)
     return weights.cpu().double()
-
-
-def _muon_stages(device: torch.device, dtype: torch.dtype, state_bits: int) -> Tensor:
-    """Return weights after three steps along directions that have not been orthogonalized."""
-    rule = _RULE._replace(lr=1.0, update="muon", state_bits=state_bits).for_muon()
-    weights, *grads = _random_vectors(device, dtype)
-    state, directions = new_state(weights, rule), [torch.empty_like(weights, dtype=torch.bfloat16)]
-    for grad in grads:
-        batch = _batch_on(device)
-        batch.add(LocalParam(rule, weights, weights, grad, state))
-        batch.measure_and_update()
-        batch.write_directions([0], directions)
-        batch.follow_directions([0], directions, None)
-    return weights.cpu().double()
-
-
-def _random_vectors(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    return [
-        torch.randn(8300, dtype=dtype, device="cpu", generator=generator).to(device)
-        for _ in range(4)
-    ]
 
 
 def _batch_on(device: torch.device) -> Batch:

@@ -2,7 +2,12 @@
 
 from gradkeel._distributed.matrices import MatrixShard, on_one_rank_each
 from gradkeel._distributed.partitions import partition_peers
-from gradkeel._distributed.reductions import add_up_shards, reduce_norm, reduce_table
+from gradkeel._distributed.reductions import (
+    add_up_shards,
+    reduce_norm,
+    reduce_shard_norms,
+    reduce_table,
+)
 from gradkeel._distributed.shards import (
     finish_reductions,
     first_element,
@@ -29,6 +34,7 @@ __all__ = [
     "on_one_rank_each",
     "partition_peers",
     "reduce_norm",
+    "reduce_shard_norms",
     "reduce_table",
     "shard_like",
     "shards_if_alike",

@@ -112,6 +112,14 @@ def add_up_shards(table: Tensor, tensors: Sequence[DTensor]) -> Tensor:
     return _reduce_shards(table, _runs_by_dimension(tensors), dist.ReduceOp.SUM)
 
 
+def reduce_shard_norms(norms: Tensor, tensors: Sequence[DTensor]) -> Tensor:
+    """Return each tensor's norm from those of its shards. It is finite if all of those are."""
+    squares, shrunk_squares = add_up_shards(torch.stack(_squares(norms), dim=1), tensors).unbind(1)
+    roots = _root(squares, shrunk_squares)
+    in_range = roots.clamp_max(torch.finfo(roots.dtype).max)
+    return torch.where(shrunk_squares.isfinite(), in_range, roots)
+
+
 def reduce_norm(norms: Tensor, peers: Peers | None) -> Tensor:
     """Return the norm of a vector of norms, taking in those of all peers."""
     squares = torch.stack(_squares(norms)).sum(dim=1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gradkeel._results import Result
 from gradkeel._text import printable, wrapped
-from gradkeel.graph._units import in_bytes
+from gradkeel.graph._units import in_bytes, in_bytes_by_kind
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,7 @@ class MemoryPlan(Result):
         return self.planned_peak <= self.budget
 
     def __str__(self) -> str:
-        kinds = ", ".join(
-            f"{x.replace('_', ' ')} {in_bytes(size)}" for x, size in self.by_kind.items()
-        )
+        kinds = in_bytes_by_kind(self.by_kind)
         lines = wrapped(
             f"The step {'fits' if self.fits else 'does not fit'} in {in_bytes(self.budget)}. "
             f"Its peak is {in_bytes(self.peak)}: {kinds}. {self._describe_batch()}"
@@ -78,9 +76,8 @@ class MemoryPlan(Result):
             lines += ["", *wrapped(self._describe_outcome())]
         for number, change in enumerate(self.changes, 1):
             lines += wrapped(change.description, f"  {number}. ")
-            lines += wrapped(f"{in_bytes(change.saving)}", "     Saves: ") + wrapped(
-                change.cost, "     Costs: "
-            )
+            lines += wrapped(in_bytes(change.saving), "     Saves: ")
+            lines += wrapped(change.cost, "     Costs: ")
         if len(self.changes) > 1:
             lines.append("Each saving is measured beside the other changes, so they do not add up.")
         if self.code:

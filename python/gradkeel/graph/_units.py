@@ -1,5 +1,7 @@
 """Amounts with their units. A kilobyte is 1,000 bytes."""
 
+from collections.abc import Mapping
+
 UNKNOWN = "-"
 
 
@@ -13,6 +15,10 @@ def _scaled(amount: float, prefixes: tuple[str, ...]) -> str:
 
 def in_bytes(size: float | None) -> str:
     return UNKNOWN if size is None else _scaled(size, ("B", "kB", "MB", "GB", "TB"))
+
+
+def in_bytes_by_kind(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{kind.replace('_', ' ')} {in_bytes(size)}" for kind, size in sizes.items())
 
 
 def in_flops(count: float | None) -> str:

@@ -22,8 +22,9 @@ _FIX = (
 
 def wrappers_in_use(model: nn.Module) -> list[DistributedDataParallel]:
     """Return the model's DDP wrappers, without any that the program has let go of."""
-    holds_one = any(isinstance(x, DistributedDataParallel) for x in model.modules())
-    if not holds_one and find_wrappers(model):
+    if not any(isinstance(x, DistributedDataParallel) for x in model.modules()):
+        if not find_wrappers(model):
+            return []
         gc.collect()
     return find_wrappers(model)
 

@@ -21,7 +21,7 @@ from gradkeel.graph._memory_plan import MemoryPlan
 from gradkeel.graph._nodes import KINDS, Node
 from gradkeel.graph._opportunities import Finding, find_opportunities
 from gradkeel.graph._sums import known_sum, timeline_of
-from gradkeel.graph._units import UNKNOWN, in_bytes, in_flops, in_full, in_seconds
+from gradkeel.graph._units import UNKNOWN, in_bytes, in_bytes_by_kind, in_flops, in_full, in_seconds
 from gradkeel.report import ReportableResult, Section
 
 # How much is shown in a terminal, and on a page.
@@ -148,10 +148,7 @@ def headline(analysis: GraphAnalysis) -> list[tuple[str, str]]:
     if flops and flops.uncounted:
         lines["Uncounted"] = some_of([f"{op} ({n:,})" for op, n in flops.uncounted.items()], 10)
     if memory and memory.peak:
-        kinds = ", ".join(
-            f"{kind.replace('_', ' ')} {in_bytes(size)}" for kind, size in memory.by_kind.items()
-        )
-        lines["Peak memory"] = f"{in_bytes(memory.peak)}: {kinds}"
+        lines["Peak memory"] = f"{in_bytes(memory.peak)}: {in_bytes_by_kind(memory.by_kind)}"
         lines["Measured peak"] = in_bytes(memory.measured_peak)
         lines["Autograd saves"] = in_bytes(memory.saved or None)
     lines["Time"] = in_seconds(analysis.time)

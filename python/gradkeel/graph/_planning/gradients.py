@@ -56,8 +56,8 @@ def on_one_rank(
             (reduced[index], max(reduced[index - 1] - 1, reduced[index]), grads[index]),
         ]
     rows.append((last, last, grads[-1]))
+    is_kept = not (setup.step_in_backward or setup.accumulation)
     for moment, size in zip(reduced, grads, strict=True):
-        is_kept = not (setup.step_in_backward or setup.accumulation)
         rows.append((moment, last if is_kept else moment, size / setup.sharding))
     if setup.accumulation:
         rows.append((0, last, sum(grads) / setup.sharding))

@@ -57,7 +57,7 @@ class Lifetimes:
 
     def __init__(self, graph: Graph) -> None:
         self._nodes = nodes = [node for node in graph if node.phase != "optimizer"]
-        self.length, self._graph = 2 * len(nodes), graph
+        self.length = 2 * len(nodes)
         self.forward_end = 2 * max(x.position for x in nodes if x.phase == "forward") + 1
         self._values = values = graph.values
         self.spans = Spans.of(

@@ -80,7 +80,8 @@ def plan_memory(
         raise ValueError(
             "plan_memory needs the model before it is sharded: it may be on the meta device"
         )
-    if find_wrappers(call.module):
+    under_ddp = bool(find_wrappers(call.module))
+    if under_ddp:
         excluded.append("step_in_backward")  # DDP reduces the gradients after their hooks.
     optimizer = None if optimizer is None else checked_optimizer(optimizer)
     graph, is_fake = _capture(call, optimizer, None if fake is None else check_flag("fake", fake))
@@ -119,7 +120,7 @@ def plan_memory(
         planned_peak=planned,
         floor=planned if planned > limit else None,
         code=writer.program() if changes else "",
-        notes=(*_notes(graph, call, optimizer, peaks, peak), *search.notes),
+        notes=(*_notes(graph, call, optimizer, peaks, peak, under_ddp), *search.notes),
     )
 
 
@@ -146,12 +147,17 @@ def _largest_batch(peaks: Peaks, batch_size: int | None, limit: int) -> int | No
 
 
 def _notes(
-    graph: Graph, call: ModelCall, optimizer: Optimizer | None, peaks: Peaks, peak: int
+    graph: Graph,
+    call: ModelCall,
+    optimizer: Optimizer | None,
+    peaks: Peaks,
+    peak: int,
+    under_ddp: bool,
 ) -> list[str]:
     notes = []
     if optimizer is None:
         notes.append("No optimizer was given, so its state is not counted.")
-    if find_wrappers(call.module):
+    if under_ddp:
         notes.append(
             "DDP's buckets are not counted. They take as much as the gradients, and stay in "
             "memory. In the code, model is the module inside DDP."

@@ -9,11 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradkeel._backends import COLUMNS, measure
-from gradkeel._distributed import add_up_shards, is_distributed, local, shard_like
+from gradkeel._distributed import (
+    add_up_shards,
+    is_distributed,
+    local,
+    reduce_shard_norms,
+    shard_like,
+)
 
 _NORM, _NONFINITE = COLUMNS.index("norm"), COLUMNS.index("nonfinite")
-# Norms are also sent scaled by this, for float64 values whose squares overflow.
-_SHRINK = 2.0**-600
 # Some gradients' places with their table, for the host and for each GPU.
 Readings = list[tuple[list[int], Tensor]]
 
@@ -29,10 +33,7 @@ def whole_norms(grads: Sequence[Tensor]) -> NDArray[np.float64]:
     spread = {index: grad for index, grad in enumerate(grads) if is_distributed(grad)}
     if spread:
         own = torch.from_numpy(norms[list(spread)])
-        table = torch.stack([own, own * _SHRINK], dim=1).square()
-        plain, shrunk = add_up_shards(table, list(spread.values())).sqrt().T
-        in_range = (shrunk / _SHRINK).clamp_max(np.finfo(np.float64).max)
-        norms[list(spread)] = torch.where(plain.isinf() & shrunk.isfinite(), in_range, plain)
+        norms[list(spread)] = reduce_shard_norms(own, list(spread.values()))
     return norms
 
 

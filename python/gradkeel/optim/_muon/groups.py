@@ -14,6 +14,7 @@ from gradkeel._arguments import check_choice
 from gradkeel._backends import UPDATES
 from gradkeel._compat.wrappers import is_flattened_by_fsdp1
 from gradkeel._errors import warn
+from gradkeel._text import some_of
 from gradkeel.optim._muon.hidden import hidden_matrices, stacked_matrices
 from gradkeel.optim._muon.shapes import looks_like_stack
 from gradkeel.optim._parameters import FLATTENED_BY_FSDP1, ParameterFault, check_matrix, describe
@@ -127,5 +128,4 @@ def _in_short(names: list[str]) -> str:
     for name in names:
         alike[re.sub(r"(?<=\.)\d+(?=\..+\.)", "*", name)].append(name)
     shown = [f"{key} ({len(same)})" if len(same) > 1 else same[0] for key, same in alike.items()]
-    rest = f" and {len(shown) - _MAX_NAMES_SHOWN} more" if len(shown) > _MAX_NAMES_SHOWN else ""
-    return ", ".join(shown[:_MAX_NAMES_SHOWN]) + rest
+    return some_of(shown, _MAX_NAMES_SHOWN)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from gradkeel._compat.wrappers import Peers
 from gradkeel.losses._debugger.blame import OTHER_RANK
+from gradkeel.losses._debugger.norms import total_norm
 from gradkeel.losses._debugger.results import Fault, LossReport
 
 
@@ -36,7 +37,7 @@ def norm_and_verdict(share: float, has_bad_value: bool, peers: Peers) -> tuple[f
     rows = [torch.empty_like(own) for _ in range(dist.get_world_size(peers.group))]
     dist.all_gather(rows, own, group=peers.group)
     shares, flags = torch.stack(rows).T.tolist()
-    norm = math.nan if any(map(math.isnan, shares)) else math.hypot(*shares)
+    norm = total_norm(shares)
     return norm, any(flags) or not math.isfinite(norm)
 
 

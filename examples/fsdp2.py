@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 examples/fsdp2.py [--checkpoint FOLDER]
 """
 
 import argparse
+import time
 from pathlib import Path
 
 import torch
@@ -58,6 +59,9 @@ def main() -> None:
     if options.checkpoint:
         dcp.save(gather_state(), checkpoint_id=options.checkpoint)
     dist.destroy_process_group()
+    # The mesh keeps gloo's threads alive. If one still holds the last collective's tensors when
+    # Python exits, PyTorch aborts the process, so they get a moment to release them.
+    time.sleep(1)
 
 
 if __name__ == "__main__":

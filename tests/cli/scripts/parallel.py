@@ -1,5 +1,7 @@
 """DDP, with a bad batch on rank 1 at step 2."""
 
+import time
+
 import torch
 import torch.distributed as dist
 
@@ -13,3 +15,4 @@ for x in torch.utils.data.DataLoader(data):
     model(x).sum().backward()
     optimizer.step()
 dist.destroy_process_group()
+time.sleep(1)  # As in examples/fsdp2.py, gloo's threads must be idle before Python exits.

@@ -39,8 +39,8 @@ def paths(page):
 
 def test_the_costliest_module_is_named_and_in_view_with_its_flops(graph, page):
     costliest = f"13.{WIDE}.0"
-    assert f"{costliest}, which itself takes" in str(analyze_graph(graph))
-    assert f"{costliest}, which itself takes" in page.inner_text("header")
+    assert f"{costliest}, whose own operators take" in str(analyze_graph(graph))
+    assert f"{costliest}, whose own operators take" in page.inner_text("header")
     assert paths(page)[:4] == ["", "13", f"13.{WIDE}", costliest]
     assert page.inner_text(".graph-costliest td:nth-child(2)") == "4.35 k"
 
@@ -88,7 +88,7 @@ def test_two_graphs_share_a_page(graph, browse, tmp_path):
     )
     page = browse(tmp_path / "both.html")
     assert paths(page)[-3:] == ["", "<b>2", "<b>1"]
-    assert "<b>2, which itself takes 66.7% of the time" in page.inner_text("#part-2 header")
+    assert "<b>2, whose own operators take 66.7% of the time" in page.inner_text("#part-2 header")
 
 
 def encoder():

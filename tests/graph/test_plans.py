@@ -48,7 +48,7 @@ def test_the_measured_peak_is_within_5_percent_of_the_floor(job, kinds):
     assert all(change.saving > 0 for change in plan.changes)
     assert len(kinds) > 1 or plan.changes[0].saving == plan.peak - plan.planned_peak
     assert job.measured_peak(plan) == pytest.approx(plan.planned_peak, rel=0.05)
-    assert "No combination of changes makes it fit. The floor is" in str(plan)
+    assert "No combination of changes makes it fit. The lowest peak is" in str(plan)
 
 
 def test_the_code_of_a_plan_trains_as_the_plain_step_does():
@@ -130,7 +130,8 @@ def test_a_fixed_batch_size_and_a_change_that_fails_are_noted():
 
     plan = plan_memory(Running(forward), torch.ones(100, 8), budget=1, max_ranks=1)
     assert (plan.largest_batch, plan.changes, plan.floor) == (None, (), plan.peak)
-    for text in "batch size was left as it is", "With autocast, the step failed", "pass loss=":
+    failure = "does not use autocast, because with that change the step failed"
+    for text in "considers no other batch size", failure, "pass loss=":
         assert any(text in note for note in plan.notes)
 
 

@@ -1,4 +1,4 @@
-"""Working out for a handmade graph what a capture would have recorded."""
+"""Deriving, for a hand-built graph, the fields that a capture would have recorded."""
 
 import functools
 import re
@@ -33,7 +33,7 @@ def complete(nodes: list[Fields]) -> list[Value]:
         node["reads"], node["writes"] = reads, (position,)
         _derive_costs(node, [nodes[index] for index in reads])
         node.setdefault("traits", _traits(node))
-        # Two nodes that are only known as "arithmetic" may well differ.
+        # Two nodes given only a type, such as "arithmetic", may be different operators.
         is_specific = node["op"] not in TYPES or (node["op"] == "matmul" and len(reads) > 1)
         if reads and node["type"] != "custom" and is_specific:
             key = node["op"], reads, node.get("shape"), node.get("dtype")

@@ -8,11 +8,19 @@ from gradkeel._arguments import check_flag
 
 @dataclass(frozen=True, kw_only=True)
 class AnalysisConfig:
-    """Which analyses to run. The result has None for one that is off.
+    """Which analyses :func:`~gradkeel.analyze_graph` runs, and their thresholds.
+
+    If an analysis is turned off, the result's field of the same name is None.
 
     Attributes:
-        time_threshold: The seconds from which a node counts as slow.
-        size_threshold: The bytes from which a tensor counts as large.
+        memory: Whether to compute the peak memory and the memory timeline.
+        flops: Whether to count FLOPs.
+        data_flow: Whether to compute the lifetimes of values, and which could share a buffer.
+        bottlenecks: Whether to find the slow nodes, the critical path and the parallel branches.
+        opportunities: Whether to search for things to optimize.
+        statistics: Whether to compute statistics of the graph's structure.
+        time_threshold: A node that takes more than this many seconds is reported as slow.
+        size_threshold: A tensor of more than this many bytes is reported as large.
     """
 
     memory: bool = True

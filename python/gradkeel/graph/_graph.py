@@ -18,20 +18,25 @@ from gradkeel.graph._topology import Topology, invert, topological_order
 
 
 class Graph(Convertible):
-    """Operations and what each depends on, from :func:`~gradkeel.capture_graph` or made by hand.
+    """A model's operations and the dependencies between them.
+
+    Get a graph from :func:`~gradkeel.capture_graph`, load a saved one, or build one from nodes.
 
     Args:
-        nodes: In any order. Each is a :class:`~gradkeel.graph.Node`, a dict of its fields, or
-            ``(id, type, dependencies)``, which a shape and a time in seconds may follow.
+        nodes: The nodes, in any order. Each is a :class:`~gradkeel.graph.Node`, a dict of its
+            fields, or a tuple ``(id, type, dependencies, shape, seconds)`` in which the last three
+            items are optional.
 
     Attributes:
-        nodes: In the order in which they ran, or could. ``graph[id]`` gives one.
-        values: The memory that they read and write.
-        modules: The model's.
-        measured_peak: With ``profile=True``, the most bytes that the pass took from the allocator.
+        nodes: The nodes in the order in which they ran, or in a topological order if the graph was
+            built by hand. ``graph[id]`` returns one node.
+        values: The tensor storages that the nodes read and write.
+        modules: The path, class name and parameter count of each of the model's modules.
+        measured_peak: With ``profile=True``, the allocator's peak during the pass, in bytes. It
+            does not include memory that was allocated before the pass.
 
     Raises:
-        ValueError: For a cycle, an unknown dependency or a repeated id.
+        ValueError: If the nodes have a cycle, an unknown dependency or a repeated id.
 
     Example:
         >>> graph = Graph([("y", "matmul", ["x"], (8, 2)), ("x", "input", [], (8, 4))])
@@ -55,7 +60,9 @@ class Graph(Convertible):
             node.setdefault("op", op)
         order = topological_order([x["id"] for x in nodes], [x["dependencies"] for x in nodes])
         if values is not None and order != sorted(order):
-            raise ValueError("a graph with values must list its nodes in the order of running")
+            raise ValueError(
+                "a graph that has values must list each node after the nodes that it depends on"
+            )
         nodes = [nodes[index] for index in order]
         depths: dict[NodeId, int] = {}
         for position, node in enumerate(nodes):
@@ -97,7 +104,7 @@ class Graph(Convertible):
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the graph as plain data, in the versioned format."""
+        """Return the graph as plain Python data, in the versioned format that ``save`` writes."""
         return saved.pack(
             self.measured_peak, nodes=self.nodes, values=self.values, modules=self.modules
         )
@@ -106,29 +113,30 @@ class Graph(Convertible):
         yield json.dumps(self.to_dict(), allow_nan=False)
 
     def save(self, path: PathLike) -> None:
-        """Write that as JSON to a file, whole or not at all."""
+        """Write the graph to ``path`` as JSON. If writing fails, no partial file is left there."""
         saved.FORMAT.save(path, self.to_json())
 
     @classmethod
     @reading_saved_data()
     def from_json(cls, text: str | bytes) -> Graph:
-        """Return the graph that :meth:`to_json` gave."""
+        """Return the graph in ``text``, which is JSON from :meth:`to_json`."""
         return cls()._build(*saved.unpack(text))
 
     @classmethod
     def load(cls, path: PathLike) -> Graph:
-        """Return the graph that :meth:`save` wrote. A file over 256 MiB is refused."""
+        """Read a graph that :meth:`save` wrote to ``path``. The file may be at most 256 MiB."""
         return saved.FORMAT.load(path, cls.from_json)
 
     def to_dot(
         self, depth: int | Literal["auto"] | None = "auto", *, expand: Iterable[str] = ()
     ) -> str:
-        """Return Graphviz's DOT, coloured by type and with the critical path in red.
+        """Return the graph in Graphviz's DOT language, coloured by type, the critical path in red.
 
         Args:
-            depth: Modules with this many parts in their path are drawn as one box each. None
-                draws every node, and ``"auto"`` chooses what stays readable.
-            expand: Modules to open all the same.
+            depth: The level at which each module is collapsed into one box. For example, 3
+                collapses ``transformer.h.0``. None draws every node, and ``"auto"`` chooses a level
+                that keeps the drawing readable.
+            expand: The paths of modules whose contents are drawn regardless of ``depth``.
         """
         paths = [expand] if isinstance(expand, str) else list(expand)
         return to_dot(self._topology, {x.path: x.type for x in self.modules}, depth, paths)

@@ -9,17 +9,21 @@ from gradkeel.graph._units import in_bytes, in_bytes_by_kind
 
 @dataclass(frozen=True)
 class Change(Result):
-    """One change to the training step.
+    """One change to the training step that lowers its peak memory.
 
     Attributes:
         kind: ``"fused"``, ``"step_in_backward"``, ``"state_bits"``, ``"chunked_loss"``,
             ``"autocast"``, ``"accumulation"``, ``"checkpointing"`` or ``"sharding"``.
-        value: The number of bits, the size of a micro-batch, the number of modules that are
-            checkpointed, the number of ranks, or True.
-        modules: Those that are checkpointed or sharded, or the head whose logits are chunked.
-        saving: The bytes by which the plan's peak would be higher without this change. The savings
-            of several changes do not add up.
-        code: What to write for this change alone. The plan's ``code`` has all changes together.
+        value: The number of bits for ``"state_bits"``, the size of a micro-batch for
+            ``"accumulation"``, the number of modules for ``"checkpointing"``, the number of ranks
+            for ``"sharding"``, and True for the other kinds.
+        modules: The paths of the modules to checkpoint or to shard, or of the output layer whose
+            logits are computed in chunks.
+        description: The change, in a sentence.
+        saving: How many bytes higher the plan's peak would be without this change. The savings of
+            several changes do not add up.
+        cost: What the change costs in speed, accuracy or features, in words.
+        code: The code for this change alone. The plan's ``code`` combines all changes.
     """
 
     kind: str
@@ -33,20 +37,27 @@ class Change(Result):
 
 @dataclass(frozen=True, repr=False)
 class MemoryPlan(Result):
-    """Whether a training step fits a budget, and what to change if not. Sizes are in bytes.
+    """Whether a training step fits in a memory budget, and what to change if it does not.
+
+    All sizes are in bytes. Print the plan to read it as text.
 
     Attributes:
-        peak: That of the step as it is.
-        by_kind: What is in memory at that peak.
-        fits: Whether that peak is within the budget.
-        batch_size: That of the inputs, if they have one.
-        largest_batch: The largest that fits with no other change: 0 if none does, and None if the
-            step does not run with another batch size, or its memory does not grow with that.
-        changes: The cheapest that make the step fit together. If none do, those of the floor.
-        planned_peak: The peak with those changes, on each rank if they include sharding.
-        floor: If no changes make the step fit, the lowest peak that they reach. Otherwise None.
-        code: All changes together, with a ``train_step`` function. Empty if there are none.
-        notes: What the plan has had to assume or leave out.
+        budget: The budget that was given.
+        peak: The peak memory of the step without any change.
+        by_kind: That peak, divided into parameters, activations, optimizer state and so on.
+        fits: Whether the step fits without any change. See also :attr:`ok`.
+        batch_size: The batch size of the inputs, or None if they have no batch dimension.
+        largest_batch: The largest batch size that fits with no other change, or 0 if none fits. It
+            is None if the step does not run with another batch size, or if its memory does not grow
+            with the batch size.
+        changes: The cheapest combination of changes that makes the step fit. If no combination
+            does, the changes that give the lowest peak.
+        planned_peak: The peak memory with those changes. With sharding, it is the peak of one rank.
+        floor: The lowest peak that the changes reach, if that is still over the budget. Otherwise
+            None.
+        code: Code that makes all the changes and defines a ``train_step`` function. It is empty if
+            there are no changes.
+        notes: What the plan had to assume or leave out.
     """
 
     budget: int
@@ -63,14 +74,14 @@ class MemoryPlan(Result):
 
     @property
     def ok(self) -> bool:
-        """Whether the step fits, as it is or with the changes."""
+        """Whether the step fits, either as it is or with the plan's changes."""
         return self.planned_peak <= self.budget
 
     def __str__(self) -> str:
         kinds = in_bytes_by_kind(self.by_kind)
         lines = wrapped(
             f"The step {'fits' if self.fits else 'does not fit'} in {in_bytes(self.budget)}. "
-            f"Its peak is {in_bytes(self.peak)}: {kinds}. {self._describe_batch()}"
+            f"Its peak memory is {in_bytes(self.peak)}: {kinds}. {self._describe_batch()}"
         )
         if not self.fits:
             lines += ["", *wrapped(self._describe_outcome())]
@@ -79,7 +90,7 @@ class MemoryPlan(Result):
             lines += wrapped(in_bytes(change.saving), "     Saves: ")
             lines += wrapped(change.cost, "     Costs: ")
         if len(self.changes) > 1:
-            lines.append("Each saving is measured beside the other changes, so they do not add up.")
+            lines.append("Each saving assumes the other changes, so the savings do not add up.")
         if self.code:
             lines += [
                 "",
@@ -95,16 +106,17 @@ class MemoryPlan(Result):
         if self.largest_batch is None:
             return ""
         if self.largest_batch == 0:
-            return "Not even a batch of 1 fits."
+            return "Without other changes, not even a batch size of 1 fits."
         return (
-            f"The largest batch that fits is {self.largest_batch:,}; yours is {self.batch_size:,}."
+            f"The largest batch size that fits with no other change is {self.largest_batch:,}; "
+            f"yours is {self.batch_size:,}."
         )
 
     def _describe_outcome(self) -> str:
         peak = in_bytes(self.planned_peak)
         peak += " on each rank" * any(change.kind == "sharding" for change in self.changes)
         if self.ok:
-            return f"With these changes it fits, at {peak}:"
+            return f"With these changes it fits, with a peak of {peak}:"
         if not self.changes:
-            return f"No change that applies lowers the peak, so the floor is {peak}."
-        return f"No combination of changes makes it fit. The floor is {peak}, with these:"
+            return f"None of the available changes lowers the peak, so it stays at {peak}."
+        return f"No combination of changes makes it fit. The lowest peak is {peak}, with these:"

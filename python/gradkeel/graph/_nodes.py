@@ -1,4 +1,4 @@
-"""The parts of a graph. Their annotations are what saved and handmade graphs are checked by."""
+"""The parts of a graph. Saved and hand-built graphs are validated against these annotations."""
 
 import math
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ from msgspec import Meta
 
 from gradkeel._results import Result
 
-# Far above any real amount, and far below what sums of them could overflow a float.
+# Far above any real amount, but small enough that sums of amounts cannot overflow a float.
 MAX_COUNT = 10**40
 
-Fields = dict[str, Any]  # Of a record that is not yet complete.
+Fields = dict[str, Any]  # The fields of a record that is still being built.
 Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
 Seconds = Annotated[float, Meta(ge=0, lt=1e40, description="a number of seconds, 0 or more")]
 NodeId = str | int
@@ -36,7 +36,7 @@ TYPES = (
     "custom",
 )
 PRODUCT_TYPES = ("matmul", "convolution", "attention")
-# The first five are there before the pass begins.
+# Values of the first five kinds exist before the pass begins.
 Kind = Literal[
     "parameter",
     "buffer",
@@ -52,36 +52,41 @@ KINDS = get_args(Kind)
 
 @dataclass(frozen=True)
 class Node(Result):
-    """One operation. An amount that is not known is None.
+    """One operation in a graph. An amount that is not known is None.
 
     Attributes:
-        id: Unique in its graph.
-        type: One of thirteen, such as ``"matmul"``. By hand, an operator's name will do.
-        dependencies: The nodes whose results it needs.
-        op: The operator, such as ``"addmm"``.
-        shape: Of its first result.
-        dtype: Of the same. By hand, float32 if there is a shape.
-        input_shapes: Of its tensor arguments.
-        time: In seconds.
-        flops: All of them.
-        matmul_flops: Those in matrix products.
-        bytes: The memory that it allocates for its results.
-        traffic: The bytes that it reads and writes.
-        parameters: How many elements of parameters it reads.
-        module: The innermost one: "" for the model itself, None outside it.
-        phase: ``"forward"``, ``"backward"``, which includes a checkpoint's recomputation, or
-            ``"optimizer"``.
-        file: With ``line``, the innermost line of your own code: that which called
-            ``capture_graph``, if the model has none. A backward node has that of its forward node.
-        line: The number of that line.
-        library_line: Where it went on to in an installed package, if it did, such as
-            ``"transformers/activations.py:66"``.
-        traits: What the analyses need to know, such as ``"view"`` or ``"random"``.
-        reads: Indices into the graph's values.
-        writes: Likewise, those that it makes or changes.
-        expression: Equal for nodes that compute the same from the same.
-        depth: The most edges on a path to it. The graph fills this in.
-        position: Its index in the graph's topological order.
+        id: A string or an integer that is unique in the graph.
+        type: The category of the operation, such as ``"matmul"`` or ``"activation"``. When you
+            build a node by hand, you may give an operator's name, such as ``"relu"``, instead.
+        dependencies: The ids of the nodes whose results this node needs.
+        op: The operator's name, such as ``"addmm"``.
+        shape: The shape of the first result.
+        dtype: The dtype of the first result. For a hand-built node with a shape, the default is
+            float32.
+        input_shapes: The shapes of the tensor arguments.
+        time: How long the operation took, in seconds.
+        flops: The operation's FLOPs.
+        matmul_flops: The part of ``flops`` that is in matrix products.
+        bytes: The memory that the operation allocates for its results.
+        traffic: The bytes that the operation reads and writes.
+        parameters: The number of parameter elements that the operation reads.
+        module: The path of the innermost module that was running: ``""`` for the model itself, and
+            None for an operation outside the model.
+        phase: ``"forward"``, ``"backward"`` or ``"optimizer"``. The recomputation in activation
+            checkpointing counts as ``"backward"``.
+        file: The file of the innermost line of your own code that led to the operation. If the
+            model contains no code of yours, this is the file that called ``capture_graph``. A
+            backward node has the file and line of its forward node.
+        line: The line number in that file.
+        library_line: The line in an installed package that called the operator, if there is one,
+            such as ``"transformers/activations.py:66"``.
+        traits: Tags that the analyses use, such as ``"view"`` or ``"random"``.
+        reads: The values that the operation reads, as indices into ``graph.values``.
+        writes: The values that the operation creates or modifies, as indices into ``graph.values``.
+        expression: A number that is equal for nodes that apply the same operator to the same
+            inputs.
+        depth: The number of edges on the longest path to this node. The graph sets it.
+        position: The node's index in ``graph.nodes``. The graph sets it.
     """
 
     id: NodeId
@@ -113,17 +118,25 @@ class Node(Result):
 
 @dataclass(frozen=True)
 class Value(Result):
-    """One piece of memory, which all views of it share.
+    """One tensor storage, which all views of the tensor share.
 
     Attributes:
-        name: That of the parameter, buffer or input, or else of the node that made it.
+        name: The name of the parameter, buffer or input, or else the id of the node that created
+            the value.
         kind: ``"parameter"``, ``"buffer"``, ``"optimizer_state"``, ``"input"``, ``"external"`` (any
-            other tensor from before the pass), ``"activation"``, ``"gradient"`` (of a parameter or
-            an input), or ``"temporary"`` (anything else from the backward pass or the optimizer).
-        birth: The position of the node that made it. None if it was there before.
-        death: The position of the last node that it was alive for. None if it outlives the pass.
-        traits: Among ``"output"``, ``"saved"`` (by autograd), ``"kept"`` (by the model),
-            ``"trainable"`` and ``"constant"``.
+            other tensor that existed before the pass), ``"activation"``, ``"gradient"`` (of a
+            parameter or an input), or ``"temporary"`` (anything else that the backward pass or the
+            optimizer allocates).
+        bytes: The size of the value.
+        shape: The shape of the first tensor that was seen in this storage.
+        dtype: The dtype of that tensor.
+        module: The path of the module that owns or created the value.
+        birth: The position of the node that created the value, or None if it existed before the
+            pass.
+        death: The position of the last node before the value was freed, or None if it outlives the
+            pass.
+        traits: Any of ``"output"``, ``"saved"`` (by autograd), ``"kept"`` (by the model, after the
+            pass), ``"trainable"`` and ``"constant"``.
     """
 
     name: str
@@ -139,7 +152,14 @@ class Value(Result):
 
 @dataclass(frozen=True)
 class Module(Result):
-    """A module of the model, with the parameters that it holds itself. A tied one counts once."""
+    """One module of the model.
+
+    Attributes:
+        path: The module's name in ``named_modules()``.
+        type: The name of the module's class.
+        parameters: The number of elements in the module's own parameters, without those of its
+            submodules. A tied parameter counts in only one module.
+    """
 
     path: str
     type: str

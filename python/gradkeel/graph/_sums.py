@@ -11,7 +11,7 @@ _Number = TypeVar("_Number", int, float)
 
 
 def known_sum(amounts: Iterable[_Number | None]) -> _Number | None:
-    """Return the sum of those that are known, or None if there are some and none is."""
+    """Return the sum of the known amounts: None if all are None, and 0 if there are none."""
     given = list(amounts)
     known = [amount for amount in given if amount is not None]
     return sum(known) if known or not given else None
@@ -27,13 +27,13 @@ def by_key(pairs: Iterable[tuple[str, _Number | None]]) -> dict[str, _Number]:
 
 
 def by_module(pairs: Iterable[tuple[str | None, _Number | None]]) -> dict[str, _Number]:
-    """Return the sum for each module, with all that is inside it."""
+    """Return the sum for each module, including its submodules."""
     own = by_key((path, amount) for path, amount in pairs if path is not None)
     return by_key((outer, amount) for path, amount in own.items() for outer in enclosing(path))
 
 
 def timeline_of(values: Iterable[Value], length: int, *, counts: bool = False) -> list[int]:
-    """Return the bytes that are alive at each of ``length`` nodes, or else how many values are."""
+    """Return the bytes in memory at each of ``length`` nodes, or with ``counts`` the values."""
     changes = [0] * (length + 1)
     for value in values:
         size = 1 if counts else value.bytes or 0

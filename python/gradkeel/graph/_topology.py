@@ -11,11 +11,11 @@ from gradkeel.graph._nodes import Node, NodeId
 
 
 class Topology:
-    """The edges between ordered nodes, each of which is named by its position.
+    """The edges between ordered nodes. Nodes are identified by their positions.
 
     Attributes:
-        positions: Each node's, by its id.
-        needs: For each node, those that it depends on.
+        positions: The position of each node, by its id.
+        needs: For each node, the positions of the nodes that it depends on.
     """
 
     def __init__(self, nodes: Sequence[Node]) -> None:
@@ -29,7 +29,7 @@ class Topology:
 
     @functools.cached_property
     def without_views(self) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
-        """The needs and the users of each node, with the views left out and looked through."""
+        """The dependencies and the users of each node, with each view replaced by its source."""
         through: dict[int, list[int]] = {}
         needs: dict[int, list[int]] = {}
         users: dict[int, list[int]] = {}
@@ -59,7 +59,7 @@ class Topology:
         return found
 
     def longest_path(self, lengths: list[float]) -> list[int]:
-        """Of equal nodes it takes the deepest, so that it includes the free ones at its ends."""
+        """Return the longest path. Ties go to the deepest node, to include zero-cost ends."""
         path: list[int] = []
         choices: Sequence[int] = range(len(self.nodes))
         while choices:
@@ -82,12 +82,12 @@ def topological_order(ids: Sequence[NodeId], needs: Sequence[Sequence[NodeId]]) 
     places = {name: index for index, name in enumerate(ids)}
     if len(as_text := Counter(map(str, ids))) < len(ids):  # As keys in JSON, 1 is "1".
         repeated = list(dict.fromkeys(repr(name) for name in ids if as_text[str(name)] > 1))
-        raise ValueError(f"each node needs an id of its own, but these repeat: {some_of(repeated)}")
+        raise ValueError(f"node ids must be unique, but these repeat: {some_of(repeated)}")
     edges = ((name, need) for name, own in zip(ids, needs, strict=True) for need in own)
     if unknown := [f"{name!r} depends on {need!r}" for name, need in edges if need not in places]:
         raise ValueError(f"unknown dependency: {some_of(unknown)}")
 
-    # graphlib needs the same heap to keep the order, and is slower. It only names a cycle.
+    # graphlib would need the same heap to keep the order, and is slower, so it only reports cycles.
     waiting = list(map(len, needs))
     users = invert((map(places.__getitem__, own) for own in needs), len(ids))
     ready, order = [index for index, count in enumerate(waiting) if not count], []

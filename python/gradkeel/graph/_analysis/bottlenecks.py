@@ -1,4 +1,4 @@
-"""The longest path through a graph, and what could run beside it."""
+"""The longest path through a graph, and the branches that could run in parallel."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -10,11 +10,12 @@ from gradkeel.graph._nodes import Node, NodeId
 
 @dataclass(frozen=True)
 class Branches(Result):
-    """Chains of nodes of which none needs another.
+    """Chains of nodes that do not depend on each other, and so could run in parallel.
 
     Attributes:
-        chains: The longest first.
-        saving: What running them side by side takes off their sum.
+        chains: The node ids of each chain, with the longest chain first.
+        saving: How much shorter running the chains in parallel is than running them in turn, in the
+            unit that ``Bottlenecks.measure`` names.
     """
 
     chains: tuple[tuple[NodeId, ...], ...]
@@ -23,15 +24,21 @@ class Branches(Result):
 
 @dataclass(frozen=True)
 class Bottlenecks(Result):
-    """Lengths are in the unit that ``measure`` names. A node without an amount counts as 0.
+    """The slow nodes and the critical path of a graph.
+
+    Lengths are in the unit that ``measure`` names. A node whose time or FLOPs are not known has
+    length 0.
 
     Attributes:
-        slow_nodes: Those over the time threshold, the slowest first. None if no node has a time.
-        measure: ``"time"`` if any node has one, else ``"flops"``, else ``"nodes"``.
-        critical_path: The longest path, in order.
-        length: Its length.
-        slack: How much longer each node could take without making the longest path longer.
-        parallel_branches: The largest saving first.
+        slow_nodes: The nodes that take longer than ``time_threshold``, the slowest first. None if
+            no node has a time.
+        measure: ``"time"`` (seconds) if any node has a time, otherwise ``"flops"`` if any node has
+            FLOPs, and otherwise ``"nodes"``.
+        critical_path: The node ids on the longest path through the graph, in order.
+        length: The length of the critical path.
+        slack: For each node id, how much longer the node could take without lengthening the
+            critical path.
+        parallel_branches: Groups of chains that could run in parallel, the largest saving first.
     """
 
     slow_nodes: tuple[Node, ...] | None = field(repr=False)
@@ -47,7 +54,7 @@ def analyze_bottlenecks(graph: Graph, time_threshold: float) -> Bottlenecks:
     measure, weights = topology.weights()
     ends = topology.path_lengths(weights)
     length, path = max(ends, default=0), topology.longest_path(ends)
-    # Sums in another order would round otherwise, and leave critical nodes a hair of slack.
+    # Summing in another order would round differently, and give critical nodes a tiny slack.
     slack = [length - end for end in ends]
     for index in reversed(range(len(graph))):
         needs = topology.needs[index]
@@ -66,7 +73,7 @@ def analyze_bottlenecks(graph: Graph, time_threshold: float) -> Bottlenecks:
 
 
 def _parallel_branches(graph: Graph, weights: list[float]) -> tuple[Branches, ...]:
-    """Join nodes into chains. Those with equally many chains before them are independent."""
+    """Join nodes into chains, and group those at the same level, which are independent."""
     needs, users = graph._topology.without_views
     chains: dict[int, list[int]] = {}
     levels: dict[int, int] = {}

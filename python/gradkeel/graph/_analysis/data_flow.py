@@ -1,4 +1,4 @@
-"""When each value is needed, and which could take turns in one buffer."""
+"""When each value is needed, and which values could reuse one buffer."""
 
 import bisect
 import heapq
@@ -13,12 +13,12 @@ from gradkeel.graph._sums import timeline_of, total_bytes
 
 @dataclass(frozen=True)
 class Lifetime(Result):
-    """The lifetime of one value.
+    """When one value is created, used and freed.
 
     Attributes:
-        birth: The node that made it. None if it was there before the pass.
-        uses: The nodes that read it.
-        death: The last node that it was alive for. None if it outlives the pass.
+        birth: The id of the node that created the value, or None if it existed before the pass.
+        uses: The ids of the nodes that read the value.
+        death: The id of the last node before the value was freed, or None if it outlives the pass.
     """
 
     birth: NodeId | None
@@ -28,7 +28,12 @@ class Lifetime(Result):
 
 @dataclass(frozen=True)
 class SharedBuffer(Result):
-    """Values of which each has its last use before the next is made, and the largest's size."""
+    """Values that could reuse one buffer, because each is last used before the next is created.
+
+    Attributes:
+        values: The names of the values, in order.
+        bytes: The size of the buffer, which is the size of the largest value.
+    """
 
     values: tuple[str, ...]
     bytes: int
@@ -39,11 +44,13 @@ class DataFlow(Result):
     """How values pass between nodes.
 
     Attributes:
-        dependencies: Each node's.
-        lifetimes: By the value's name.
-        live_counts: How many values are alive at each node. :meth:`live_at` names them.
-        shared_buffers: A plan for the values that do not outlive the pass.
-        bytes_saved: By that plan, over a buffer for each value. None if no size is known.
+        dependencies: For each node id, the ids of the nodes that it depends on.
+        lifetimes: For each value's name, when the value is created, used and freed.
+        live_counts: For each node id, how many values are in memory while the node runs.
+            :meth:`live_at` returns those values.
+        shared_buffers: A plan for reusing buffers among the values that are freed during the pass.
+        bytes_saved: The bytes that this plan saves, compared with a separate buffer for every
+            value. None if no value's size is known.
     """
 
     dependencies: dict[NodeId, tuple[NodeId, ...]]
@@ -54,7 +61,7 @@ class DataFlow(Result):
     _graph: Graph = field(compare=False)
 
     def live_at(self, node: NodeId) -> tuple[Value, ...]:
-        """Return the values that are alive while a node runs."""
+        """Return the values that are in memory while the node with this id runs."""
         position = self._graph[node].position
         return tuple(value for value in self._graph.values if is_alive(value, position))
 

@@ -1,4 +1,4 @@
-"""The arithmetic of a whole graph."""
+"""The FLOP counts of a whole graph."""
 
 import heapq
 from collections import Counter
@@ -12,20 +12,21 @@ from gradkeel.graph._sums import by_key, by_module, known_sum
 
 @dataclass(frozen=True)
 class Flops(Result):
-    """Sums over the nodes that have a count. They are None if none has.
+    """FLOP counts, summed over the nodes whose FLOPs are known. A sum is None if none are known.
 
     Attributes:
-        total: All of them.
-        matmul: Those of matrix products, convolutions, attention and recurrent layers.
-        by_phase: The total of the forward pass, of the backward pass and of any optimizer.
-        by_type: The total by type of node.
-        by_module: The total by module, each with all that is inside it.
-        top: The ten costliest nodes.
-        intensity: FLOPs for each byte read or written.
-        span: The FLOPs on the costliest path.
-        parallelism: ``total / span``: how many nodes could run at once, on average.
-        depth: The most nodes with any FLOPs that must run one after another.
-        uncounted: How often each operator without a formula ran.
+        total: The FLOPs of all operators.
+        matmul: The FLOPs of the matrix products, including those in convolutions, attention and
+            recurrent layers.
+        by_phase: The FLOPs of the ``"forward"``, ``"backward"`` and ``"optimizer"`` phases.
+        by_type: The FLOPs of each type of node.
+        by_module: The FLOPs of each module, including its submodules.
+        top: The ten nodes with the most FLOPs.
+        intensity: The arithmetic intensity: FLOPs per byte read or written.
+        span: The FLOPs of the dependency path that has the most.
+        parallelism: ``total / span``, which is how many nodes could run at once on average.
+        depth: The largest number of nodes on one dependency path, not counting nodes with 0 FLOPs.
+        uncounted: For each operator that has no FLOP formula, how many times it ran.
     """
 
     total: int | None
@@ -42,7 +43,7 @@ class Flops(Result):
 
 
 def analyze_flops(graph: Graph) -> Flops:
-    # Nodes that are known to be free say nothing of the size of the rest.
+    # Leave out nodes with 0 FLOPs, so that the total is None, not 0, if all others are unknown.
     working = [node for node in graph if node.flops != 0]
     total = known_sum(node.flops for node in working)
     products = [x.matmul_flops for x in working if x.type in PRODUCT_TYPES or x.matmul_flops]

@@ -16,24 +16,29 @@ _ALIGNMENT = 512
 
 @dataclass(frozen=True)
 class Memory(Result):
-    """In bytes, over all devices. Totals are None if no value's size is known.
+    """The memory of a pass, in bytes, summed over all devices.
+
+    The totals are None if no value's size is known.
 
     Attributes:
-        total: Of all values, as if none were ever freed.
-        peak: The most that is alive at once, with the parameters and the inputs.
-        resident: The part of that which is there before the pass.
-        measured_peak: With ``profile=True``, ``resident`` plus the allocator's own peak.
-        peak_node: The first node that runs at the peak.
-        by_kind: What is alive then: parameters, activations, gradients and so on.
-        by_type: The same by the type of node that made it, or by kind if none did.
-        by_module: The same by module, each with all that is inside it.
-        largest: The ten largest values alive then.
-        saved: The activations that autograd keeps for the backward pass.
-        saved_by_module: The same by module.
-        reserved: What a simulated caching allocator takes from the device.
-        fragmentation: The share of that which is not in use even at the peak.
-        timeline: What is alive at each node.
-        unsized: The values that are left out, since their size is not known.
+        total: The size of all values together, as if none were ever freed.
+        peak: The most memory that is allocated at one time, including parameters and inputs.
+        resident: The memory that is allocated before the pass begins, such as parameters and
+            inputs.
+        measured_peak: With ``profile=True``, ``resident`` plus the peak that the allocator
+            reported.
+        peak_node: The id of the first node at which the peak is reached.
+        by_kind: The memory at the peak, divided into parameters, activations, gradients and so on.
+        by_type: The memory at the peak, by the type of the node that allocated it. Values from
+            before the pass are listed under their kind.
+        by_module: The memory at the peak for each module, including its submodules.
+        largest: The ten largest values in memory at the peak.
+        saved: The size of the activations that autograd saves for the backward pass.
+        saved_by_module: The saved activations of each module, including its submodules.
+        reserved: The memory that a simulation of CUDA's caching allocator reserves.
+        fragmentation: The fraction of ``reserved`` that is unused even at the peak.
+        timeline: The allocated memory at each node.
+        unsized: The names of the values that are not counted because their size is not known.
     """
 
     total: int | None
@@ -91,7 +96,7 @@ def analyze_memory(graph: Graph) -> Memory:
 
 
 def _events(values: list[Value]) -> list[tuple[int, int]]:
-    """A node takes its results before it lets go of its operands."""
+    """Return allocations and frees in order. A node allocates its results before inputs go."""
     timed = [(-1 if x.birth is None else x.birth, 0, key) for key, x in enumerate(values)]
     timed += [(x.death, 1, key) for key, x in enumerate(values) if x.death is not None]
     return [(key, values[key].bytes or 0) for _, _, key in sorted(timed)]
@@ -102,7 +107,7 @@ def _rounded(size: int, alignment: int) -> int:
 
 
 class _Pool:
-    """Best fit, with splitting and merging. Its segments lie apart, and are never given back."""
+    """A best-fit pool that splits and merges blocks. Segments are never merged or freed."""
 
     def __init__(self, smallest_remainder: int) -> None:
         self.reserved = 0

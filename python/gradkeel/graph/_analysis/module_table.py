@@ -26,20 +26,19 @@ class Row(NamedTuple):
 
 
 class Costliest(NamedTuple):
-    """The module whose own operators cost most. Counting what is inside, the model always would."""
+    """The module whose own operators cost most. With submodules counted, the root would win."""
 
     path: str
     share: float
     measure: str
 
     def __str__(self) -> str:
-        return (
-            f"{self.path or '(model)'}, which itself takes {self.share:.1%} of the {self.measure}"
-        )
+        name = self.path or "(model)"
+        return f"{name}, whose own operators take {self.share:.1%} of the {self.measure}"
 
 
 def costliest_module(graph: Graph, flops: Flops | None) -> Costliest | None:
-    """Judge by FLOPs, or else by time. With only one module there is nothing to tell."""
+    """Return the costliest module by FLOPs, or else by time. Return None if there is only one."""
     measure = "FLOPs" if flops and flops.total else "time"
     costs = [(node.module, node.flops if measure == "FLOPs" else node.time) for node in graph]
     own = by_key((path, cost) for path, cost in costs if path is not None)

@@ -31,12 +31,22 @@ _PAGE_ROWS, _PAGE_FINDINGS, _CHART_POINTS = 1000, 200, 2000
 
 @dataclass(frozen=True, repr=False)
 class GraphAnalysis(ReportableResult):
-    """All that is known of a graph. Printed, it is a table by module and the main findings.
+    """The result of :func:`~gradkeel.analyze_graph`.
+
+    Printing it shows a table of costs by module, the totals, and the largest findings. An analysis
+    that the config turned off is None.
 
     Attributes:
-        parameters: How many elements the model's have, with a tied one counted once.
-        time: The sum of the nodes' times, in seconds.
-        opportunities: The largest share of the pass first.
+        parameters: The number of elements in the model's parameters. A tied parameter counts once.
+        time: The sum of the nodes' times in seconds, or None if no node has a time.
+        flops: FLOP counts: in total, and by phase, node type and module.
+        memory: The peak memory, what is allocated at the peak, and the memory at every node.
+        data_flow: When each value is created, used and freed, and which values could share a
+            buffer.
+        bottlenecks: The slow nodes, the critical path, and the branches that could run in parallel.
+        opportunities: Findings about what to optimize. The one that saves the largest share of the
+            pass is first.
+        statistics: Counts that describe the graph's structure, such as its edges and its depth.
     """
 
     parameters: int | None
@@ -52,11 +62,15 @@ class GraphAnalysis(ReportableResult):
 
     @property
     def recommendations(self) -> tuple[str, ...]:
-        """The opportunities, in words."""
+        """Each finding in ``opportunities`` as text, with its place, its fix and its saving."""
         return tuple(map(str, self.opportunities or ()))
 
     def table(self, depth: int | None = None) -> str:
-        """Return the table by module, down to this depth or by default as far as fits a screen."""
+        """Return the table of parameters, FLOPs, memory and time by module, as text.
+
+        Args:
+            depth: How many levels of submodules to show. By default, as many as fit on a screen.
+        """
         if depth is not None:
             check_count("depth", depth, 0)
         titles, rows = module_table(self._graph, self.flops, self.memory, _SCREEN_ROWS, depth)
@@ -97,11 +111,15 @@ class GraphAnalysis(ReportableResult):
 def analyze_graph(
     graph: Graph, config: AnalysisConfig | Mapping[str, Any] | None = None
 ) -> GraphAnalysis:
-    """Work out a graph's FLOPs, memory, data flow, bottlenecks, opportunities and statistics.
+    """Compute a graph's FLOPs, memory, data flow, bottlenecks and statistics, and what to optimize.
 
     Args:
-        graph: Captured, loaded or made by hand.
-        config: An :class:`~gradkeel.graph.AnalysisConfig`, or a dict of its fields.
+        graph: A graph that was captured, loaded from a file or built by hand.
+        config: Which analyses to run, and their thresholds: an
+            :class:`~gradkeel.graph.AnalysisConfig` or a dict of its fields. By default, all run.
+
+    Returns:
+        The results, which you can print, convert to JSON or save as an HTML page.
 
     Example:
         >>> from gradkeel import capture_graph
@@ -110,7 +128,9 @@ def analyze_graph(
         (10, 128, 232)
     """
     if not isinstance(graph, Graph):
-        raise TypeError(f"graph must be a Graph, as from capture_graph; got {type(graph).__name__}")
+        raise TypeError(
+            f"graph must be a Graph, such as capture_graph returns; got {type(graph).__name__}"
+        )
     config = as_config(AnalysisConfig, config)
     return GraphAnalysis(
         known_sum(part.parameters for part in graph.modules or graph.nodes),
@@ -142,15 +162,17 @@ def headline(analysis: GraphAnalysis) -> list[tuple[str, str]]:
     lines = {"Nodes": in_full(len(analysis._graph)), "Parameters": in_full(analysis.parameters)}
     if flops and flops.total is not None:
         lines["FLOPs"] = f"{flops.total:,}, of which {in_full(flops.matmul)} in matrix products"
-        lines["FLOPs"] += f"; {flops.intensity:.3g} a byte" if flops.intensity else ""
+        lines["FLOPs"] += f"; {flops.intensity:.3g} per byte moved" if flops.intensity else ""
     if costliest := costliest_module(analysis._graph, flops):
         lines["Costliest"] = str(costliest)
     if flops and flops.uncounted:
-        lines["Uncounted"] = some_of([f"{op} ({n:,})" for op, n in flops.uncounted.items()], 10)
+        calls = [f"{op} ({n:,})" for op, n in flops.uncounted.items()]
+        lines["Uncounted"] = f"no FLOP formula for {some_of(calls, 10)}"
     if memory and memory.peak:
         lines["Peak memory"] = f"{in_bytes(memory.peak)}: {in_bytes_by_kind(memory.by_kind)}"
         lines["Measured peak"] = in_bytes(memory.measured_peak)
-        lines["Autograd saves"] = in_bytes(memory.saved or None)
+        if memory.saved:
+            lines["Autograd saves"] = f"{in_bytes(memory.saved)} for the backward pass"
     lines["Time"] = in_seconds(analysis.time)
     if paths and paths.critical_path:
         lengths = {"time": in_seconds(paths.length), "flops": f"{in_flops(paths.length)}FLOPs"}
@@ -167,7 +189,7 @@ def _label(node: Node) -> str:
 
 
 def _memory_chart(graph: Graph, totals: tuple[int, ...]) -> dict[str, Any]:
-    """A long pass is drawn by the fullest node of each span, so that no peak is lost."""
+    """Return the chart's data. A long pass is thinned to the highest node of each span."""
     spans = np.array_split(np.arange(len(totals)), min(len(totals), _CHART_POINTS))
     drawn = [max(span.tolist(), key=totals.__getitem__) for span in spans]
     series = []

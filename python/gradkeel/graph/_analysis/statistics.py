@@ -1,4 +1,4 @@
-"""The shape of a graph."""
+"""Statistics of a graph's structure."""
 
 import functools
 from collections import Counter
@@ -12,14 +12,20 @@ from gradkeel.graph._nodes import NodeId
 
 @dataclass(frozen=True)
 class Statistics(Result):
-    """Counts. The properties are computed when first asked for, and are not in ``to_dict()``.
+    """Counts that describe a graph's structure.
+
+    The properties are computed on first use, and are not included in ``to_dict()``.
 
     Attributes:
-        by_type: The number of nodes of each.
-        roots: The nodes that need no other.
-        leaves: Those that no other needs.
-        mean_fan: Edges for each node, which is the mean of both fan-in and fan-out.
-        depth: The most edges on a path.
+        nodes: The number of nodes.
+        edges: The number of dependencies between nodes.
+        by_type: The number of nodes of each type.
+        roots: The ids of the nodes that have no dependency.
+        leaves: The ids of the nodes that no other node depends on.
+        max_fan_in: The most dependencies that one node has.
+        max_fan_out: The most nodes that depend on one node.
+        mean_fan: ``edges / nodes``, which is both the mean fan-in and the mean fan-out.
+        depth: The number of edges on the longest path.
     """
 
     nodes: int
@@ -35,7 +41,7 @@ class Statistics(Result):
 
     @functools.cached_property
     def diameter(self) -> int:
-        """The most edges between two connected nodes, by the shortest way in either direction."""
+        """The longest shortest path between two connected nodes, in edges, ignoring direction."""
         import networkx as nx
 
         whole = self._network(nx.Graph())
@@ -44,14 +50,17 @@ class Statistics(Result):
 
     @functools.cached_property
     def clustering(self) -> float | None:
-        """The mean share of a node's pairs of neighbours that are neighbours themselves."""
+        """The average clustering coefficient, ignoring direction. None for an empty graph.
+
+        A node's coefficient is the fraction of the pairs of its neighbours that share an edge.
+        """
         import networkx as nx
 
         return nx.average_clustering(self._network(nx.Graph())) if self.nodes else None
 
     @functools.cached_property
     def strongly_connected_components(self) -> tuple[frozenset[NodeId], ...]:
-        """Each has one node, since a graph has no cycle: a captured loop is unrolled."""
+        """The components. Each is one node, because loops are unrolled and a graph has no cycle."""
         import networkx as nx
 
         return tuple(map(frozenset, nx.strongly_connected_components(self._network(nx.DiGraph()))))

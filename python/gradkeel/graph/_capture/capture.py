@@ -56,21 +56,30 @@ def capture_graph(
     fake: bool = False,
     profile: bool = False,
 ) -> Graph:
-    """Run a model, and return every operator that it called as a graph.
+    """Run a model, and return a graph of every operator that it called.
 
-    The model runs in its present mode, and under the caller's ``no_grad`` or ``autocast``. Whatever
-    it changes is put back, an optimizer's step included. A warning names what cannot be.
+    The model runs in its current train or eval mode, and under the caller's ``no_grad`` or
+    ``autocast``. Afterwards, whatever the run changed is restored, including an optimizer's step. A
+    warning names any object that cannot be restored.
 
     Args:
         model: A module, one of its methods, or any function of tensors.
-        args: A tuple or list of its arguments, or a single one.
-        kwargs: Its keyword arguments.
-        backward: Take in the backward pass too.
-        loss: From the model's output to a scalar. By default, the sum of the first output.
-        optimizer: Take in its step too, with its state already there, as in every step but the
-            first. This implies ``backward``. A copy takes the step, so nothing is changed.
-        fake: Compute and allocate nothing. This is implied for a model on the meta device.
-        profile: Measure each node's time and the allocator's peak, in two further runs.
+        args: The model's positional arguments as a tuple or list, or its only argument.
+        kwargs: The model's keyword arguments.
+        backward: Whether to capture the backward pass too. This enables gradients even under
+            ``no_grad``.
+        loss: A function that takes the model's output and returns a scalar loss. By default, the
+            loss is the sum of the first tensor in the output.
+        optimizer: An optimizer whose step is captured too, which implies ``backward=True``. Its
+            state is counted from the start, as in every step but the first. A copy of the optimizer
+            takes the step, so yours is not changed.
+        fake: Whether to run on fake tensors, which have shapes but no data, so that nothing is
+            computed or allocated. A model or an input on the meta device implies this.
+        profile: Whether to run the model twice more, to measure each node's time and the
+            allocator's peak memory. This needs real tensors.
+
+    Returns:
+        The graph, which you can pass to :func:`~gradkeel.analyze_graph`.
 
     Example:
         >>> graph = capture_graph(torch.nn.Linear(4, 2), torch.ones(8, 4))
@@ -82,7 +91,10 @@ def capture_graph(
     call = ModelCall.checked(model, args, kwargs, backward or optimizer is not None, loss)
     fake = fake or lacks_values(call.module, (call.args, call.kwargs))
     if fake and profile:
-        raise ValueError("profile=True needs real tensors: fake and meta ones take no time")
+        raise ValueError(
+            "profile=True needs real tensors, because nothing is computed on fake or meta tensors: "
+            "leave out profile=True, or use a real device and fake=False"
+        )
     return capture_call(
         call, None if optimizer is None else checked_optimizer(optimizer), fake, profile
     )
@@ -113,8 +125,9 @@ def capture_call(
             recorder = _faster_of(recorder, _record(call, journal, stand_in, profile))
     if fake and (stepped := journal.optimizers[bool(stand_in) :]):
         warn(
-            f"the graph may lack the step of {type(stepped[0]).__name__}, whose real parameters "
-            "get no gradient from fake tensors: pass it as optimizer=, or capture with fake=False"
+            f"the graph may lack the step of {type(stepped[0]).__name__}, because the optimizer "
+            "holds the real parameters, which get no gradients in a run on fake tensors: pass the "
+            "optimizer as optimizer=, or capture with fake=False"
         )
     nodes, values = recorder.finish()
     return Graph()._build(nodes, values, _modules(call, recorder.storages), peak)
@@ -185,14 +198,20 @@ class ModelCall:
             scalar = tensors[0].sum()
         else:
             kind = type(output).__name__
-            raise ValueError(f"found no tensor in the output, a {kind}: pass loss=")
+            raise ValueError(
+                f"found no tensor in the output (of type {kind}) to use as the loss: pass loss=, a "
+                "function that takes the output and returns a scalar tensor"
+            )
         if not isinstance(scalar, Tensor) or scalar.numel() != 1:
             got = f"shape {tuple(scalar.shape)}" if isinstance(scalar, Tensor) else repr(scalar)
             raise ValueError(f"loss must return a tensor with one element; got {got}")
         if self.backward and not scalar.requires_grad:
+            default = (
+                ". The loss is the sum of the first tensor in the output unless you pass loss="
+            )
             raise ValueError(
-                "there is no backward pass: the loss depends on nothing that requires a gradient"
-                + ("" if self.loss else ". It is the sum of the first output unless you pass loss=")
+                "cannot capture a backward pass, because the loss depends on nothing that requires "
+                "a gradient" + ("" if self.loss else default)
             )
         return scalar
 
@@ -218,7 +237,7 @@ def _run_unrecorded(call: ModelCall, journal: Journal, stand_in: StandIn | None)
 
 
 def _faster_of(first: Recorder, second: Recorder) -> Recorder:
-    """Give each node the lesser of its two times: noise only adds, and so does a cold start."""
+    """Give each node the shorter of its two times, since noise and a cold start only add time."""
     if [node["op"] for node in first.nodes] == [node["op"] for node in second.nodes]:
         for earlier, node in zip(first.nodes, second.nodes, strict=True):
             node["time"] = node["time"] and min(node["time"], earlier["time"])
@@ -244,8 +263,8 @@ def _faking(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
             yield fake
     except NEEDS_VALUES as error:
         raise NeedsValuesError(
-            f"the model needs the values of a tensor, in {error.func}, and fake ones have none: "
-            "capture it on real tensors"
+            f"the model needs the values of a tensor in {error.func}, but fake tensors have no "
+            "values: use fake=False, with the model and its inputs on a real device"
         ) from error
 
 
@@ -254,7 +273,7 @@ def _modules(call: ModelCall, storages: StorageTracker) -> list[Module]:
     counts[""] += storages.stray_parameters
     for name, param in named_tensors(model).items():
         counts[name.rpartition(".")[0]] += param.numel()
-    # Of a wrapper and the module in it, the second comes later.
+    # A wrapper and the module in it share a path. The inner module comes later, so it wins.
     types = {path: type(module).__name__ for path, module in named_modules(model)}
     if type(model) is nn.Module:
         types[""] = getattr(call.function, "__name__", "function")

@@ -15,11 +15,15 @@ from gradkeel.graph._sums import known_sum, timeline_of
 
 @dataclass(frozen=True)
 class PowerLaw(Result):
-    """``coefficient * size ** exponent``, fitted to the logarithms. Call it with a size.
+    """A fit of ``coefficient * size ** exponent``, by least squares on a log-log scale.
+
+    Call it with a size to get the predicted amount.
 
     Attributes:
-        error: The largest relative distance of a point from the fit.
-        points: The measured value at each size.
+        exponent: The power of the size: 1 for linear growth, and 2 for quadratic growth.
+        coefficient: The predicted amount at size 1.
+        error: The largest relative difference between a measured amount and the fit.
+        points: The measured amount at each size.
     """
 
     exponent: float
@@ -33,12 +37,14 @@ class PowerLaw(Result):
 
 @dataclass(frozen=True)
 class Growth(Result):
-    """A fit for each quantity, or None where it is not known or is 0 at some size.
+    """How a model's costs grow with the size of its input.
+
+    A field is None if the amount is unknown or 0 at any of the sizes.
 
     Attributes:
-        flops: The total.
-        memory: The peak, without what is there before the pass.
-        time: The sum over the nodes.
+        flops: The fit of the total FLOPs.
+        memory: The fit of the peak memory in bytes, without what was allocated before the pass.
+        time: The fit of the sum of the nodes' times, in seconds.
     """
 
     flops: PowerLaw | None
@@ -48,24 +54,34 @@ class Growth(Result):
     def __str__(self) -> str:
         fits = ((name, fit) for name, fit in vars(self).items() if fit)
         return "\n".join(
-            f"{name} grows as size^{fit.exponent:.2f}, within {fit.error:.0%}" for name, fit in fits
+            f"{name} grows as size^{fit.exponent:.2f} (largest error of the fit: {fit.error:.0%})"
+            for name, fit in fits
         )
 
 
 def measure_growth(
     model: Callable[..., Any], inputs: Mapping[float, Any], **options: Any
 ) -> Growth:
-    """Capture a model at several sizes, and fit how its FLOPs, memory and time grow.
+    """Capture a model at several input sizes, and fit how its FLOPs, memory and time grow.
 
     Args:
-        model: As for :func:`~gradkeel.capture_graph`.
-        inputs: The ``args`` for each size, such as a sequence's length. It takes two or more.
-        **options: Those of ``capture_graph``. ``profile`` is on unless ``fake`` is.
+        model: A module or a function, as for :func:`~gradkeel.capture_graph`.
+        inputs: A dict from a size, such as a sequence length, to the model's ``args`` at that size.
+            It needs at least two sizes.
+        **options: Keyword arguments for ``capture_graph``. ``profile`` defaults to True unless the
+            model runs on fake tensors.
+
+    Returns:
+        A power law each for the FLOPs, the memory and the time.
     """
     sizes = list(inputs) if isinstance(inputs, Mapping) else []
     are_positive = all(isinstance(x, numbers.Real) and 0 < float(x) < np.inf for x in sizes)
     if len(sizes) < 2 or not are_positive:
-        raise ValueError("inputs must be a dict from two or more positive sizes to their arguments")
+        got = f"the sizes {sizes}" if isinstance(inputs, Mapping) else type(inputs).__name__
+        raise ValueError(
+            "inputs must be a dict that maps two or more positive sizes to the model's arguments, "
+            f"such as {{64: x64, 128: x128}}; got {got}"
+        )
     is_fake = options.get("fake") or lacks_values(module_behind(model), inputs)
     options.setdefault("profile", not is_fake)
     amounts = []

@@ -1,4 +1,4 @@
-"""An optimizer's step in a capture. A stand-in takes it, so the optimizer itself is not touched."""
+"""Capturing an optimizer's step. A copy takes the step, so the user's optimizer is not changed."""
 
 import contextlib
 import inspect
@@ -30,23 +30,23 @@ def checked_optimizer(given: object) -> Optimizer:
         )
     name = type(optimizer).__name__
     if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
-        raise ValueError(f"{name} wraps another optimizer: pass that one")
+        raise ValueError(f"{name} wraps another optimizer: pass the inner one as optimizer=")
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure and closure.default is closure.empty:
         raise ValueError(
-            f"{name}.step() needs a closure: leave out optimizer=, and capture a function that "
-            "takes the whole step"
+            f"{name}.step() needs a closure, so it cannot be passed as optimizer=: capture a "
+            "function that runs the whole training step instead"
         )
     return optimizer
 
 
 class StandIn:
-    """An optimizer of the same kind and settings, on copies of the parameters.
+    """An optimizer of the same class and settings as the user's, on copies of the parameters.
 
     Args:
-        optimizer: The user's.
-        convert: Gives the tensor that stands for a parameter in the capture.
-        journal: The capture's, which has nothing to undo for this optimizer.
+        optimizer: The user's optimizer.
+        convert: Returns the tensor that replaces a parameter during the capture.
+        journal: The capture's journal. It is told not to save or restore this copy.
     """
 
     def __init__(
@@ -70,8 +70,8 @@ class StandIn:
         """Record a step in the steady state, in which the optimizer's state is already there."""
         if all(own.grad is None for own, _ in self._twins.values()):
             raise ValueError(
-                "no parameter of the optimizer gets a gradient from this model and loss: make the "
-                "optimizer from this model's parameters"
+                "no parameter of the optimizer gets a gradient from this model and loss: create "
+                "the optimizer from this model's parameters"
             )
         storages, stepped = recorder.storages, []
         with intercepting(_guessing_values) if self._is_fake else contextlib.nullcontext():
@@ -109,7 +109,10 @@ class StandIn:
 
 
 def _guessing_values(call: Call) -> Any:
-    """Optimizers read step counts and norms. No such value changes what they allocate."""
+    """Answer ``item()`` on fake tensors with a constant.
+
+    Optimizers read step counts and norms, but those values do not change what they allocate.
+    """
     if call.operator.name != "local_scalar_dense":
         return call.run()
     return float(_LATE_STEP) if call.inputs[0].is_floating_point() else _LATE_STEP

@@ -48,11 +48,11 @@ class Recorder:
         if operator.namespace in ("prim", "profiler"):
             return call.run()
         site = self._locator.locate(call)
-        if operator.name == "detach":  # Autograd does this to all that it saves.
+        if operator.name == "detach":  # Autograd detaches every tensor that it saves.
             self._pass_through(call.inputs[0], result := call.run())
             return result
 
-        # torch.tensor() makes its result outside, and then shows it here.
+        # torch.tensor() builds its result outside the dispatcher, and then calls lift_fresh on it.
         is_new_constant = operator.name == "lift_fresh" and not self.storages.get(call.inputs[0])
         inputs = [] if is_new_constant else call.inputs
         node = self._begin(operator.name, site, inputs)
@@ -97,7 +97,7 @@ class Recorder:
         self._forward_nodes = len(self.nodes)
 
     def begin_optimizer(self) -> None:
-        """What follows is the step of a stand-in, of which nothing needs to be undone."""
+        """Start the optimizer phase. A copy takes the step, so its writes need not be undone."""
         self._in_optimizer = True
 
     def add_kernel(self, op: str, reads: list[Tensor], writes: list[Tensor]) -> None:
@@ -255,7 +255,7 @@ class Recorder:
                 storage.views[identity_of(alias)] = producer
 
     def _expression(self, call: Call, inputs: list[Tensor]) -> int | None:
-        """Return a number that is the same for calls that compute the same from the same."""
+        """Return a number that is equal for calls of the same operator on the same inputs."""
         operator = call.operator
         is_pure = operator.namespace == "aten" and not (call.written or call.is_random)
         computes = inputs and not operator.is_view and "empty" not in operator.name
@@ -273,7 +273,7 @@ class Recorder:
 
 
 def _source_of(site: Site) -> Fields:
-    """A line of torch's is no place to send anyone, but it tells one call from another."""
+    """Return the source fields. A line in torch is only ever a ``library_line``, never ``file``."""
     outer = None if site.user_line and site.user_line.is_in_torch else site.user_line
     file, line = outer or (None, None)
     inner = site.line.from_package() if site.line and site.line != outer else None
@@ -289,7 +289,10 @@ def _producers(tensor: Tensor, storage: Storage) -> list[int]:
 
 
 def _accumulate_in_place(node: Fields) -> None:
-    """Autograd adds a gradient into a sum that nothing else holds, except under a dispatch mode."""
+    """Rewrite a node that sums two gradients as an in-place add, as it would run untraced.
+
+    Autograd accumulates in place if nothing else holds the sum, but not under a dispatch mode.
+    """
     total, (result,) = node["reads"][0], node["writes"]
     total = total.merged_into or total
     if total.death == result.birth and total.bytes == result.bytes:

@@ -34,12 +34,12 @@ class Storage:
     birth: int | None = None
     death: int | None = None
     traits: set[str] = dataclasses.field(default_factory=set)
-    # The last node to write it, and what it holds since: equal for equal computations.
+    # The last node that wrote it, and a key for its content that equal computations share.
     writer: int | None = None
     content: object = dataclasses.field(default_factory=object)
     # The nodes that made its views, by each view's identity.
     views: dict[int, int] = dataclasses.field(default_factory=dict)
-    # The storage that, outside a trace, would have been written in place of making this one.
+    # The storage that an untraced run would have updated in place instead of allocating this one.
     merged_into: "Storage | None" = None
 
     def value(self) -> Value:
@@ -50,7 +50,7 @@ class Storage:
 class StorageTracker:
     def __init__(self, count_nodes: Callable[[], int]) -> None:
         self.tracked: list[Storage] = []
-        self.stray_parameters = 0  # Elements of those that are not the model's.
+        self.stray_parameters = 0  # The number of elements in parameters outside the model.
         self._notes = StorageNotes[Storage]()
         self._count_nodes = count_nodes
         self._watchers: list[Any] = []

@@ -26,7 +26,7 @@ def traits_of(call: Call, site: Site, results: list[Tensor], kind: str, reads: b
         "in_place": bool(call.written),
         "random": call.is_random,
         "host_read": name in _HOST_READS or has_mask,
-        # What it does may not all be in its results.
+        # The operator may have side effects.
         "effect": not results or operator.namespace != "aten",
         "differentiated": is_differentiated(call),
         "training": kind == "normalization" and (call.written or call.arguments.get("training")),

@@ -1,7 +1,7 @@
-"""The memory that a kernel takes for itself, and frees before it returns.
+"""The scratch memory that a kernel allocates, and frees before it returns.
 
-No operator shows it, and a fake tensor has no kernel, so it comes from formulas. Those for fused
-kernels follow what torch's CPU kernels and oneDNN ask the allocator for.
+The dispatcher does not see this memory, and fake tensors run no kernel, so formulas estimate it.
+The formulas for fused kernels follow what torch's CPU kernels and oneDNN ask the allocator for.
 """
 
 import math

@@ -31,14 +31,18 @@ class Cost(NamedTuple):
 def register_formula(
     op: Any, formula: Callable[..., int] | None, *, type: str | None = None
 ) -> None:
-    """Say how many FLOPs an operator takes, in all captures from now on.
+    """Register a function that counts an operator's FLOPs in all later captures.
+
+    The formula replaces any built-in formula for the operator.
 
     Args:
-        op: Such as ``torch.ops.aten.linalg_svd``, ``"mylib::conv"``, or a ``custom_op``.
-        formula: Takes the operator's own arguments, and returns a number. It should look at the
-            shapes of tensors only. None removes the formula.
-        type: That of its nodes. With ``"matmul"``, ``"convolution"`` or ``"attention"``, the FLOPs
-            count in ``flops.matmul`` too.
+        op: The operator, such as ``torch.ops.aten.linalg_svd``, ``"mylib::conv"``, or a function
+            decorated with ``torch.library.custom_op``.
+        formula: A function that takes the same arguments as the operator, and returns the number of
+            FLOPs. It should use only the shapes of tensors, since fake tensors have no values. Pass
+            None to remove a registered formula.
+        type: The ``type`` to give the operator's nodes. With ``"matmul"``, ``"convolution"`` or
+            ``"attention"``, the FLOPs also count in ``flops.matmul``.
     """
     name = operator_name(op)
     if type is not None:

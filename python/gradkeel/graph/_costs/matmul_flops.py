@@ -91,7 +91,7 @@ def _scores(args: Arguments, seq_dim: int) -> int | None:
     query, key = args["query"], args["key"]
     is_packed = any(args.get(name) is not None for name in ("cum_seq_q", "cu_seqlens_q"))
     if query.is_nested or (is_packed and seq_dim == 1):
-        return None  # The lengths are values, and no shape.
+        return None  # The sequence lengths are tensor values, which the shapes do not show.
     return int(math.prod(query.shape[:-1]) * key.shape[seq_dim])
 
 
@@ -128,7 +128,8 @@ def _encoder_layer(args: Arguments, _: object) -> tuple[int, int]:
     source, width, hidden = args["src"], args["embed_dim"], len(args["ffn_weight_1"])
     products, others = _multi_head(source, source, width, args["num_heads"])
     tokens = sum(_lengths(source))
-    # Two layer norms of 7, two residuals and a bias; and a bias and an activation.
+    # Per feature: two layer norms of 7 FLOPs, two residuals and a bias. Per hidden unit: a bias and
+    # an activation.
     return products + 4 * tokens * width * hidden, others + tokens * (17 * width + 2 * hidden)
 
 
@@ -203,7 +204,7 @@ _NAMED: dict[str, Formula] = {
         args["query"], args["key"], args["embed_dim"], args["num_head"]
     ),
     "transformer_encoder_layer_fwd": _encoder_layer,
-    # These two keep the length before the heads.
+    # In these operators, the sequence dimension comes before the heads.
     "flash_attention_forward efficient_attention_forward": partial(_attention, seq_dim=1),
     "flash_attention_backward efficient_attention_backward": partial(_attention_grad, seq_dim=1),
     "mkldnn_rnn_layer": _rnn_layer,

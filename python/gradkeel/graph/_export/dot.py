@@ -30,14 +30,14 @@ COLOURS = {
     "custom": "#ffffff",
 }
 _CRITICAL = {"color": "#d7191c", "penwidth": "2.5"}
-# What autograd saved should not pull the two passes together.
+# Edges for saved activations should not pull the forward and backward passes together.
 _BETWEEN_PASSES = {"style": "dashed", "color": "#bbbbbb", "constraint": "false"}
 _READABLE_BOXES = 90
 _MAX_LABEL = 200
 
 
 class _Box(NamedTuple):
-    """A closed module in one phase, or else one node."""
+    """One box in the drawing: a collapsed module in one phase, or a single node."""
 
     phase: str
     module: str | None
@@ -49,7 +49,9 @@ def to_dot(topology: Topology, types: dict[str, str], depth: Any, expand: list[s
     nodes = topology.nodes
     paths = {x: enclosing(x) for x in {node.module for node in nodes}}
     if unknown := set(expand) - {outer for own in paths.values() for outer in own}:
-        raise ValueError(f"no node is in the module {min(unknown)!r}")
+        raise ValueError(
+            f"cannot expand {min(unknown)!r}: no node of the graph is in a module with that path"
+        )
     if is_auto := depth == "auto":
         depth = _readable_depth(nodes, paths)
     elif depth is not None:
@@ -87,7 +89,7 @@ def _boxes(
     depth: int | None,
     expand: Iterable[str],
 ) -> dict[int, _Box]:
-    """Return the box of each node that is drawn: with modules closed, views are not."""
+    """Return the box of each node that is drawn. Views are drawn only if ``depth`` is None."""
     if depth is None:
         return {node.position: _Box(node.phase, node.module, node.position) for node in nodes}
     opened = {outer for path in expand for outer in enclosing(path)}
@@ -170,7 +172,7 @@ def _label(box: _Box, nodes: list[Node], types: dict[str, str]) -> str:
 
 
 def _text(*lines: str) -> str:
-    """Graphviz reads backslashes, angle brackets and entities in a label."""
+    """Return an escaped label, since Graphviz interprets backslashes, ``<``, ``>`` and ``&``."""
     escaped = (graphviz.escape(printable(x)[:_MAX_LABEL].replace("&", "&amp;")) for x in lines if x)
     text: str = graphviz.nohtml("\\n".join(escaped))
     return text

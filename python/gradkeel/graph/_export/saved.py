@@ -46,17 +46,24 @@ def unpack(text: str | bytes) -> tuple[list[Fields], list[Value] | None, list[Mo
     values = [Value(**row) for row in _table(data, "values", Value)]
     for node in nodes:
         if max(node.get("reads", ()) + node.get("writes", ()), default=-1) >= len(values):
-            raise ValueError(f"node {node['id']!r} uses a value that the graph does not have")
+            raise ValueError(
+                f"node {node['id']!r} reads or writes a value that the graph does not have: there "
+                f"are {len(values):,} values"
+            )
     for value in values:
         span = [step for step in (value.birth, value.death) if step is not None]
         if span != sorted(span) or max(span, default=-1) >= len(nodes):
-            raise ValueError(f"value {value.name!r} has an impossible birth or death")
+            raise ValueError(
+                f"value {value.name!r} has an impossible birth or death ({value.birth}, "
+                f"{value.death}): they must be in order, and less than the number of nodes, "
+                f"{len(nodes):,}"
+            )
     return nodes, values, modules, peak
 
 
 def _table(data: dict[str, Any], key: str, kind: type) -> list[Fields]:
     if not isinstance(rows := data.get(key), list):
-        raise ValueError(f"a damaged graph: it has no list of {key}")
+        raise ValueError(f"the saved graph is damaged: {key!r} is missing or is not a list")
     try:
         return [checked_fields(kind, row, index) for index, row in enumerate(rows)]
     except TypeError as error:
@@ -64,7 +71,7 @@ def _table(data: dict[str, Any], key: str, kind: type) -> list[Fields]:
 
 
 def checked_fields(kind: type, given: object, index: int) -> Fields:
-    """Return the fields that a record states, or a dict or tuple that stands for one."""
+    """Validate a record, or a dict or tuple in its place, and return the fields that it sets."""
     defaults, label = _DEFAULTS[kind], f"{kind.__name__.lower()} {index}"
     if isinstance(given, kind):
         given = vars(given)
@@ -85,7 +92,10 @@ def checked_fields(kind: type, given: object, index: int) -> Fields:
     for shape in record.get("shape") or (), *record.get("input_shapes", ()):
         if len(shape) > _MAX_DIMENSIONS or math.prod(filter(None, shape)) > MAX_COUNT:
             got = reprlib.repr(shape)
-            raise ValueError(f"{label}: shape must be that of a tensor that could exist; got {got}")
+            raise ValueError(
+                f"{label}: shape must have at most {_MAX_DIMENSIONS} dimensions and 1e40 elements; "
+                f"got {got}"
+            )
     return {name: record[name] for name in fields}
 
 
@@ -100,7 +110,7 @@ def _plain(value: Any, name: str, label: str) -> Any:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return _plain(int(value), name, label) if float(value).is_integer() else float(value)  # type: ignore[call-overload]
     if isinstance(value, Set):
-        if name != "dependencies":  # msgspec would take it, in any order.
+        if name != "dependencies":  # msgspec would accept a set, in arbitrary order.
             raise ValueError(f"{label}: {name} must be a list; got {reprlib.repr(value)}")
         return _plain(sorted(value, key=str), name, label)
     return str(value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""What could be made faster or smaller. Each finder reads the graph and nothing else."""
+"""Finding what could be made faster or smaller. Each finder reads only the graph."""
 
 from gradkeel.graph._config import AnalysisConfig
 from gradkeel.graph._graph import Graph

@@ -1,4 +1,4 @@
-"""What the searches for opportunities read, and how their matches become findings."""
+"""Findings, and the view of the forward pass in which the finders search for them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,22 +12,24 @@ from gradkeel.graph._sums import known_sum, timeline_of
 from gradkeel.graph._units import in_bytes, in_flops, in_seconds
 
 _FIXES = {
-    "fuse_matmul_add": "Use torch.addmm, baddbmm or F.linear, which add as they multiply.",
-    "fuse_elementwise": "Use torch.compile or a fused function, to read memory once.",
-    "fuse_conv_batch_norm": "Fold the norm into the weights, with "
+    "fuse_matmul_add": "Use torch.addmm, torch.baddbmm or F.linear, which multiply and add in one "
+    "kernel.",
+    "fuse_elementwise": "Use torch.compile or a fused function, so that the intermediate results "
+    "are not written to memory.",
+    "fuse_conv_batch_norm": "Fold the batch norm into the convolution's weights with "
     "torch.nn.utils.fuse_conv_bn_eval.",
-    "handwritten_attention": "Use F.scaled_dot_product_attention, or need_weights=False in "
+    "handwritten_attention": "Use F.scaled_dot_product_attention, or pass need_weights=False to "
     "MultiheadAttention.",
     "repeated_subexpression": "Compute it once, and reuse the result.",
-    "dead_result": "Remove it, or compute it only when it is wanted.",
+    "dead_result": "Remove the computation, or run it only when you need its result.",
     "recomputed_constant": "Compute it once for each input shape, and keep it in a buffer.",
-    "needless_copy": "Use the tensor itself.",
-    "needless_cast": "Stay in one type, unless the rounding is intended.",
-    "host_read_in_loop": "Keep the values in a tensor, and read them after the loop: each read "
-    "waits for a GPU.",
-    "large_tensor": "Compute it in chunks.",
+    "needless_copy": "Use the original tensor instead of the copy.",
+    "needless_cast": "Remove both casts, unless you intend the rounding.",
+    "host_read_in_loop": "On a GPU, each read synchronizes. Collect the values in a tensor, and "
+    "read them once after the loop.",
+    "large_tensor": "Compute it in chunks, so that only one chunk is in memory at a time.",
     "lower_precision": "Try torch.autocast with bfloat16, and check the accuracy.",
-    "checkpoint": "Wrap them in torch.utils.checkpoint.checkpoint.",
+    "checkpoint": "Use activation checkpointing there, with torch.utils.checkpoint.checkpoint.",
 }
 # The other fixes are easy.
 _DIFFICULTIES = {"large_tensor": "hard"} | dict.fromkeys(
@@ -37,13 +39,13 @@ _DIFFICULTIES = {"large_tensor": "hard"} | dict.fromkeys(
 
 @dataclass(frozen=True)
 class Saving(Result):
-    """What a change would take off the pass. None where that cannot be derived.
+    """What a fix would save in the captured pass. A field is None if the amount is not known.
 
     Attributes:
-        flops: Those of the nodes that would go.
-        traffic: Bytes that would not be read or written.
-        memory: Bytes that would not be needed at one time.
-        time: The measured seconds of the nodes that would go.
+        flops: The FLOPs of the nodes that the fix removes.
+        traffic: The bytes that would no longer be read or written.
+        memory: The bytes that would no longer have to be allocated at the same time.
+        time: The measured time of the nodes that the fix removes, in seconds.
     """
 
     flops: int | None = None
@@ -55,7 +57,7 @@ class Saving(Result):
         parts = (
             self.time and in_seconds(self.time),
             self.flops and f"{in_flops(self.flops)}FLOPs",
-            self.traffic and f"{in_bytes(self.traffic)} of traffic",
+            self.traffic and f"{in_bytes(self.traffic)} of memory traffic",
             self.memory and f"{in_bytes(self.memory)} of memory",
         )
         return ", ".join(str(part) for part in parts if part) or "an unknown amount"
@@ -63,22 +65,25 @@ class Saving(Result):
 
 @dataclass(frozen=True)
 class Finding(Result):
-    """One opportunity, at every place where the same line has it.
+    """One opportunity to optimize, with every occurrence that comes from the same source line.
 
     Attributes:
-        kind: Such as ``"dead_result"``. docs/graph.md lists them.
+        kind: The kind of opportunity, such as ``"dead_result"``. docs/graph.md lists the kinds.
         message: What was found.
-        fix: What to do.
-        nodes: All that it concerns.
-        count: At how many places.
-        file: With ``line``, the first one's place in your own code.
-        line: The number of that line.
-        module: The first one's.
-        saving: Of them all. Findings may overlap, so their savings do not add up.
-        share: The largest share of the pass's time, FLOPs, traffic or peak memory that it saves.
-        priority: ``"high"`` from a share of 10%, ``"medium"`` from 1%, or else ``"low"``.
-        difficulty: ``"easy"``, ``"medium"`` or ``"hard"``.
-        library_line: Its place in an installed package other than torch, if it is in one.
+        fix: What to do about it.
+        nodes: The ids of all the nodes involved.
+        count: The number of occurrences. A line in a block that repeats 12 times has 12.
+        file: The file of your own code in which the first occurrence is.
+        line: The line number in that file.
+        module: The path of the module in which the first occurrence is.
+        saving: What fixing all occurrences would save. Findings may overlap, so the savings of
+            different findings do not add up.
+        share: The saving as a fraction of the whole pass's time, FLOPs, memory traffic or peak
+            memory, whichever fraction is largest.
+        priority: ``"high"`` if ``share`` is at least 10%, ``"medium"`` if it is at least 1%, and
+            otherwise ``"low"``.
+        difficulty: How much work the fix is: ``"easy"``, ``"medium"`` or ``"hard"``.
+        library_line: The file and line, if the code is in an installed package other than torch.
     """
 
     kind: str
@@ -97,6 +102,7 @@ class Finding(Result):
 
     @property
     def place(self) -> str:
+        """The source line, the module and the number of occurrences, as text."""
         parts = (
             self.file and f"{self.file}:{self.line}",
             self.library_line and f"through {self.library_line}",
@@ -106,11 +112,11 @@ class Finding(Result):
         return where + (f", {self.count:,} times" if self.count > 1 else "")
 
     def __str__(self) -> str:
-        return f"{self.message} ({self.place}). {self.fix} It saves {self.saving}."
+        return f"{self.message} ({self.place}). {self.fix} That would save {self.saving}."
 
 
 class Match(NamedTuple):
-    """One place. Its first node gives the source line."""
+    """One occurrence of an opportunity. Its first node gives the source line."""
 
     kind: str
     message: str
@@ -127,7 +133,7 @@ def saving_without(nodes: Sequence[Node]) -> Saving:
 
 
 def _library_line(node: Node) -> str | None:
-    """Inside torch, the module's name says more than the line does."""
+    """Return the node's line in a package, except in torch, where the module's name says more."""
     return None if (node.library_line or "").startswith("torch/") else node.library_line
 
 
@@ -144,7 +150,7 @@ def findings_from(graph: Graph, matches: Iterable[Match]) -> tuple[Finding, ...]
     findings = []
     for (kind, message, file, line, library_line), group in groups.items():
         saved = {name: known_sum(getattr(x.saving, name) for x in group) for name in totals}
-        # The places may never be alive together.
+        # Take the largest, since the places may never hold their memory at the same time.
         saved["memory"] = saved["memory"] and max(x.saving.memory or 0 for x in group)
         shares = [x / totals[name] for name, x in saved.items() if x is not None and totals[name]]
         share = max(shares, default=None)
@@ -174,7 +180,7 @@ class ForwardPass:
         return [user for user in users if user.phase == "forward"]
 
     def only_user(self, node: Node) -> Node | None:
-        """Return the one node that needs this one's result, if nothing else ever sees it."""
+        """Return the node that uses this node's result, if nothing else can see that result."""
         users = self.users(node)
         if len(users) != 1 or not node.writes:
             return None
@@ -188,7 +194,7 @@ class ForwardPass:
         return [self.graph.values[index] for index in node.reads]
 
     def escapes(self, node: Node, ignoring: str | None = None) -> bool:
-        """Whether the model returns or keeps what the node wrote, apart from one kind of value."""
+        """Whether the model returns or keeps a result of the node not of kind ``ignoring``."""
         results = (x for x in self.results(node) if x.kind != ignoring)
         return any(x.birth is None or {"output", "kept"} & {*x.traits} for x in results)
 

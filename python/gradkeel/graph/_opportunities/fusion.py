@@ -1,4 +1,4 @@
-"""Operations that one kernel could do, without writing what passes between them."""
+"""Finding operations that one fused kernel could do without storing the intermediate results."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,7 +8,7 @@ from gradkeel.graph._opportunities.findings import ForwardPass, Match, Saving, s
 from gradkeel.graph._sums import known_sum
 
 _PLAIN_PRODUCTS = ("mm", "bmm", "mv", "matmul")
-# Scaling, masking, casting and dropout lie between the products of attention, and not much more.
+# Few operators lie between attention's two matmuls: scaling, masking, casting and dropout.
 _MAX_STEPS_IN_ATTENTION = 10
 _MAX_OPERANDS = 4
 
@@ -28,7 +28,8 @@ def products_with_sums(forward: ForwardPass) -> Iterator[Match]:
         is_whole = user and size_of(user.shape) == size_of(node.shape)
         if user and user.op == "add" and is_whole and not _is_in_one_layer([node, user]):
             saving = Saving(traffic=_write_and_read_bytes([node]), time=user.time)
-            yield Match("fuse_matmul_add", f"{node.op} is followed by an add", (node, user), saving)
+            message = f"The result of {node.op} is used only by a separate add"
+            yield Match("fuse_matmul_add", message, (node, user), saving)
 
 
 def elementwise_chains(forward: ForwardPass) -> Iterator[Match]:
@@ -37,7 +38,7 @@ def elementwise_chains(forward: ForwardPass) -> Iterator[Match]:
     for node in reversed(forward.nodes):
         if "pointwise" in node.traits:
             user = forward.only_user(node)
-            # A result that is then broadcast would be computed many times over.
+            # Fusing a result that is then broadcast would compute it many times over.
             is_fused = user and user.position in ends and size_of(user.shape) == size_of(node.shape)
             ends[node.position] = ends[user.position] if user and is_fused else node.position
             chains.setdefault(ends[node.position], []).append(node)
@@ -45,7 +46,8 @@ def elementwise_chains(forward: ForwardPass) -> Iterator[Match]:
         if len(chain) > 1 and size_of(chain[0].shape) != 1 and not _is_in_one_layer(chain):
             ops = some_of([node.op for node in reversed(chain)], 8)
             saving = Saving(traffic=_write_and_read_bytes(chain[1:]))
-            yield Match("fuse_elementwise", f"An elementwise chain: {ops}", chain[::-1], saving)
+            message = f"A chain of elementwise operations runs as separate kernels: {ops}"
+            yield Match("fuse_elementwise", message, chain[::-1], saving)
 
 
 def convolutions_with_norms(forward: ForwardPass) -> Iterator[Match]:
@@ -53,20 +55,22 @@ def convolutions_with_norms(forward: ForwardPass) -> Iterator[Match]:
         user = forward.only_user(node) if node.type == "convolution" else None
         is_batch_norm = user and "batchnorm" in user.op.lower().replace("_", "")
         if user and is_batch_norm and "training" not in user.traits:
-            message = "A convolution is followed by a batch norm with fixed statistics"
+            message = "A convolution is followed by a batch norm in eval mode"
             yield Match("fuse_conv_batch_norm", message, (node, user), saving_without([user]))
 
 
 def handwritten_attention(forward: ForwardPass) -> Iterator[Match]:
-    # What scaled_dot_product_attention falls back on has a softmax of another name.
+    # This skips scaled_dot_product_attention's unfused fallback, whose softmax has another name.
     for softmax in (node for node in forward.nodes if node.op == "softmax"):
         before, after = _scores_behind(forward, softmax), _weighting_after(forward, softmax)
         if before and after:
             scores = [*before, softmax, *after[:-1]]
             saving = Saving(traffic=_write_and_read_bytes(scores), memory=result_bytes(softmax))
-            message = "Attention is written out as a product, a softmax and a product"
+            message = "Attention is computed as a separate matmul, softmax and matmul"
             if any(map(forward.escapes, scores)):
-                message += ", and its weights are returned, which a fused kernel cannot do"
+                message += (
+                    ". The attention weights are also returned, which a fused kernel cannot do"
+                )
             yield Match("handwritten_attention", message, (*scores, after[-1]), saving)
 
 
@@ -96,7 +100,7 @@ def _scores_behind(forward: ForwardPass, softmax: Node) -> list[Node] | None:
 def _weighting_after(forward: ForwardPass, softmax: Node) -> list[Node] | None:
     path = [softmax]
     while len(path) < _MAX_STEPS_IN_ATTENTION:
-        # Dropout makes its mask in the shape of the weights, and MultiheadAttention their mean.
+        # Ignore dropout's mask (empty_like) and MultiheadAttention's average of the weights (mean).
         users = [x for x in forward.users(path[-1]) if x.op not in ("empty_like", "mean")]
         if len(users) != 1:
             break

@@ -13,7 +13,7 @@ from gradkeel.graph._opportunities.findings import Match, Saving
 from gradkeel.graph._sums import known_sum, timeline_of, total_bytes
 from gradkeel.graph._units import in_bytes, in_flops
 
-# Recomputing is not worth a smaller share of the peak.
+# Checkpointing is suggested only if it lowers the peak by more than this fraction.
 _LEAST_SHARE = 0.05
 _LEAST_VALUES_FOR_SEGMENTS = 12
 
@@ -22,7 +22,7 @@ _Saved = list[tuple[Value, list[Node]]]
 
 
 def large_tensors(graph: Graph, threshold: float) -> Iterator[Match]:
-    # The parts of a parameter's gradient must be as large as it is.
+    # A gradient, and each term that is added into it, cannot be smaller than its parameter.
     weights = {value.bytes for value in graph.values if value.kind == "parameter"}
     for value in graph.values:
         is_gradient = value.kind in ("gradient", "temporary") and value.bytes in weights
@@ -32,7 +32,7 @@ def large_tensors(graph: Graph, threshold: float) -> Iterator[Match]:
             and value.birth is not None
             and (node := graph.nodes[value.birth]).phase != "optimizer"
         ):
-            message = f"{node.op} makes a tensor of {in_bytes(size)}"
+            message = f"{node.op} allocates a tensor of {in_bytes(size)}"
             yield Match("large_tensor", message, (node,), Saving(memory=size - int(threshold)))
 
 
@@ -51,7 +51,7 @@ def wide_products(graph: Graph) -> Iterator[Match]:
 
 class _Plan(NamedTuple):
     inner: dict[int, list[Value]]  # By block.
-    starts: dict[int, int]  # Where the backward pass of each begins.
+    starts: dict[int, int]  # The position at which each block's backward pass begins.
     modules: list[str]
     segment: int  # How many modules, or else saved values, make one block.
 
@@ -70,7 +70,7 @@ def checkpoint_blocks(graph: Graph) -> Iterator[Match]:
         if "saved" in value.traits and value.bytes and value.birth is not None
         if value.module not in checkpointed
     ]
-    # Following a plan through costs a pass over the graph, so only the likeliest few are.
+    # Computing a plan's peak takes a pass over the graph, so only the most promising are tried.
     by_module = sorted(_module_plans(graph, saved), key=_Plan.freed_bytes, reverse=True)[:8]
     for plans in (by_module, [] if checkpointed else list(_segment_plans(saved))):
         peaks = [_peak_with(plan, timeline) for plan in plans]
@@ -120,7 +120,7 @@ def _segment_plans(saved: _Saved) -> Iterator[_Plan]:
     length = math.isqrt(len(saved))
     inner, starts = {}, {}
     for block, first in enumerate(range(0, len(saved), length)):
-        inside = saved[first : first + length][:-1]  # The last is the next one's input.
+        inside = saved[first : first + length][:-1]  # The last is the next segment's input.
         uses = [x.position for _, nodes in inside for x in nodes if x.phase == "backward"]
         if uses:
             inner[block], starts[block] = [value for value, _ in inside], min(uses)
@@ -131,7 +131,7 @@ def _segment_plans(saved: _Saved) -> Iterator[_Plan]:
 def _inner_values(
     values: list[tuple[Value, set[str]]], block_of: dict[str, int]
 ) -> dict[int, list[Value]]:
-    """A block's input stays in memory. What only the block touches does not."""
+    """Return, by block, the saved values that only that block uses. A checkpoint frees these."""
     inner = defaultdict(list)
     for value, touching in values:
         found = {block_of.get(path) for path in touching}
@@ -141,7 +141,7 @@ def _inner_values(
 
 
 def _peak_with(plan: _Plan, timeline: list[int]) -> int:
-    """Each block's values go at its end, and come back when its backward pass begins."""
+    """Return the peak if each block's values are freed from its end until its backward pass."""
     changes = [0] * len(timeline)
     for block, values in plan.inner.items():
         end = max(value.birth or 0 for value in values) + 1
@@ -162,7 +162,10 @@ def _match(graph: Graph, saving: int, plan: _Plan) -> Match:
     else:
         births = [value.birth or 0 for own in plan.inner.values() for value in own]
         nodes = list(graph.nodes[min(births) : max(births) + 1])
-        what = f"{len(plan.inner)} equal stretches of the forward pass"
+        what = f"{len(plan.inner)} equal segments of the forward pass"
     cost = in_flops(sum(node.flops or 0 for node in nodes))
-    message = f"The activations of {what} could be recomputed instead of kept, for {cost}FLOPs"
+    message = (
+        f"The activations of {what} could be recomputed in the backward pass instead of stored, "
+        f"at a cost of {cost}FLOPs"
+    )
     return Match("checkpoint", message, nodes, Saving(memory=saving))

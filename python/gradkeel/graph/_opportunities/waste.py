@@ -1,4 +1,4 @@
-"""Work that need not be done. What torch's own layers do inside is not the user's to change."""
+"""Finding unnecessary work. Work inside torch's layers is skipped: the user cannot change it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ def _costs_something(node: Node) -> bool:
 
 
 def _grouped(forward: ForwardPass, chosen: list[Node]) -> list[list[Node]]:
-    """Return the nodes in groups that lead to one last node each, which comes first."""
+    """Group the nodes by the last chosen node that they lead to, which is first in its group."""
     ends: dict[int, int] = {}
     groups = defaultdict(list)
     for node in reversed(chosen):
@@ -35,7 +35,7 @@ def repeats(forward: ForwardPass) -> Iterator[Match]:
                 again.append(node)
     for group in _grouped(forward, again):
         originals = [firsts[node.expression] for node in group if node.expression is not None]
-        message = f"{group[0].op} is computed again from the same operands"
+        message = f"{group[0].op} is computed again with the same inputs"
         yield Match("repeated_subexpression", message, group + originals, saving_without(group))
 
 
@@ -43,7 +43,7 @@ def dead_results(forward: ForwardPass) -> Iterator[Match]:
     graph = forward.graph
     needed = [False] * len(graph)
     for node in reversed(graph.nodes):
-        # A norm's running statistics serve only its own results.
+        # Updating its running statistics does not make a norm layer's result needed.
         escapes = forward.escapes(node, ignoring="buffer" if "training" in node.traits else None)
         is_root = node.phase != "forward" or "effect" in node.traits or escapes
         if needed[node.position] or is_root:
@@ -85,7 +85,9 @@ def constants(forward: ForwardPass) -> Iterator[Match]:
     for group in _grouped(forward, cached):
         is_trivial = all(node.shape == () for node in group)
         if not is_trivial and not all("in_layer" in node.traits for node in group):
-            message = f"The result of {group[0].op} depends on no input tensor"
+            message = (
+                f"The result of {group[0].op} is recomputed, though no input tensor affects it"
+            )
             yield Match("recomputed_constant", message, group, saving_without(group))
 
 
@@ -97,12 +99,12 @@ def copies(forward: ForwardPass) -> Iterator[Match]:
         user = forward.only_user(node)
         is_cast = node.op == "to_copy" and node.dtype != source.dtype
         if is_cast and user and user.op == "to_copy" and user.dtype == source.dtype:
-            # To an integer and back is a way to round.
+            # A cast to an integer dtype and back is a deliberate way to round.
             if "float" in (node.dtype or "") and "transfer" not in user.traits:
-                message = f"{source.dtype} is cast to {node.dtype} and straight back"
+                message = f"A {source.dtype} tensor is cast to {node.dtype} and straight back"
                 yield Match("needless_cast", message, (node, user), saving_without([node, user]))
         elif not is_cast and _is_needless_copy(forward, node):
-            message = f"{node.op} copies what nothing changes"
+            message = f"{node.op} copies a tensor, but neither it nor the copy is modified later"
             yield Match("needless_copy", message, (node,), saving_without([node]))
 
 
@@ -110,7 +112,8 @@ def _is_needless_copy(forward: ForwardPass, node: Node) -> bool:
     is_copy = node.op in ("clone", "to_copy") or (node.op == "cat" and len(node.input_shapes) == 1)
     if not is_copy or forward.is_changed(node.reads + node.writes):
         return False
-    if forward.escapes(node):  # It may shield an input or a buffer, or let a larger storage go.
+    # A copy that is returned or kept may protect an input or a buffer, or free a larger storage.
+    if forward.escapes(node):
         source = forward.operands(node)[0]
         is_private = source.birth is not None and not {"output", "kept"} & {*source.traits}
         return is_private and source.bytes == node.bytes and "same_layout" in node.traits
@@ -128,5 +131,5 @@ def _takes_any_strides(node: Node) -> bool:
 def host_reads(forward: ForwardPass) -> Iterator[Match]:
     for node in forward.nodes:
         if "in_loop" in node.traits:
-            message = "A loop reads a tensor's values on the host"
+            message = "A loop reads tensor values on the host, as item() or tolist() does"
             yield Match("host_read_in_loop", message, (node,), saving_without([node]))

@@ -13,7 +13,10 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 
 
 def read_budget(budget: object) -> int:
-    """Return the bytes in "24GB", "24 GiB", "24g" or a number. Only GiB and its like are binary."""
+    """Return the number of bytes in a budget such as "24GB", "24 GiB", "24g" or a number.
+
+    KiB, MiB, GiB and TiB are powers of 1,024. The other units are powers of 1,000.
+    """
     size = _read_text(budget) if isinstance(budget, str) else to_float(budget)
     if isinstance(budget, bool) or not 1 <= size < math.inf:
         raise ValueError(
@@ -37,6 +40,6 @@ def _read_text(text: str) -> float:
         )
     if 0 < size < 1000 and not match["bytes"]:
         raise ValueError(
-            f"budget {text!r} has no unit, and is too small for bytes: try '{number}GB'"
+            f"budget {text!r} has no unit, and is too small to mean bytes: try '{number}GB'"
         )
     return size

@@ -1,4 +1,4 @@
-"""Each change in words, with what it costs and the code to write."""
+"""The description, the cost and the code that a plan gives for each change."""
 
 import math
 import textwrap
@@ -18,7 +18,8 @@ from gradkeel.optim import BGEAdam
 
 _CHUNKED_LOSS = """\
 def compute_loss(inputs, targets):
-    # targets has a class for each row of logits: in a language model, the next token or -100.
+    # targets holds one class per row of logits. In a language model, shift the labels first,
+    # so that each is the next token. A target of -100 is ignored.
     head = model.get_submodule({path!r})
     model.set_submodule({path!r}, torch.nn.Identity())
     output = model(inputs)
@@ -71,15 +72,15 @@ class Writer(NamedTuple):
 
     def _fused(self) -> Wording:
         return Wording(
-            "Use the optimizer's fused kernel, which needs no temporaries.",
-            "None. It is usually faster.",
+            "Use the optimizer's fused kernel, which allocates no temporary tensors.",
+            "Nothing. The fused kernel is usually faster.",
             _setting_groups(fused=True, foreach=False) + "  # Or pass fused=True to the optimizer.",
         )
 
     def _state_bits(self) -> Wording:
         setup = Setup(state_bits=self.setup.state_bits)
         return Wording(
-            f"Keep the optimizer's moments in {setup.state_bits} bits{self._with_bge_adam}.",
+            f"Store the optimizer's moments in {setup.state_bits} bits{self._with_bge_adam}.",
             "The moments are rounded stochastically, which has little effect on the loss.",
             self._optimizer_code(setup),
         )
@@ -87,8 +88,10 @@ class Writer(NamedTuple):
     def _step_in_backward(self) -> Wording:
         setup = Setup(step_in_backward=True)
         return Wording(
-            f"Step each parameter in the backward pass and free its gradient{self._with_bge_adam}.",
-            "It rules out clipping by the global norm (use spike_clip), DDP and a GradScaler.",
+            "Update each parameter during the backward pass, and free its gradient at once"
+            f"{self._with_bge_adam}.",
+            "You cannot use DDP or a GradScaler, or clip by the global gradient norm. To clip, use "
+            "spike_clip instead.",
             "\n".join(filter(None, [self._optimizer_code(setup), self._step_code(setup)])),
         )
 
@@ -96,7 +99,8 @@ class Writer(NamedTuple):
         assert self.head
         return Wording(
             f"Compute the logits of {self.head.path} and their cross-entropy in {CHUNKS} chunks.",
-            f"{self._recomputing([self.head.path])} Add any other terms of your loss to the code.",
+            f"{self._recomputing([self.head.path])} The code computes only the cross-entropy, so "
+            "add any other terms of your loss to it.",
             _CHUNKED_LOSS.format(path=self.head.path, chunks=CHUNKS),
         )
 
@@ -110,11 +114,11 @@ class Writer(NamedTuple):
 
     def _accumulation(self) -> Wording:
         count = math.ceil((self.batch_size or 1) / (self.setup.accumulation or 1))
-        cost = "The FLOPs stay the same, but a small batch uses a GPU less well."
+        cost = "The FLOPs stay the same, but small batches use a GPU less efficiently."
         if structure.has_batch_statistics(self.graph):
             cost += " Batch norm sees one micro-batch at a time, which changes the result."
         return Wording(
-            f"Accumulate the gradients of {count} micro-batches of {self.setup.accumulation}.",
+            f"Accumulate gradients over {count} micro-batches of size {self.setup.accumulation}.",
             cost,
             self._step_code(Setup(accumulation=self.setup.accumulation)),
         )
@@ -130,7 +134,7 @@ class Writer(NamedTuple):
             for path in cache_users(self.model)
         ]
         return Wording(
-            f"Checkpoint the activations of {some_of(paths, 3)}.",
+            f"Use activation checkpointing for {some_of(paths, 3)}.",
             cost,
             _for_blocks(paths, body) + "".join(caches),
         )
@@ -141,11 +145,11 @@ class Writer(NamedTuple):
         lines += [_for_blocks(self.blocks, "fully_shard(block)")] if self.blocks else []
         lines.append("fully_shard(model)")
         if self.optimizer:
-            lines.append("optimizer = make_optimizer(model)  # As before, on the new parameters.")
+            lines.append("optimizer = make_optimizer(model)  # Recreate it on the sharded params.")
         return Wording(
             f"Shard the parameters, gradients and optimizer state over {ranks} ranks with FSDP2.",
-            f"It takes {ranks} devices, and collectives in both passes. Each rank has a batch of "
-            "its own.",
+            f"It needs {ranks} devices, which communicate in the forward and backward passes. Each "
+            "rank runs its own batch of the given size.",
             "\n".join(lines),
         )
 
@@ -155,10 +159,10 @@ class Writer(NamedTuple):
 
     @property
     def _with_bge_adam(self) -> str:
-        return ", with gradkeel.BGEAdam" if self._switches_optimizer else ""
+        return ", by switching to gradkeel.BGEAdam" if self._switches_optimizer else ""
 
     def _recomputing(self, paths: list[str]) -> str:
-        return f"Recomputing adds {structure.forward_share(self.graph, paths):.0%} to the FLOPs."
+        return f"Recomputation adds {structure.forward_share(self.graph, paths):.0%} to the FLOPs."
 
     def _optimizer_code(self, setup: Setup) -> str:
         settings: dict[str, object] = {"state_bits": setup.state_bits} if setup.state_bits else {}

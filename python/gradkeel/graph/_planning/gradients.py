@@ -9,7 +9,10 @@ from gradkeel.graph._planning.setups import Setup
 
 
 def on_one_device(lifetimes: Lifetimes, spans: Spans, setup: Setup) -> list[Spans]:
-    """Return all memory. Unless it becomes ``.grad``, a gradient goes as soon as it is complete."""
+    """Return all spans of memory on one device.
+
+    With accumulation or stepping in backward, each new gradient is freed as soon as it is complete.
+    """
     if not (setup.step_in_backward or setup.accumulation):
         return [spans]
     is_gradient = lifetimes.is_gradient
@@ -34,7 +37,7 @@ def on_one_rank(
         lifetimes.owners(paths),
         lifetimes.length - 1,
     )
-    # The model's own come last, where the owner -1 finds them.
+    # The parameters outside all blocks have owner -1, so their sums go in the last entry.
     params, grads = (
         np.bincount(owners[mask] % (len(paths) + 1), spans.sizes[mask], len(paths) + 1).tolist()
         for mask in (lifetimes.is_parameter, lifetimes.is_gradient)

@@ -44,15 +44,15 @@ class Block(NamedTuple):
 
 
 class Lifetimes:
-    """The values of a graph, without the optimizer's.
+    """The lifetimes of a graph's values, except those that belong to the optimizer.
 
     Attributes:
-        length: The number of moments. At the last, both passes are over.
-        spans: One for each value, as captured.
-        is_parameter: Whether each is one.
-        is_gradient: Whether each is the ``.grad`` of a parameter.
-        is_given: Whether each is an input, or another tensor that is not the model's.
-        last_uses: The moment at which a node last reads or writes each, or 0.
+        length: The number of moments. At the last moment, both passes are over.
+        spans: The start, end and size of each value, as captured.
+        is_parameter: Whether each value is a parameter.
+        is_gradient: Whether each value is the ``.grad`` of a parameter.
+        is_given: Whether each value is an input, or another tensor that is not the model's.
+        last_uses: The moment at which a node last reads or writes each value, or 0.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -81,7 +81,10 @@ class Lifetimes:
         return self.length - 1 if death is None else min(2 * death, self.length - 1)
 
     def powers_of(self, batch_size: int) -> Ints:
-        """Return the power of the batch size in each size. It must be a prime that no other is."""
+        """Return whether each size is constant (0), linear (1) or quadratic (2) in the batch size.
+
+        ``batch_size`` must be a prime that divides no other dimension.
+        """
         sizes = [value.bytes or 1 for value in self._values]
         return np.array([(x % batch_size == 0) + (x % batch_size**2 == 0) for x in sizes])
 
@@ -103,7 +106,7 @@ class Lifetimes:
         }
 
     def owners(self, paths: Sequence[str]) -> Ints:
-        """Return for each value the index of the path whose module has it or made it, or -1."""
+        """Return, for each value, the index of the path whose module owns or made it, or -1."""
         indices = {path: index for index, path in enumerate(paths)}
 
         @functools.cache
@@ -113,9 +116,10 @@ class Lifetimes:
         return np.array([owner_of(value.module) for value in self._values])
 
     def checkpointed(self, spans: Spans, paths: Sequence[str]) -> Spans:
-        """Return the memory that checkpoints of these blocks free, with sizes below zero.
+        """Return the memory that checkpointing these blocks frees, as spans with negative sizes.
 
-        What only a block uses goes at its end, and comes back when its backward pass begins.
+        A saved value that only one block uses is freed at the end of the block's forward pass, and
+        allocated again when the block's backward pass begins.
         """
         paths = [path for path in paths if path in self.blocks]
         if not paths:
@@ -132,7 +136,7 @@ class Lifetimes:
         return Spans(gone[is_inner], back[is_inner], -spans.sizes[is_inner])
 
     def chunked(self, spans: Spans, head: Head) -> Spans:
-        """Return what a chunked loss frees of the logits, and adds for the head's gradient."""
+        """Return the logits that a chunked loss frees, and the head's gradient that it adds."""
         block = self.blocks.get(head.path)
         if block is None:
             return Spans.of([])

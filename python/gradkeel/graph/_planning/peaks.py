@@ -1,4 +1,4 @@
-"""The peak memory of any setup: estimated from a few captures, or from a capture of its own."""
+"""The peak memory of any setup, either captured or estimated from captures of other setups."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ from gradkeel.graph._planning.setups import Setup
 from gradkeel.graph._sums import timeline_of, total_bytes
 from gradkeel.optim import BGEAdam, state_bytes
 
-# A finer division into blocks must lower the peak to this share, to be worth its further modules.
+# Smaller blocks mean more modules to wrap, so they must lower the peak to this fraction or less.
 _FINER_SHARE = 0.95
 
 
@@ -46,7 +46,8 @@ class Peaks:
             )
             if (peak := np.add(*timelines).max()) < _FINER_SHARE * lowest:
                 self.blocks, lowest = paths, peak
-        # At a batch size that divides no size of this graph, the sizes that grow with it show.
+        # The marker is a prime that divides no tensor size in this graph. In a capture with that
+        # batch size, the sizes that it divides are exactly those that grow with the batch.
         sizes = {value.bytes for value in graph.values if value.bytes}
         primes = (n for n in itertools.count(3) if all(n % x for x in range(2, n)))
         self._marker = next(n for n in primes if all(size % n for size in sizes))
@@ -55,10 +56,10 @@ class Peaks:
             if runs.batch_size:
                 self._scalable_run(autocast=False)
         except Exception as error:
-            self.why_batch_is_fixed = f"with a batch of {self._marker}, the step {explained(error)}"
+            self.why_batch_is_fixed = f"at batch size {self._marker} the step {explained(error)}"
 
     def peak(self, setup: Setup, batch_size: int | None = None) -> int:
-        """Return the peak, of a capture of these very passes if there is one. Else estimate it."""
+        """Return the setup's peak: from its own capture if there is one, or else an estimate."""
         exact = None if batch_size else self._captured.get(setup.of_the_passes())
         if exact:
             lifetimes, spans, changes = exact, exact.spans, []

@@ -26,7 +26,7 @@ from gradkeel.graph._planning.setups import Setup
 from gradkeel.graph._units import in_bytes
 
 _MAX_BATCH_SIZE = 2**40
-# An output below this share of the peak makes little difference, whatever the loss.
+# If the output is below this fraction of the peak, the choice of loss makes little difference.
 _NOTABLE_SHARE = 0.005
 
 
@@ -44,22 +44,31 @@ def plan_memory(
     max_ranks: int = 8,
     exclude: Iterable[str] = (),
 ) -> MemoryPlan:
-    """Say whether a training step fits in memory, and find the cheapest changes that make it fit.
+    """Check whether a training step fits in memory, and find the cheapest changes that make it fit.
 
-    The model and the optimizer are left as they were.
+    The model and the optimizer are not modified. The plan contains the code for its changes.
 
     Args:
-        model: As for :func:`~gradkeel.capture_graph`. It may be on the meta device.
-        args: A tuple or list of its arguments, or a single one.
-        kwargs: Its keyword arguments.
-        budget: The memory for tensors on one device, such as ``"24GB"``, ``"24 GiB"`` or bytes.
-        optimizer: Without one, the plan is for the forward and the backward pass alone.
-        loss: From the model's output to a scalar. By default, the sum of the first output.
-        fake: Whether to run on fake tensors, which take no memory. By default it does, unless the
-            model branches on a tensor's values.
-        batch_dim: The dimension of the inputs that holds the batch.
-        max_ranks: The most devices to shard over.
-        exclude: Kinds of change not to propose, such as ``["autocast", "sharding"]``.
+        model: A module or a function, as for :func:`~gradkeel.capture_graph`. It may be on the meta
+            device, and must not be sharded yet.
+        args: The model's positional arguments as a tuple or list, or its only argument.
+        kwargs: The model's keyword arguments.
+        budget: The memory available for tensors on one device, such as ``"24GB"``, ``"24 GiB"`` or
+            a number of bytes.
+        optimizer: The optimizer whose state and step are counted. Without it, the plan covers only
+            the forward and backward passes.
+        loss: A function that takes the model's output and returns a scalar loss. By default, the
+            loss is the sum of the first tensor in the output.
+        fake: Whether to run on fake tensors, which take no memory. By default, fake tensors are
+            used unless the model needs a tensor's values, for example to branch on them. A model or
+            an input on the meta device always runs on fake tensors.
+        batch_dim: The batch dimension of the inputs.
+        max_ranks: The largest number of devices that the plan may shard over.
+        exclude: Kinds of change that the plan must not propose, such as ``["autocast",
+            "sharding"]``.
+
+    Returns:
+        The peak memory of the step, the largest batch size that fits, and the changes to make.
 
     Example:
         >>> import torch
@@ -78,7 +87,8 @@ def plan_memory(
     call = ModelCall.checked(model, args, kwargs, True, loss)
     if any(map(is_distributed, call.module.parameters())):
         raise ValueError(
-            "plan_memory needs the model before it is sharded: it may be on the meta device"
+            "plan_memory got a model with sharded parameters: pass the model before you shard it. "
+            "If it is too large for one device, build it under torch.device('meta')"
         )
     under_ddp = bool(find_wrappers(call.module))
     if under_ddp:
@@ -159,16 +169,17 @@ def _notes(
         notes.append("No optimizer was given, so its state is not counted.")
     if under_ddp:
         notes.append(
-            "DDP's buckets are not counted. They take as much as the gradients, and stay in "
-            "memory. In the code, model is the module inside DDP."
+            "DDP's gradient buckets are not counted. They take as much memory as the gradients, "
+            "and are never freed. In the plan's code, model is the module that DDP wraps."
         )
     if peaks.why_batch_is_fixed:
-        notes.append(f"The batch size was left as it is, because {peaks.why_batch_is_fixed}.")
+        notes.append(f"The plan considers no other batch size, because {peaks.why_batch_is_fixed}.")
     last = [node for node in graph if node.phase == "forward"][-1]
     size = 4 * (size_of(last.input_shapes[0]) or 0) if last.input_shapes else 0
     if call.loss is None and size > _NOTABLE_SHARE * peak:
         notes.append(
-            "The loss was taken to be the sum of the output. A cross-entropy would need up to "
-            f"{in_bytes(2 * size)} more: pass loss=, or the labels if the model takes them."
+            "No loss was given, so the plan used the sum of the output. A cross-entropy loss would "
+            f"need up to {in_bytes(2 * size)} more. To count it, pass loss=, or pass the labels if "
+            "the model computes its own loss."
         )
     return notes

@@ -1,4 +1,4 @@
-"""Capturing the user's step with changes made, as the code of a plan makes them."""
+"""Capturing the user's step with a plan's changes applied, as the plan's code applies them."""
 
 import contextlib
 import dataclasses
@@ -19,10 +19,10 @@ from gradkeel.graph._planning.setups import CHUNKS
 
 
 class Runs:
-    """Captures of one call.
+    """Captures of one model call, with different changes applied.
 
     Attributes:
-        batch_size: The first input's, or None if it has no such dimension.
+        batch_size: The size of ``batch_dim`` in the first input that has that dimension, or None.
     """
 
     def __init__(self, call: ModelCall, is_fake: bool, batch_dim: int) -> None:

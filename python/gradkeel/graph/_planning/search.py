@@ -15,8 +15,8 @@ from gradkeel.graph._planning.peaks import Peaks, is_adam, needs_bge_adam
 from gradkeel.graph._planning.setups import Setup
 from gradkeel.optim import BGEAdam
 
-# What each change costs in time, effort and risk to the result, in no unit. Twice the ranks cost
-# more than all else together.
+# The relative cost of each change in time, effort and risk to the result. Doubling the number of
+# ranks costs more than all other changes together.
 _COSTS = {
     "fused": 0.1,
     "state_bits": 1,
@@ -27,7 +27,7 @@ _COSTS = {
     "checkpointing": 20,
 }
 _COST_OF_8_BITS, _COST_OF_OTHER_STATISTICS, _COST_OF_A_RANK = 2, 20, 100
-# When nothing fits, a change that lowers the floor by less than this is left out.
+# When nothing fits, a change that lowers the peak by less than this fraction is left out.
 _NEGLIGIBLE = 0.002
 
 
@@ -73,9 +73,10 @@ class Search:
         self._choices = {kind: [] if kind in exclude else own for kind, own in choices.items()}
 
     def cheapest(self, budget: int) -> Setup:
-        """Return the cheapest setup that fits, or else the one with the lowest peak.
+        """Return the cheapest setup that fits, or the one with the lowest peak if none fits.
 
-        It is found by estimates, and then captured. If that shows more, the search aims lower.
+        A setup is chosen by its estimated peak, and then captured. If the captured peak is over the
+        budget, the search is repeated with a lower target.
         """
         margin = 0
         while True:
@@ -94,7 +95,7 @@ class Search:
 
     def _setups(self) -> list[Setup]:
         values = ([Setup._field_defaults[kind], *self._choices[kind]] for kind in Setup._fields)
-        # Gradients from earlier micro-batches would be there however early the last ones go.
+        # Stepping in backward saves nothing with accumulation, which keeps all gradients anyway.
         setups = (
             setup
             for setup in map(Setup._make, itertools.product(*values))
@@ -109,7 +110,7 @@ class Search:
         return cost + _COST_OF_8_BITS * (setup.state_bits == 8)
 
     def _first_within(self, limit: int) -> Setup | None:
-        """Return the cheapest, with as few checkpoints and as large micro-batches as will do."""
+        """Return the cheapest setup that fits, with the fewest checkpoints and micro-batches."""
         setup = next((x for x in self._setups() if self._estimate(x) <= limit), None)
         if setup and setup.checkpointing:
             counts = [setup._replace(checkpointing=x + 1) for x in range(setup.checkpointing)]
@@ -117,7 +118,7 @@ class Search:
         if setup and (smallest := setup.accumulation):
             batch = self._batch_size
             sizes = {-(batch // -count) for count in range(2, batch + 1)}
-            # A last micro-batch of one has no statistics.
+            # Batch norm cannot compute statistics if the last micro-batch has only one example.
             sizes = {size for size in sizes if size >= smallest and not 0 < batch % size < smallest}
             splits = [setup._replace(accumulation=x) for x in sorted(sizes, reverse=True)] or [
                 setup
@@ -131,13 +132,13 @@ class Search:
         try:
             return self._peaks.peak(setup)
         except Exception as error:
-            if not setup.autocast:  # The one change whose estimate takes a further run.
+            if not setup.autocast:  # Only autocast's estimate runs the model again.
                 raise
             self._give_up("autocast", error)
             return math.inf
 
     def _capture(self, setup: Setup) -> bool:
-        """Return whether the model runs with these changes. If not, give up the one at fault."""
+        """Return whether the model runs with these changes. If not, drop the change that fails."""
         try:
             self._peaks.capture(setup)
         except Exception as error:
@@ -149,9 +150,11 @@ class Search:
 
     def _give_up(self, kind: str, error: Exception) -> None:
         self._choices[kind] = []
-        self.notes.append(f"With {kind}, the step {explained(error)}. The plan does without it.")
+        self.notes.append(
+            f"The plan does not use {kind}, because with that change the step {explained(error)}"
+        )
 
 
 def _first(setups: list[Setup], fits: Callable[[Setup], bool]) -> int:
-    """Return the place of the first that fits, or else of the last. All after it fit too."""
+    """Return the index of the first setup that fits, or the last. Later setups must fit too."""
     return min(bisect.bisect_left(setups, True, key=fits), len(setups) - 1)

@@ -1,4 +1,4 @@
-"""One way to run a training step, and what the model and its optimizer leave open."""
+"""A combination of changes to a training step."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ class Setup(NamedTuple):
 
     Attributes:
         accumulation: The size of a micro-batch.
-        checkpointing: How many of the model's blocks, from the first on.
+        checkpointing: How many blocks are checkpointed, counting from the model's first.
         sharding: The number of ranks.
     """
 

@@ -32,7 +32,7 @@ def sets_of_blocks(graph: Graph) -> list[list[str]]:
 
 
 def head_of(graph: Graph) -> Head | None:
-    """Return the layer behind the largest cross-entropy, if only copies and views lie between."""
+    """Return the Linear layer that feeds the largest cross-entropy through only copies or views."""
     forward = [node for node in graph if node.phase == "forward"]
     softmaxes = [node for node in forward if node.op == "log_softmax"]
     if not (softmaxes and any(node.op.startswith("nll_loss") for node in forward)):
@@ -60,7 +60,7 @@ def has_float32_products(graph: Graph) -> bool:
 
 
 def forward_share(graph: Graph, paths: list[str]) -> float:
-    """Return the FLOPs of these modules' forward passes, over those of both passes of the model."""
+    """Return these modules' forward FLOPs as a fraction of the model's forward and backward."""
     chosen, total, inside = set(paths), 0, 0
     for node in graph:
         total += (node.flops or 0) * (node.phase != "optimizer")

@@ -1,4 +1,4 @@
-"""Intercepting operators, finding their source lines, and putting state back."""
+"""Intercepting operators, finding their source lines, and restoring state after a run."""
 
 from gradkeel._compat.autograd_graph import add as add
 from gradkeel._compat.autograd_graph import gradients as gradients

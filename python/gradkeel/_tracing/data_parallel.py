@@ -1,4 +1,4 @@
-"""Finding the ranks that train a model together, and running it without them."""
+"""Finding the ranks that train a model together, and running the model on one rank alone."""
 
 import contextlib
 import gc
@@ -32,7 +32,7 @@ def find_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
 
 
 def wrappers_around(params: Iterable[torch.Tensor]) -> list[DistributedDataParallel]:
-    """Return the DDP wrappers of any of these parameters, which hold no reference to them."""
+    """Return the DDP wrappers of any of these parameters, by searching all live wrappers."""
     if not (dist.is_available() and dist.is_initialized()):
         return []
     own, every = set(map(id, params)), instances_of(DistributedDataParallel)
@@ -40,7 +40,7 @@ def wrappers_around(params: Iterable[torch.Tensor]) -> list[DistributedDataParal
 
 
 def instances_of(kind: type[_T]) -> list[_T]:
-    """Search all of the process's objects for those that hold such a class, which is slow."""
+    """Return all instances of a class. This searches the whole heap, so it is slow."""
     kinds = [kind]
     for each in kinds:
         kinds += each.__subclasses__()
@@ -48,7 +48,10 @@ def instances_of(kind: type[_T]) -> list[_T]:
 
 
 def census_of(kind: type) -> int:
-    """Return a number that changes when an instance comes or goes, since each holds its class."""
+    """Return a number that changes when an instance of the class is created or freed.
+
+    It is the reference count of the class and its subclasses, to which each instance adds one.
+    """
     return sys.getrefcount(kind) + sum(map(census_of, kind.__subclasses__()))
 
 
@@ -63,7 +66,7 @@ def peers_of(wrappers: list[DistributedDataParallel]) -> Peers | None:
 
 
 def sharing_ranks(model: nn.Module) -> Peers | None:
-    """Return all ranks if the model is sharded, so that none can run it alone."""
+    """Return all ranks if the model is sharded, in which case no rank can run it alone."""
     ranks = all_ranks(model)
     if ranks and (any(map(is_sharded, model.parameters())) or is_under_fsdp2(model)):
         return peers_in(*ranks)
@@ -89,7 +92,7 @@ def bypassing(wrappers: list[DistributedDataParallel]) -> Iterator[list[Distribu
     """
     called: list[DistributedDataParallel] = []
 
-    # A dry run puts back the lists that it can reach, but it leaves our closures alone.
+    # A dry run restores the lists that it can reach, but does not look inside gradkeel's closures.
     def prepare(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
             called.append(wrapper)
@@ -109,7 +112,7 @@ def _fsdp2_modules(model: nn.Module) -> list[Any]:
 
 
 def reshard(model: nn.Module) -> None:
-    """Have FSDP2 drop what it has gathered, so that its state agrees with the parameters'."""
+    """Make FSDP2 free its gathered parameters, so that its state matches the sharded ones."""
     for module in _fsdp2_modules(model):
         module.reshard()
 
@@ -117,6 +120,6 @@ def reshard(model: nn.Module) -> None:
 def refuse_fsdp1(model: nn.Module, tool: str = "LossDebugger") -> None:
     if any(map(is_flattened_by_fsdp1, model.parameters())):
         raise NotImplementedError(
-            f"{tool} cannot diagnose parameters that FSDP1 has flattened and sharded: use "
-            "fully_shard, or run it on an unsharded copy of the model, with the same batch"
+            f"{tool} cannot diagnose parameters that FSDP1 has flattened and sharded: use FSDP2 "
+            f"(fully_shard), or run {tool} on an unsharded copy of the model with the same batch"
         )

@@ -36,7 +36,7 @@ class TooLarge(Exception):
 
 
 class Fingerprints:
-    """Hashes of all that is inside some objects, within one budget for them all."""
+    """Hashes the contents of objects, within one budget of work that all the objects share."""
 
     def __init__(self) -> None:
         self._bytes_left: float = _MAX_BYTES

@@ -1,4 +1,4 @@
-"""Putting back whatever a function changes while one of the tools runs it."""
+"""Restoring whatever a function changes while one of the tools runs it."""
 
 import contextlib
 import threading
@@ -24,12 +24,12 @@ from gradkeel._tracing.saved_tensors import SavedTensors
 from gradkeel._tracing.snapshots import RandomState
 
 _NOT_RESTORED = (
-    "running the function changed {}, which gradkeel cannot put back. "
-    "If that matters, give the function a copy, or take its batch before the call"
+    "running the function changed {}, which gradkeel cannot restore. If that matters, give the "
+    "function a copy. If the function reads a batch from an iterator, read it before the call"
 )
 _APPENDED = (
-    "running the function appended to {}. gradkeel left the new items there, in case they are "
-    "results that you collect; remove them if they are not"
+    "running the function appended to {}. gradkeel left the new items there, in case you are "
+    "collecting results; remove them if you are not"
 )
 _NOT_CHECKED = (
     "gradkeel cannot tell whether running the function changed {}, because it is too large to "
@@ -41,10 +41,10 @@ class Journal:
     """Saves the objects that a function can reach, and other tensors just before they change.
 
     Attributes:
-        leaves: The tensors that collect a gradient. Their own ``.grad`` is set aside meanwhile,
-            unless the function is to see it.
-        tensors: What has been saved of tensors.
-        optimizers: Those that have taken a step.
+        leaves: The leaf tensors that accumulate a gradient. Their existing ``.grad`` is set aside
+            during the run, unless ``keeps_grads`` is true.
+        tensors: The saved state of tensors.
+        optimizers: The optimizers that have taken a step during the run.
     """
 
     def __init__(self, may_stop: Callable[[], None], keeps_grads: bool) -> None:
@@ -60,7 +60,7 @@ class Journal:
         self._thread = threading.get_ident()
 
     def save(self, roots: Mapping[str, Any]) -> None:
-        """Save all that these objects lead to, unless it has been saved already."""
+        """Save every object that is reachable from these roots and has not been saved yet."""
         with unobserved():
             found = self._objects.add(roots)
             for name, tensor in found:
@@ -69,7 +69,7 @@ class Journal:
             self._objects.generators.append(RandomState(tensor for _, tensor in found).restore)
 
     def save_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        """A hook for each step, which finds the optimizers that no root leads to."""
+        """Save an optimizer before it steps. As a step hook, this finds unreachable ones too."""
         if threading.get_ident() == self._thread and optimizer not in self.optimizers:
             self.optimizers.append(optimizer)
             self.save({type(optimizer).__name__: optimizer})
@@ -101,7 +101,8 @@ class Journal:
             self._just_set.add(identity_of(call.inputs[0]))
         elif name not in ("empty", "detach"):
             self._just_set.clear()
-        # torch.tensor() makes its result outside. Memory that numpy owns cannot be resized.
+        # torch.tensor() allocates outside the dispatcher and then calls lift_fresh. So does
+        # from_numpy(), whose memory is not new, and can be told apart because it is not resizable.
         if name == "lift_fresh" and call.inputs[0].untyped_storage().resizable():
             self._made_here[call.inputs[0]] = True
         elif not call.operator.is_view:
@@ -129,15 +130,15 @@ class Journal:
             leaf.grad = None
 
     def rewind_for_call(self, *, is_thorough: bool) -> None:
-        """Go back for one of many calls, and leave the random generators to the caller.
+        """Restore the state before one of many calls, except for the random generators.
 
-        Unless it ``is_thorough``, only what an earlier call has changed is checked.
+        If ``is_thorough`` is false, only the objects that an earlier call changed are checked.
         """
         self._may_stop()
         self._restore(is_thorough=is_thorough)
 
     def undo(self) -> list[str]:
-        """Go back for good, and return a warning for each kind of thing that did not."""
+        """Restore the state for the last time, and return warnings about what was not restored."""
         self._restore(is_thorough=True)
         self._restore_randomness()
         names = {
@@ -163,20 +164,22 @@ class Journal:
 def leaving_unchanged(
     model: nn.Module, *, keeps_grads: bool = False, **roots: Any
 ) -> Iterator[Journal]:
-    """Undo the block's effects, and warn of those that cannot be undone.
+    """Undo the block's effects, and warn about those that cannot be undone.
 
     Args:
-        model: It is put back with all that it leads to.
-        keeps_grads: Let the block see the gradients that are there, as an optimizer must.
-        **roots: The function that will run, and its arguments. They are put back likewise.
+        model: The model. It is restored, along with every object that is reachable from it.
+        keeps_grads: Whether the block sees the existing gradients, as an optimizer's step must.
+        **roots: The function that will run, and its arguments. They are restored like the model.
 
     Yields:
-        The journal. Only writes that run through it are undone in large tensors.
+        The journal. A write to a large tensor is undone only if it goes through ``journal.run``.
     """
     reshard(model)
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     if any(map(nn.parameter.is_lazy, tensors.values())):
-        raise ValueError("the model has lazy modules that are not yet initialized: run it once")
+        raise ValueError(
+            "the model has lazy modules that are not yet initialized: run one forward pass first"
+        )
     # Autocast would reuse casts of the weights from before the trace, or leave behind its own.
     torch.clear_autocast_cache()
     with deferring_interrupts() as may_stop, dry_run():

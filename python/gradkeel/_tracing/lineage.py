@@ -1,4 +1,4 @@
-"""Which parameters a value was computed from, and where autograd lost sight of each."""
+"""Which parameters a value was computed from, and where each was cut from the autograd graph."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ _PHRASES = {
     "data": ".data",
     "item": ".item()",
     "tolist": ".tolist()",
-    "rewrap": "re-wrapping in a new tensor",
+    "rewrap": "re-wrapping the value in a new tensor",
     "no_grad": "no_grad()",
     "no_graph": "a backward pass without create_graph=True",
     "checkpoint": "a reentrant checkpoint",
-    "function": "{op}, an autograd Function that is given no tensor with a gradient",
-    "cast": "an integer cast",
-    "discrete": "{op}, whose result is discrete",
-    "dropped": "{op}, which drops its gradient",
+    "function": "{op}, an autograd Function with no tensor argument that requires a gradient",
+    "cast": "a cast to an integer or bool dtype",
+    "discrete": "{op}, whose result is discrete and so has no gradient",
+    "dropped": "{op}, which does not propagate gradients",
 }
 _DISCRETE = ("cast", "discrete")
 
@@ -44,19 +44,31 @@ class Cut(NamedTuple):
 
 
 class _Sources(NamedTuple):
-    """Parameters, as one bit each: those still in the graph, and those lost at each cut."""
+    """The parameters that a value was computed from, as bit masks with one bit per parameter.
+
+    Attributes:
+        attached: The parameters to which autograd can still send a gradient.
+        lost: Each cut, with the parameters whose gradient stops there.
+    """
 
     attached: int = 0
     lost: tuple[tuple[Cut, int], ...] = ()
 
     def cut_by(self, cut: Cut) -> _Sources:
-        """An earlier cut was harmless to a parameter that also got here in the graph."""
+        """Return the sources after a cut, which takes over all the attached parameters.
+
+        If such a parameter was also cut on another path, that earlier cut did no harm, and is
+        dropped.
+        """
         earlier = ((own, bits & ~self.attached) for own, bits in self.lost)
         return _Sources(0, tuple(x for x in (*earlier, (cut, self.attached)) if x[1]))
 
 
 def _merged(several: Iterable[_Sources]) -> _Sources:
-    """A parameter keeps one cut. A mask or an index is the least likely to be the mistake."""
+    """Combine the sources of several inputs, keeping one cut for each parameter.
+
+    A discrete cut, such as a mask or an index, is the least likely mistake, so other cuts win.
+    """
     attached, distinct = 0, {}
     for sources in several:
         attached |= sources.attached
@@ -76,11 +88,17 @@ def _merged(several: Iterable[_Sources]) -> _Sources:
 
 @dataclasses.dataclass
 class _StorageState:
-    """What is in a storage. Whether a tensor of it is in the graph shows only when it is used."""
+    """The sources of a storage's values.
+
+    An operator's result has no ``grad_fn`` yet when it is intercepted, so whether it is in the
+    autograd graph is decided when a later operator uses it.
+    """
 
     sources: _Sources = dataclasses.field(default_factory=_Sources)
-    likely_cut: Cut | None = None  # To blame if it then has no grad_fn.
-    aliases: dict[int, Cut] = dataclasses.field(default_factory=dict)  # Those that were cut loose.
+    likely_cut: Cut | None = None  # The cut to blame if the tensor then has no grad_fn.
+    aliases: dict[int, Cut] = dataclasses.field(
+        default_factory=dict
+    )  # Detached views, by identity.
 
 
 class Lineage:
@@ -104,7 +122,7 @@ class Lineage:
         self._used = 0
 
     def follow(self, call: Call, site: Site, result: object) -> None:
-        """Take in an operator that has just run."""
+        """Propagate the sources through an operator that has just run."""
         if call.operator.uses_shape_only or call.is_part or only_waits(call):
             return
         if call.operator.is_view:
@@ -121,11 +139,11 @@ class Lineage:
                 self._write(tensor, sources, call, site)
 
     def note_number(self, number: float, tensor: Tensor) -> None:
-        """Take in a tensor that was made of a Python number."""
+        """Record a tensor that was created from a Python number."""
         self._state_of(tensor).sources = self._read_as(number)
 
     def name_cut(self, cut: Cut, inputs: list[Tensor], result: object) -> None:
-        """Take in a function that cuts, which its operators alone do not tell from another."""
+        """Record a cut by a function, such as ``.data``, that its operators do not identify."""
         if cut.site.in_function and not cut.site.in_checkpoint:
             return
         sources = _merged(self._sources_of(source, cut.site) for source in inputs)
@@ -149,7 +167,7 @@ class Lineage:
         return self._by_name(sources.lost)
 
     def cuts_to_the_host(self) -> dict[str, Cut]:
-        """Return the same for what was read into Python, where values cannot be followed."""
+        """Return the parameters behind values that were read into Python, each with its cut."""
         return self._by_name(_merged(reversed(self._host_reads)).lost)
 
     def first_uses(self) -> dict[str, Site]:
@@ -230,7 +248,7 @@ class Lineage:
 
 
 def _identity(tensor: Tensor) -> int:
-    """A DTensor is known by its shard, since no operator leads from one to the other."""
+    """Identify a DTensor by its local shard, since no operator links the two."""
     return identity_of(innermost(tensor))
 
 

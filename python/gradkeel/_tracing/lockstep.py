@@ -1,4 +1,4 @@
-"""Keeping a rank from entering a collective that another will never enter."""
+"""Preventing a rank from entering a collective that another rank will never enter."""
 
 import contextlib
 import pickle
@@ -19,11 +19,11 @@ _SHORT_BYTES = 256
 
 
 class OutOfStepError(GradkeelError, RuntimeError):
-    """Another rank has failed, or has gone another way through the user's code."""
+    """Another rank has failed, or has taken a different path through the user's code."""
 
 
 class _Wish(NamedTuple):
-    """What a rank is about to do, and with whom. One that has finished needs no ranks."""
+    """What a rank is about to do, and with which ranks. A finished rank has empty ``ranks``."""
 
     action: str
     ranks: tuple[int, ...] = ()
@@ -33,11 +33,12 @@ class _Wish(NamedTuple):
 class Lockstep:
     """Before each collective, all ranks tell each other what they are about to do.
 
-    Those that agree go ahead. If none can, those that wait raise. A rank that has finished or
-    failed keeps answering until all have, so every rank takes the same number of these rounds.
+    Ranks that agree on a collective run it. If no group agrees, the waiting ranks raise
+    ``OutOfStepError``. A rank that has finished or failed keeps answering until all ranks have, so
+    every rank takes part in the same number of these rounds.
 
     Attributes:
-        rounds: How many there have been. It is a clock that all ranks share.
+        rounds: The number of rounds so far. It is the same on all ranks, so it serves as a clock.
     """
 
     def __init__(self, peers: Peers) -> None:
@@ -79,7 +80,7 @@ class Lockstep:
         return payloads
 
     def raise_if_any_failed(self) -> None:
-        """Call after the guarded block, so that a rank that got through it does not go on alone."""
+        """Raise if any rank failed in the guarded block, so that no rank continues alone."""
         if self._failure:
             raise OutOfStepError(self._failure)
 
@@ -111,7 +112,7 @@ class Lockstep:
 
 def _action_of(call: Call) -> str:
     name = call.operator.name
-    # Gloo ends the process if the sizes differ. The other collectives allow that.
+    # In these collectives, gloo aborts if the ranks' sizes differ. The others allow that.
     if "reduce" in name or "into_tensor" in name or name in ("allgather_base", "broadcast"):
         return f"calls {name} on {sum(tensor.numel() for tensor in call.inputs):,} elements"
     return f"calls {name}"
@@ -127,11 +128,11 @@ def _why_stuck(wishes: dict[int, _Wish]) -> str:
     one_rank_each = {wish.action: rank for rank, wish in reversed(wishes.items())}
     doings = sorted((rank, action) for action, rank in one_rank_each.items())
     listed = ", while ".join(f"rank {rank} {action}" for rank, action in doings)
-    return f"the ranks do not take the same collectives: {listed}"
+    return f"the ranks do not call the same collectives: {listed}"
 
 
 def _first_failure(wishes: dict[int, _Wish]) -> str | None:
-    """A rank that failed by itself comes before those that it has stopped."""
+    """Describe the first failure, preferring a rank's own error to one that another caused."""
     found = (
         f"rank {rank} {wish.payload}"
         for action in (_FAILED, _STOPPED)

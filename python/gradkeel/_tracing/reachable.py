@@ -38,12 +38,14 @@ _MAX_OBJECTS = 500_000
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _CONTAINERS = (OrderedDict, dict, list, deque, set, tuple, frozenset)
 _RESOURCES = (threading.Thread, io.IOBase, type(threading.Lock()), type(threading.RLock()))
-# The rest of the standard library keeps books on threads, files and sockets, which do not go back.
+# Only these parts of the standard library hold plain data. The rest tracks threads, files and
+# sockets, whose state cannot be restored.
 _STANDARD_DATA = {"builtins", "types", "abc", "collections", "argparse", "functools", "random"}
 _STANDARD_DATA |= {"array", "queue", "weakref", "_weakrefset"}
-# These keep books on compiled code or on other processes. The monitor ignores a look by itself.
+# These packages track compiled code or other processes, and must not be restored.
 _INFRASTRUCTURE = ("torch._", "torch.fx", "torch.jit", "torch.distributed", "triton", "numba")
 _COLLECTING = ("append", "extend")
+# The only parts of gradkeel that are restored. The monitor is not, because it ignores dry runs.
 _OUR_STATE = ("gradkeel.optim", "gradkeel._backends")
 
 _Children = list[tuple[str, Any]]
@@ -192,7 +194,7 @@ def is_infrastructure(item: object) -> bool:
 
 
 def is_irreversible(item: Any) -> bool:
-    """Whether putting an object's attributes back would not undo its changes, or would break it."""
+    """Whether restoring an object's attributes would not undo its changes, or would break it."""
     kind = type(item)
     if kind in _CONTAINERS:
         return False
@@ -208,7 +210,7 @@ def _holds(item: object, kinds: tuple[type, ...]) -> bool:
 
 
 def _is_part_of_model(item: object) -> bool:
-    """A collection of these, such as an optimizer's state, is no dataset however long it is."""
+    """Whether this is a module or a parameter. A collection of those never counts as a dataset."""
     return issubclass(type(item), nn.Module | nn.Parameter)
 
 
@@ -249,7 +251,7 @@ def _attributes(name: str, item: Any) -> _Children:
 
 
 def _behind_code(name: str, item: Any) -> _Children:
-    """Return what calling an object, or one of its methods, brings into play."""
+    """Return the objects that calling this object, or one of its methods, can reach."""
     kind = type(item)
     if kind is FunctionType:
         return _variables(name, item)

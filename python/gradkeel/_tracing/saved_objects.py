@@ -1,4 +1,4 @@
-"""Saving the state of Python objects, putting it back, and naming what could not be."""
+"""Saving and restoring the state of Python objects, and naming those that cannot be restored."""
 
 import array
 import contextlib
@@ -38,15 +38,15 @@ _MAX_COPIED_BYTES = 64 << 20
 _ABSENT = object()
 _LRU_CACHE = type(functools.cache(len))
 
-# Puts one thing back, and returns whether it had changed.
+# Restores one object, and returns whether it had changed.
 Restorer = Callable[[], bool]
 
 
 class Restorers(dict[Restorer, str]):
-    """Restorers, each with the name of what it puts back.
+    """Restorer functions, each mapped to the name of the object that it restores.
 
     Attributes:
-        failed: The names of those that raised.
+        failed: The names of the objects whose restorer raised.
     """
 
     def __init__(self) -> None:
@@ -54,22 +54,22 @@ class Restorers(dict[Restorer, str]):
         self._changed_before: dict[Restorer, str] = {}
 
     def run(self, *, is_thorough: bool) -> None:
-        """Unless it ``is_thorough``, this runs only those that have found a change before."""
+        """Run all restorers if ``is_thorough``, or else only those that found a change before."""
         for restore, name in list((self if is_thorough else self._changed_before).items()):
             try:
                 if restore():
                     self._changed_before[restore] = name
-            except Exception:  # One stubborn object must not keep the others from going back.
+            except Exception:  # One failure must not keep the other objects from being restored.
                 self.failed.append(name)
 
 
 class SavedObjects:
-    """The state of all objects that some roots lead to, apart from that of tensors.
+    """The state of all objects that are reachable from some roots, except the state of tensors.
 
     Attributes:
-        restorers: For all that was copied, except random generators.
-        generators: For each of those, a function that rewinds it.
-        unchecked: The names of what was too large even to watch.
+        restorers: The restorers of every object that was copied, except random generators.
+        generators: For each random generator, a function that restores its state.
+        unchecked: The names of the objects that were too large even to hash.
     """
 
     def __init__(self) -> None:
@@ -148,7 +148,7 @@ class SavedObjects:
         values = np.asarray(item)
         if not values.flags.writeable:
             return
-        # No one dataset may use up the room that the small arrays after it need.
+        # An array may take only half of the remaining budget, to leave room for later small ones.
         if values.nbytes > self._bytes_to_copy // 2:
             self._watch_contents(name, item)
             return

@@ -18,10 +18,11 @@ _MAX_COPIED_BYTES = 32 << 20
 
 
 class SavedTensors:
-    """The first state that was seen of each tensor.
+    """The state of each tensor at the time when it was first seen.
 
     Attributes:
-        has_uncopied: Whether the values of some known tensor are saved only if a write is seen.
+        has_uncopied: Whether some tensor was not copied up front, so that its values are saved only
+            when an operator is about to write to it.
     """
 
     def __init__(self) -> None:
@@ -72,7 +73,7 @@ class SavedTensors:
             self._written.add(self._copy(tensor))
 
     def restore(self, *, is_thorough: bool) -> None:
-        """Unless it ``is_thorough``, only what has changed before is put back."""
+        """Restore all tensors if ``is_thorough``, or else only those known to have changed."""
         self._layouts.run(is_thorough=is_thorough)
         # Copies may overlap, and the earliest must be written last.
         for key, (alias, values) in reversed(self._copies.items()):
@@ -104,7 +105,7 @@ class SavedTensors:
         return self._names.get(id(tensor), "a tensor")
 
     def _keep_layout(self, tensor: Tensor) -> None:
-        """Remember which memory a tensor is, against ``resize_`` and assignments to ``.data``."""
+        """Save a tensor's storage and layout, to undo ``resize_`` or an assignment to ``.data``."""
         is_strided = is_plain(tensor) and tensor.layout == torch.strided and not tensor.is_nested
         if is_strided and id(tensor) not in self._has_layout:
             self._has_layout.add(id(tensor))
@@ -162,7 +163,7 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """Write without counting a new version, which would spoil a graph that awaits its backward."""
+    """Write without raising the version counter, which would break a pending backward pass."""
     with torch.inference_mode():
         target = tensor.data
         for dim, stride in enumerate(tensor.stride()):

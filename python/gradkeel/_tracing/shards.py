@@ -19,13 +19,13 @@ _T = TypeVar("_T")
 
 
 class Shards:
-    """How a run differs because of the other ranks. For a model that is not sharded, it does not.
+    """Adapts a dry run to a sharded model. For a model that is not sharded, it changes nothing.
 
-    FSDP2's parameters are gathered once, so each rank can then follow its own batch, take its
-    own number of backward passes, or fail. Tensor parallelism communicates as it always does.
+    FSDP2's parameters are gathered once, so each rank can then run its own batch, run its own
+    number of backward passes, or fail. Tensor parallelism communicates as usual.
 
     Attributes:
-        lockstep: It guards every collective of the run, if the model is sharded.
+        lockstep: The guard for every collective of the run, or None if the model is not sharded.
     """
 
     def __init__(self, lockstep: Lockstep | None, gathered: Gathered) -> None:
@@ -38,7 +38,7 @@ class Shards:
             return function()
 
     def twins(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return the sharded forms of those that were gathered. A loss may use these as well."""
+        """Return the sharded form of each gathered parameter, since a loss may use either form."""
         return {name: self._by_id[id(x)].sharded for name, x in params.items() if self.pieces(x)}
 
     def pieces(self, param: Tensor) -> dict[int, Tensor]:
@@ -65,7 +65,7 @@ class Shards:
         return dict(zip(present, finish_reductions(list(present.values())), strict=True))
 
     def raise_if_any_failed(self) -> None:
-        """Call after the run, if a rank that got through it cannot go on without the others."""
+        """Raise if any rank failed. Call it after the run, if no rank can continue alone."""
         if self.lockstep:
             self.lockstep.raise_if_any_failed()
 
@@ -88,13 +88,14 @@ class Shards:
 def running_on_shards(model: nn.Module, function: object) -> Iterator[Shards]:
     """Prepare a dry run of ``function``. If the model is sharded, all ranks must do so together.
 
-    An error in the block on one rank leaves no other waiting. Those that need it raise.
+    If the block raises on one rank, no other rank hangs: the ranks that need that rank raise too.
     """
     refuse_fsdp1(model)
     if not (peers := sharing_ranks(model)):
         yield Shards(None, Gathered(()))
         return
-    # Undoing the run would put the parameters of a sharded teacher at odds with FSDP2's books.
+    # Include other sharded models that the function reaches, such as a teacher. Otherwise undoing
+    # the run would leave their parameters inconsistent with FSDP2's internal state.
     reached = (x for _, x in walk({"function": function}, {}) if issubclass(type(x), nn.Module))
     gathered, lockstep = Gathered([*model.modules(), *reached]), Lockstep(peers)
     # FSDP2 keeps its gathered parameters for training, which inference tensors would not allow.
@@ -103,7 +104,7 @@ def running_on_shards(model: nn.Module, function: object) -> Iterator[Shards]:
 
 
 def _replicated_like(param: Tensor, values: Tensor) -> Tensor:
-    """Return values that all ranks have as a tensor that can be added to a parameter's gradient."""
+    """Convert values that all ranks share to a tensor that can be added to ``param``'s gradient."""
     if not is_distributed(param):
         return values
     from torch.distributed.tensor import DTensor

@@ -17,7 +17,7 @@ _MAX_BUFFER_BYTES = 4 << 20
 
 
 class RandomState:
-    """That of torch, numpy and Python, and of the devices that some tensors are on."""
+    """The random state of torch, numpy and Python, and of the devices that the tensors are on."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._on_devices = {
@@ -47,7 +47,7 @@ class RandomState:
 
     @staticmethod
     def from_saved(saved: dict[str, Any], device: torch.device) -> "RandomState":
-        """The saved state of any device of its type goes to this one."""
+        """Rebuild a state from ``to_saved``. ``device`` gets the state saved for its type."""
         state = RandomState(())
         state._on_host = saved["torch"], saved["python"], saved["numpy"]
         if device.type in saved["devices"]:
@@ -74,7 +74,7 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        # An attribute may describe a buffer, as the length of a cache does, so both go back.
+        # An attribute may describe a buffer, as the length of a cache does, so restore both.
         tables = [table for module in model.modules() for table in tensor_tables(module)]
         self._tables = [(table, table.copy()) for table in tables if isinstance(table, dict)]
         self._random = RandomState(model.parameters())

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from gradkeel import BGEAdam
-from gradkeel.cli._char_model import CharTransformer, Corpus
+from gradkeel.cli._demo.char_model import CharTransformer, Corpus
 from gradkeel.cli._text import python_documentation
 
 RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)

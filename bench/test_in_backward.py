@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from gradkeel import BGEAdam
-from gradkeel.cli._char_model import CONTEXT, CharTransformer
+from gradkeel.cli._demo.char_model import CONTEXT, CharTransformer
 
 
 def gpt2():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gradkeel import BGEAdam, LossDebugger
-from gradkeel.cli._char_model import CONTEXT, CharTransformer
+from gradkeel.cli._demo.char_model import CONTEXT, CharTransformer
 
 
 @pytest.mark.filterwarnings("ignore:Anomaly")

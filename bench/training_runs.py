@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.optim import SGD, AdamW, RMSprop
 
 from gradkeel import BGEAdam
-from gradkeel.cli._char_model import CharTransformer, Corpus
+from gradkeel.cli._demo.char_model import CharTransformer, Corpus
 from gradkeel.cli._text import python_documentation
 
 STEPS = 1500

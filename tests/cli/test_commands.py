@@ -7,7 +7,8 @@ import torch
 
 from gradkeel._backends import cpu, rule
 from gradkeel.cli import main
-from gradkeel.cli._char_model import MIN_CHARACTERS
+from gradkeel.cli._demo import faults
+from gradkeel.cli._demo.char_model import MIN_CHARACTERS
 
 
 @pytest.fixture(autouse=True)
@@ -17,24 +18,37 @@ def _plain_wide_terminal(monkeypatch, tmp_path):
     monkeypatch.delenv("FORCE_COLOR", raising=False)
 
 
-def test_the_demo_learns_like_adamw_and_tells_the_whole_story(capsys, tmp_path):
+def test_the_demo_learns_like_adamw_and_finds_both_faults(capsys, tmp_path):
     assert main(["demo", "--steps", "20", "--json", "demo.json"]) == 0
     output = capsys.readouterr().out
-    rows = [line for line in output.splitlines() if " ms" in line]
-    ours, theirs = ([float(x) for x in re.findall(r"\d+\.\d+", row)] for row in rows)
-    assert ours[1] < ours[0] - 1
-    assert ours[:3] == pytest.approx(theirs[:3], rel=0.02)
+    results = json.loads((tmp_path / "demo.json").read_text())
     assert f"native, {cpu.instruction_set()}, {torch.get_num_threads()} threads" in output
 
-    results = json.loads((tmp_path / "demo.json").read_text())
+    ours, adamw, muon = results["training"].values()
+    assert [run["steps"] for run in (ours, adamw, muon)] == [20, 20, 10]
+    assert ours["validation_loss"] < ours["first_loss"] - 1
+    assert ours["validation_loss"] == pytest.approx(adamw["validation_loss"], rel=0.02)
+    assert ("Muon reached" in output) == (muon["validation_loss"] <= adamw["validation_loss"])
+    assert f"{muon['validation_loss']:.3f}" in output
+    state = [run["state_bytes"] for run in results["large_tensors"].values()]
+    assert [size / state[0] for size in state] == pytest.approx([1, 0.5, 2.06 / 8], rel=0.01)
+
+    assert re.search(r"alert +step 5: uncleared", output)
     theirs, ours = results["fault"].values()
     assert (ours["changed"], theirs["nan"]) == (0, results["graph"]["parameters"])
+    assert f"kept the batch of step {faults.BAD_STEP}" in output
     (fault,) = results["diagnosis"]["faults"]
-    assert (fault["term"], fault["op"]) == ("smoothness", "sqrt")
+    assert (fault["term"], fault["op"], fault["rows"]) == ("smoothness", "sqrt", [faults.BAD_ROW])
     assert "sqrt()" in linecache.getline(fault["file"], fault["line"])
     assert f"Wrote {tmp_path / 'gradkeel-demo.html'}" in output
     page = (tmp_path / "gradkeel-demo.html").read_text("utf-8")
     assert all(part in page for part in ("Run health", "Loss diagnosis", "Graph", "Model audit"))
+
+
+def test_the_demo_survives_a_text_whose_every_row_is_padding(tmp_path, capsys):
+    (tmp_path / "a.txt").write_text("a" * MIN_CHARACTERS)
+    assert main(["demo", "--text", "a.txt", "--steps", "1"]) == 0
+    assert "Term 'smoothness' gives a NaN gradient" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("command", ["demo", "doctor", "report", "graph", "audit"])

@@ -56,7 +56,7 @@ class CharTransformer(nn.Module):
         return functional.cross_entropy(self.head(hidden).flatten(0, 1), windows[:, 1:].flatten())
 
     def terms(self, windows: Tensor) -> dict[str, Tensor]:
-        """Return the loss with a second term, whose gradient is NaN at any double letter."""
-        steps = self.tokens(windows).diff(dim=1)
-        distances = steps.square().sum(-1).sqrt()
-        return {"text": self(windows), "smoothness": 0.01 * distances.mean()}
+        """Return the loss and a second term, whose gradient is NaN if a row is one character."""
+        moves = self.tokens(windows).diff(dim=1)
+        distances = moves.square().sum((1, 2)).sqrt()
+        return {"text": self(windows), "smoothness": 0.001 * distances.mean()}

@@ -14,7 +14,7 @@ GRADKEEL_CUDA ?= $(if $(shell command -v nvidia-smi),AUTO,OFF)
 # Installed, these would change what transformers and accelerate do in all other tests.
 WITH_PEERS := DS_ACCELERATOR=cpu PYTHONPATH=$(abspath $(VENV))/peers
 
-.PHONY: demo docs environment test deepspeed peers bench convergence alerts faults graphs memory muon quality soak spikes lint format
+.PHONY: demo dist check-dist docs environment test deepspeed peers bench convergence alerts faults graphs memory muon quality soak spikes lint format
 
 demo: $(VENV)/.gradkeel
 	$(BIN)/gradkeel demo $(ARGS)
@@ -44,6 +44,17 @@ alerts faults graphs memory muon quality soak spikes: $(VENV)/.bench
 docs: environment $(VENV)/.docs
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
 
+# The wheel is built from the sdist. auditwheel gives it the oldest manylinux tag that it meets.
+dist: $(VENV)/.dist
+	rm -rf dist build/dist
+	GRADKEEL_CUDA=AUTO $(BIN)/python -m build --outdir build/dist
+	$(BIN)/auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
+	$(BIN)/twine check --strict dist/*
+
+check-dist: dist
+	scripts/check_dist.sh
+
 lint: environment
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -71,6 +82,10 @@ $(VENV)/.bench: requirements/bench.txt $(VENV)/.gradkeel $(VENV)/.dev
 
 $(VENV)/.docs: requirements/docs.txt $(VENV)/.dev
 	$(PIP) -r requirements/docs.txt
+	touch $@
+
+$(VENV)/.dist: requirements/dist.txt $(VENV)/.build
+	$(PIP) -r requirements/dist.txt
 	touch $@
 
 $(VENV)/.peers: requirements/peers.txt $(VENV)/.dev

@@ -56,8 +56,8 @@ def test_a_plan_is_printed_and_written(command, capsys, tmp_path):
     [
         (["--budget", "24GB"], "add --optimizer"),
         (["--optimizer", "adamw", "--budget", "24"], "try '24GB'"),
-        (["--optimizer", "lion"], "'lion' is none of"),
-        (["--optimizer", "sgd:0.9"], "is not like"),
+        (["--optimizer", "lion"], "unknown optimizer 'lion'"),
+        (["--optimizer", "sgd:0.9"], "'0.9' must be KEY=VALUE"),
         (["--optimizer", "sgd:beta=1"], "making the optimizer failed"),
     ],
 )

@@ -49,6 +49,20 @@ def test_a_script_runs_as_under_python_and_its_bad_batch_is_kept(run, tmp_path):
     assert (report.faults[0].op, report.micro_batch, report.rows) == ("sqrt", 1, (1,))
 
 
+def test_frozen_parameters_are_not_counted_as_monitored(run, tmp_path):
+    (tmp_path / "frozen.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Linear(2, 1)\n"
+        "model.weight.requires_grad_(False)\n"
+        "optimizer = torch.optim.SGD(model.parameters())\n"
+        "model(torch.ones(2)).sum().backward()\n"
+        "optimizer.step()\n"
+    )
+    code, _, errors = run("frozen.py")
+    assert code == 0
+    assert "monitoring SGD with 1 trainable parameter tensor." in errors
+
+
 def test_a_script_that_stops_itself_at_a_nan_is_not_called_healthy(run):
     code, _, errors = run(PLAIN, "--bad", "--check")
     assert (code, "Healthy" in errors) == (1, False)
@@ -61,7 +75,7 @@ def test_a_fault_of_ours_does_not_end_the_run(run, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(SCRIPTS))
     code, output, errors = run("-m", "plain", "--break-us")
     assert (code, len(output.splitlines())) == (7, 1 + 8 + 1)
-    assert "training goes on unwatched, because of ZeroDivisionError" in errors
+    assert "training continues without the monitor, which failed with ZeroDivisionError" in errors
     assert "Healthy" not in errors
 
 
@@ -86,7 +100,7 @@ def test_ctrl_c_reaches_the_script_and_gets_a_verdict(tmp_path):
         process.send_signal(signal.SIGINT)
         errors = process.stderr.read()
     assert process.returncode == -signal.SIGINT
-    assert errors.index("KeyboardInterrupt") < errors.index("Critical in 4 layers")
+    assert errors.index("KeyboardInterrupt") < errors.index("Critical in 4 parameter tensors")
     assert "gradkeel/" not in errors[errors.index("Traceback") : errors.index("KeyboardInterrupt")]
     assert (tmp_path / "runs/gradkeel/report.html").exists()
     assert RunLog(tmp_path / "runs/gradkeel").incidents == []
@@ -94,7 +108,7 @@ def test_ctrl_c_reaches_the_script_and_gets_a_verdict(tmp_path):
 
 def test_each_kind_of_loop_is_found_and_a_crash_gets_their_verdicts(run):
     code, _, errors = run(str(SCRIPTS / "several.py"))
-    assert (code, errors.count("the verdict on")) == (1, 7), errors
+    assert (code, errors.count("summary of the run in")) == (1, 7), errors
     assert 'KeyError: "the script\'s own"' in errors
     logs = [RunLog("log"), *(RunLog(f"log/optimizer-{number}") for number in range(2, 8))]
     judge, maker, parts, scaled, accelerated, in_lightning, in_transformers = logs
@@ -124,7 +138,11 @@ def test_under_torchrun_each_rank_keeps_its_batch_and_one_speaks(run, monkeypatc
     launcher = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d"
     loopback = "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
     code, _, errors = run(*launcher.split(), *loopback.split(), str(SCRIPTS / "parallel.py"))
-    assert (code, errors.count("the verdict on"), "nothing was watched" in errors) == (0, 1, False)
+    assert (code, errors.count("summary of the run in"), "nothing was monitored" in errors) == (
+        0,
+        1,
+        False,
+    )
     incidents = RunLog("log").incidents
     found = [(x.step, x.rank, x.batch.isnan().any().item()) for x in incidents]
     assert found == [(2, 0, False), (2, 1, True)]

@@ -1,4 +1,4 @@
-"""Hearing of the parts of a training loop for which torch has no global hook."""
+"""Wrappers that observe the parts of a training loop for which PyTorch has no global hook."""
 
 import functools
 import sys
@@ -14,22 +14,22 @@ from gradkeel._compat.patches import SCRIPTING, LoaderIterator, leave_uncompiled
 
 
 class LoopObserver(Protocol):
-    """None of these may raise."""
+    """Receives the events of a training loop. Its methods must not raise."""
 
     def see_batch(self, iterator: object, batch: Any) -> None:
-        """A DataLoader has given this, or None at its end."""
+        """A DataLoader has yielded this batch. The batch is None when the loader is exhausted."""
 
     def see_scaling(self, scaler: GradScaler) -> None: ...
 
     def see_backward(self, loss: Any) -> None:
-        """A backward pass is about to start from this, with no gradient given."""
+        """A backward pass is about to start from this loss, without ``grad_tensors``."""
 
     def see_clipping(self, params: list[Tensor], max_norm: float | None) -> None: ...
 
     def see_scaler_update(self) -> None: ...
 
     def see_exit(self, code: object) -> None:
-        """At its end, Python does not tell what ``sys.exit`` was given."""
+        """``sys.exit`` was called. An atexit handler has no other way to learn the code."""
 
 
 def observe_loops(observer: LoopObserver) -> None:
@@ -54,7 +54,7 @@ def observe_loops(observer: LoopObserver) -> None:
     def backward(
         original: Callable[..., Any], tensors: Any, grad_tensors: Any = None, *args: Any, **kw: Any
     ) -> Any:
-        if grad_tensors is None:  # A reentrant checkpoint's inner pass has them.
+        if grad_tensors is None:  # The inner pass of a reentrant checkpoint has grad_tensors.
             observer.see_backward(tensors)
         return original(tensors, grad_tensors, *args, **kw)
 
@@ -67,7 +67,7 @@ def observe_loops(observer: LoopObserver) -> None:
         return original(params, *args, **kw)
 
     def script(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-        with without_own_hooks(model):  # TorchScript would try to compile them too.
+        with without_own_hooks(model):  # TorchScript would try to compile our hooks too.
             return original(model, *args, **kwargs)
 
     def exit(original: Callable[..., Any], code: object = None) -> Any:
@@ -89,7 +89,7 @@ def _wrap(owners: list[Any], name: str, wrapper: Callable[..., Any]) -> None:
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # Hearing of it would break the graph.
+        if torch.compiler.is_compiling():  # Calling the observer would cause a graph break.
             return original(*args, **kwargs)
         return wrapper(original, *args, **kwargs)
 

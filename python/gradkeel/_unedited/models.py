@@ -18,20 +18,28 @@ def params_of(optimizer: Optimizer) -> dict[int, Tensor]:
 
 
 def optimizers_of(params: Iterable[Tensor]) -> list[Optimizer]:
-    """Return all of the process's that have any of these parameters, without their wrappers."""
+    """Return every optimizer in the process that has any of these parameters, unwrapped."""
     wanted = set(map(id, params))
     built = (unwrap_optimizer(x) for x in instances_of(Optimizer) if hasattr(x, "param_groups"))
     return [x for x in dict.fromkeys(built) if not wanted.isdisjoint(params_of(x))]
 
 
 def model_of(optimizer: Optimizer) -> nn.Module:
-    """Return the outermost module with the optimizer's parameters, or a holder of several."""
+    """Return the outermost module that has the optimizer's parameters.
+
+    If no single module has them all, return a new module that holds the separate modules and
+    tensors.
+    """
     left, found = params_of(optimizer), []
     roots = [model] if (model := model_of_calling_trainer()) else _roots()
     held = {id(root): set(map(id, root.parameters())) for root in roots}
 
     def merit(root: nn.Module) -> tuple[int, int, int]:
-        """A loss module may hold the model and a teacher. A wrapper adds only modules."""
+        """Prefer more of the optimizer's parameters, then fewer in total, then more modules.
+
+        The second key passes over a loss module that holds both the model and a teacher. The third
+        prefers a wrapper, such as DDP, to the module inside it.
+        """
         own = held[id(root)]
         return len(own & left.keys()), -len(own), len(list(root.modules()))
 
@@ -60,7 +68,7 @@ def _roots() -> list[nn.Module]:
 
 
 def _variable_names() -> dict[int, str]:
-    """Return what the script calls its objects. The outermost frames have the last word."""
+    """Return the script's variable names by object id. Names in outer frames take priority."""
     names: dict[int, str] = {}
     for frame in calling_frames():
         if not frame.f_globals.get("__name__", "").startswith(("gradkeel.", "torch.")):

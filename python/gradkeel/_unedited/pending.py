@@ -21,7 +21,7 @@ class Pass(NamedTuple):
     """One backward pass.
 
     Attributes:
-        reached: The ids of the parameters behind its loss, if there was reason to find them.
+        reached: The ids of the parameters that the loss depends on, or None if not looked up.
         start: The random state when its batch was fetched.
     """
 
@@ -32,12 +32,12 @@ class Pass(NamedTuple):
 
 
 class Pending:
-    """What the next optimizer to step will be told.
+    """The losses and batches to record with the next optimizer step.
 
     Attributes:
-        count: How many backward passes the process has had.
-        scaler: The one that scaled the last loss, if any did.
-        is_used: Whether an optimizer has stepped since the last pass.
+        count: How many backward passes the process has run.
+        scaler: The GradScaler that scaled the last loss, if any did.
+        is_used: Whether an optimizer has stepped since the last backward pass.
     """
 
     def __init__(self, keeps_batches: bool) -> None:
@@ -79,7 +79,7 @@ class Pending:
         self._passes.append(Pass(value, reached, *self.take_batch()))
 
     def take_batch(self) -> tuple[Any, RandomState | None]:
-        """Return the one that the loop is at, if it is known."""
+        """Return the current batch and the random state at its fetch. Either is None if unknown."""
         fetched, self._fetched = list(self._fetched.values()), {}
         start = fetched[-1][1] if fetched else None
         if self.keeps_batches and (batch := batch_of_calling_trainer()) is not None:
@@ -88,10 +88,13 @@ class Pending:
         return batches[0] if len(batches) == 1 else batches or None, start
 
     def has_bad_loss(self) -> bool:
-        """Whether no optimizer has stepped on a loss that is NaN or inf. It waits for a GPU."""
+        """Whether a loss since the last step is NaN or inf. This synchronizes with the GPU."""
         return not (self.is_used or all(math.isfinite(x.loss.item()) for x in self._passes))
 
     def passes_of(self, params: Collection[int]) -> list[Pass]:
-        """A graph leads to none of an optimizer's tensors if those are shards or master copies."""
+        """Return the backward passes that reach these parameters, or all passes if none does.
+
+        The autograd graph never reaches an optimizer's tensors if they are shards or master copies.
+        """
         own = [x for x in self._passes if x.reached is None or not x.reached.isdisjoint(params)]
         return own or list(self._passes)

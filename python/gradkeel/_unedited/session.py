@@ -1,4 +1,4 @@
-"""Giving each optimizer of the process a monitor, and telling those what the loop does."""
+"""Attaching a monitor to each optimizer in the process, and passing it the loop's events."""
 
 import atexit
 import contextlib
@@ -43,7 +43,7 @@ _MAX_EARLY_SEARCHES = 64
 
 
 def _harmless(method: _Method) -> _Method:
-    """A fault of ours ends the watching, and not the run."""
+    """Decorate a method so that an exception in it stops the monitoring but not the training."""
 
     def guarded(session: "_Session", *args: Any) -> Any:
         if session.has_ended or is_dry_run():
@@ -56,7 +56,7 @@ def _harmless(method: _Method) -> _Method:
 
     eager = run_eagerly(guarded)
 
-    # Keeping the compiler out imports it, which a script that does not compile should not pay for.
+    # run_eagerly imports torch._dynamo, which is slow, so use it only if that is already loaded.
     @functools.wraps(method)
     def choose(*args: Any) -> Any:
         return (eager if "torch._dynamo" in sys.modules else guarded)(*args)
@@ -66,7 +66,10 @@ def _harmless(method: _Method) -> _Method:
 
 
 class _Session:
-    """A monitor lives as long as its optimizer, so that a script can still free its models."""
+    """The monitors of one process.
+
+    A monitor lives only as long as its optimizer, so that the script can still free its models.
+    """
 
     def __init__(self, settings: Settings, is_top_process: bool) -> None:
         self._settings, self.has_ended = settings, False
@@ -107,7 +110,7 @@ class _Session:
 
     @_harmless
     def see_clipping(self, params: list[Tensor], max_norm: float | None) -> None:
-        """Clipping would hide a spike, and spread one NaN to all layers, so look before it."""
+        """Measure the gradients before clipping hides a spike or spreads one NaN to them all."""
         if not (self._count or self._has_searched):
             self._has_searched = True
             if len(optimizers := optimizers_of(params)) == 1:
@@ -123,7 +126,7 @@ class _Session:
 
     @_harmless
     def see_scaler_update(self) -> None:
-        """If the scaler has left out a step, that matters only if the loss itself was bad."""
+        """Count a step that the GradScaler skipped only if the loss itself was NaN or inf."""
         if self._pending.has_bad_loss():
             self._count_bad_step(self._watchers())
         self._pending.is_used = True
@@ -133,7 +136,7 @@ class _Session:
 
     @_harmless
     def see_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Torch calls the monitor's own hooks after this, even those that it has just added."""
+        """The global step pre-hook. The monitor's own hooks run after it, even if just added."""
         if unwrap_optimizer(optimizer) is not optimizer or not self._watcher_of(optimizer):
             return None
         if callable(kwargs.get("closure")):
@@ -160,14 +163,14 @@ class _Session:
             passes, self._pending.is_used = self._pending.passes_of(params_of(optimizer)), True
             if passes:  # A loop that accumulates has divided each loss already.
                 watcher.record(torch.stack([x.loss.to(passes[0].loss) for x in passes]).sum())
-            # A batch with no state of its own was fetched along with another.
+            # A batch without a random state was fetched together with another batch.
             is_own = all(each.start for each in passes)
             for each in passes:
                 if each.batch is not None:
                     watcher.record(None, each.batch, each.start if is_own else None)
 
     def _count_bad_step(self, watchers: list[Watcher]) -> None:
-        """Assess gradients that no optimizer has stepped on, while the weights are still theirs."""
+        """Record a step that no optimizer took, before the weights can change."""
         for watcher in watchers:
             assert watcher.optimizer
             self._tell(watcher.optimizer)
@@ -185,7 +188,7 @@ class _Session:
             if self._count <= _MAX_MONITORS:
                 self._links[optimizer] = weakref.ref(self._attach(optimizer))
             elif self._count == _MAX_MONITORS + 1:
-                say(f"only the first {_MAX_MONITORS} optimizers are watched.")
+                say(f"only the first {_MAX_MONITORS} optimizers of the script are monitored.")
         link = self._links.get(optimizer)
         return link() if link else None
 
@@ -218,7 +221,9 @@ class _Session:
 
     def give_up(self, error: Exception) -> None:
         if not self.has_ended:
-            say(f"training goes on unwatched, because of {describe_error(error)}")
+            say(
+                f"training continues without the monitor, which failed with {describe_error(error)}"
+            )
             self._close()
 
     def _close(self) -> None:
@@ -229,7 +234,10 @@ class _Session:
 
     @_harmless
     def _look_at_last_step(self) -> str | None:
-        """A script may stop itself at a NaN. Return a note if it failed in the middle of a step."""
+        """Record the unfinished step of a script that failed, as when it stops itself at a NaN.
+
+        Return a note for the report if the script failed in the middle of a step.
+        """
         is_stopped, self._may_stop = not self._may_stop, False
         error = getattr(sys, "last_value", None)
         if is_stopped or isinstance(error, KeyboardInterrupt) or not (error or self._exit_code):
@@ -246,7 +254,7 @@ class _Session:
         note = self._look_at_last_step()
         has_failed, process = self.has_ended, os.getpid()
         if has_failed:
-            note = "The monitor failed, so later steps were not watched."
+            note = "The monitor failed, so later steps were not recorded."
         self._close()
         folders = [folder for writer, folder in self._folders if writer == process]
         self._folders = []
@@ -259,14 +267,18 @@ class _Session:
 
 
 def _remember_ctrl_c() -> None:
-    """Python exits by SIGINT only if the last ``exec`` ended in one, and imports call ``exec``."""
+    """Keep the exit status of a script that was stopped with Ctrl-C.
+
+    Python exits by SIGINT only if the last ``exec`` ended in KeyboardInterrupt. Any import while
+    the report is written calls ``exec``, and so resets that.
+    """
     if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
         with contextlib.suppress(KeyboardInterrupt):
             exec("raise KeyboardInterrupt")
 
 
 def watch_this_process(is_top_process: bool) -> None:
-    """Watch all training from now on. Only the top process says so if there was none."""
+    """Monitor all training from now on. Only the top process reports that there was none."""
     session = _Session(Settings.of_this_process(), is_top_process)
     observe_loops(session)
     register_optimizer_step_pre_hook(session.see_step)

@@ -1,4 +1,4 @@
-"""What the command tells the script's process, and any that this starts."""
+"""The options that the command passes to the script's process and to its child processes."""
 
 import os
 from pathlib import Path
@@ -13,7 +13,7 @@ class Settings(msgspec.Struct, frozen=True):
     """The command's options.
 
     Attributes:
-        started: When the command did. A log that is older is from an earlier run.
+        started: The time at which the command started. An older log is from an earlier run.
     """
 
     log_dir: str
@@ -23,7 +23,7 @@ class Settings(msgspec.Struct, frozen=True):
     started: float
 
     def environment(self) -> dict[str, str]:
-        """Return the variables under which any Python process that imports torch is watched."""
+        """Return an environment in which any Python process that imports torch is monitored."""
         paths = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
         own = msgspec.json.encode(self).decode()
         return {**os.environ, _VARIABLE: own, "PYTHONPATH": os.pathsep.join(filter(None, paths))}

@@ -1,4 +1,4 @@
-"""What ``gradkeel run`` says. It all goes to stderr, so that the script's output stays its own."""
+"""The messages of ``gradkeel run``. They go to stderr, so the script's stdout is unchanged."""
 
 import contextlib
 import sys
@@ -32,13 +32,13 @@ def describe_error(error: Exception) -> str:
 
 
 def tell_verdict(folder: Path, gap: str | None) -> None:
-    """``gap`` says what the log lacks, if it lacks anything."""
+    """Print the run's summary and write report.html. ``gap`` says what the log lacks, if any."""
     try:
         summary = summarize_log(RunLog(folder))
         if gap:
             summary.notes = list(dict.fromkeys([gap, *summary.notes]))
             summary.is_complete = False
-        say(f"the verdict on {folder}")
+        say(f"summary of the run in {folder}")
         print_summary(_console(), summary)
         summary.save_report(page := folder / "report.html")
         say(f"wrote {page}")
@@ -49,10 +49,10 @@ def tell_verdict(folder: Path, gap: str | None) -> None:
 def tell_of_nothing(passes: int) -> None:
     if passes:
         say(
-            f"nothing was watched: the script ran backward() {passes:,} times, but no "
+            f"nothing was monitored: the script ran backward() {passes:,} times, but no "
             "torch.optim.Optimizer took a step. Check that optimizer.step() is called, and that a "
-            "GradScaler does not skip every step. If the script updates its weights by hand, use "
-            "gradkeel.GradientMonitor(model) and its update()."
+            "GradScaler does not skip every step. If the script updates its weights by hand, "
+            "create a gradkeel.GradientMonitor(model) and call its update() after each backward()."
         )
     else:
-        say("nothing was watched, because no torch.optim.Optimizer took a step.")
+        say("nothing was monitored, because no torch.optim.Optimizer took a step.")

@@ -20,7 +20,7 @@ Writer = Callable[[Path], object]
 
 
 class Terminal(NamedTuple):
-    """Where text for people goes, and where data for programs does."""
+    """The two output streams: ``console`` for text that people read, ``data`` for JSON or DOT."""
 
     console: Console
     data: TextIO
@@ -42,19 +42,19 @@ class Terminal(NamedTuple):
                 self.say(f"Wrote {path}")
 
     def write_page(self, asked: Path | None, default: Path, write: Writer) -> None:
-        """A page that nobody asked for must not fail the command."""
+        """Write an HTML page. An OSError fails the command only if the user named the file."""
         try:
             self.write((asked or default, write))
         except OSError as error:
             if asked or isinstance(error, BrokenPipeError):
                 raise
-            self.say(f"The page could not be written ({error}): choose a place with --html")
+            self.say(f"The HTML page could not be written ({error}). Choose a path with --html.")
 
 
 def add_json(
     parser: argparse.ArgumentParser, what: str, action: str | type[argparse.Action] = "store"
 ) -> None:
-    text = f"write {what} as JSON; without FILE, to stdout, with the usual text on stderr"
+    text = f"write {what} as JSON. Without FILE, the JSON goes to stdout and other text to stderr"
     parser.add_argument(
         "--json",
         action=action,
@@ -72,10 +72,14 @@ def add_target(
     text: str,
     is_target: Callable[[str], bool] | None = None,
 ) -> None:
-    """Add the one positional argument. With ``is_target``, which recognizes it, it is optional."""
+    """Add the command's positional argument, which may also come straight after ``--json``.
+
+    If ``is_target`` is given, the argument is optional. That function then decides whether a word
+    after ``--json`` is the target or the output file.
+    """
     nargs = "?" if is_target else None
     action = parser.add_argument("target", nargs=nargs, metavar=metavar, help=text)
-    action.required = False  # It may turn up after --json, which only resolve_target can tell.
+    action.required = False  # resolve_target checks this, since the target may follow --json.
 
     def resolve_target(args: argparse.Namespace) -> None:
         """In ``report --json RUN``, argparse takes the target for the optional value of --json."""
@@ -108,12 +112,20 @@ def check_outputs(outputs: Iterable[Path | None], *inputs: str | Path | None) ->
     """Refuse, before any work, outputs that would overwrite each other or an input."""
     paths = [path.resolve() for path in outputs if path]
     if len(set(paths) - {Path(x).resolve() for x in inputs if x}) < len(paths):
-        raise CommandError("each output needs a file of its own, other than the input")
+        taken = [*paths, *{Path(x).resolve() for x in inputs if x}]
+        repeated = next(path for path in paths if taken.count(path) > 1)
+        raise CommandError(
+            f"{repeated} is named twice, and would be overwritten. Give each output a file of its "
+            "own that is not an input"
+        )
     # Which files the user's code imports is not known yet, so all Python files are kept safe.
     if sources := [path for path in paths if path.suffix == ".py" and path.exists()]:
-        raise CommandError(f"{sources[0]} is Python code: each output needs a file of its own")
+        raise CommandError(
+            f"{sources[0]} is a Python file, and would be overwritten. Give each output a "
+            "file of its own"
+        )
     if folders := [path for path in paths if path.is_dir()]:
-        raise CommandError(f"{folders[0]} is a folder: name a file")
+        raise CommandError(f"{folders[0]} is a folder, but an output must be a file")
 
 
 def text_writer(make_text: Callable[[], str]) -> Writer:

@@ -21,36 +21,58 @@ from gradkeel.cli._arguments import (
 )
 from gradkeel.cli._loading import CommandError, names_python_code
 
-SUMMARY = "run the gradients of torch's operations or of yours, and say which are wrong"
+SUMMARY = "check the gradients of PyTorch's operations or your own, and report the wrong ones"
 
 _MAX_DEFAULT_JOBS = 4
 _MAX_DETAILS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    text = "package.module or file.py, which registers functions (default: the built-in ones)"
+    text = (
+        "package.module or file.py that registers the functions to audit "
+        "(default: gradkeel's built-in list of PyTorch operations)"
+    )
     add_target(parser, "MODULE", text, names_python_code)
     add = parser.add_argument
-    add("--torch", action="store_true", help="audit every entry of torch's op_db instead")
-    add("--only", action="append", metavar="PATTERN", help="such as 'special.*'; may be repeated")
-    add("--baseline", type=Path, metavar="FILE", help="fail only for what is worse than in FILE")
-    add("--seed", type=whole_number(0, 2**32 - 1), help="for the values that are drawn")
+    add(
+        "--torch",
+        action="store_true",
+        help="audit every operation in op_db, the list that PyTorch's own tests use",
+    )
+    add(
+        "--only",
+        action="append",
+        metavar="PATTERN",
+        help="audit only operations whose names match, such as 'special.*'; may be repeated",
+    )
+    add(
+        "--baseline",
+        type=Path,
+        metavar="FILE",
+        help="a report saved earlier with --json; fail only if an operation is worse than it was "
+        "there, or is new and fails",
+    )
+    add("--seed", type=whole_number(0, 2**32 - 1), help="random seed for the test inputs")
     add(
         "--timeout",
         type=whole_number(1, 10**6),
         default=60,
         metavar="SECONDS",
-        help="for one operation (default: %(default)s)",
+        help="time limit for each operation (default: %(default)s)",
     )
-    add("--jobs", type=whole_number(1, 256), help="processes (default: 1, or up to 4 with --torch)")
+    add(
+        "--jobs",
+        type=whole_number(1, 256),
+        help="number of worker processes (default: 1, or up to 4 with --torch)",
+    )
     add_json(parser, "the report")
-    add_html(parser, "it")
+    add_html(parser, "the report")
 
 
 def run(terminal: Terminal, args: argparse.Namespace) -> int:
     if args.torch and args.target:
         raise CommandError(f"audit either {args.target} or --torch, not both")
-    # The baseline may be the JSON's own file, since it is read first.
+    # --json may overwrite the baseline file, because the baseline is read first.
     check_outputs([args.html, args.json], args.target)
     check_outputs([args.html], args.baseline)
     baseline = args.baseline and AuditReport.load(args.baseline)
@@ -59,9 +81,12 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
     terminal.say("\n\n".join([report.summary(), *details]))
     terminal.write((args.json, report.save), (args.html, report.save_report))
     if baseline is None:
-        return int(not (report.ok or args.torch))  # Torch's own gaps are nobody's failure.
+        # Findings in PyTorch's own operations do not fail the command.
+        return int(not (report.ok or args.torch))
     regressions = report.regressions(baseline)
-    terminal.say(f"\nWorse than in {args.baseline}: {len(regressions) or 'none'}")
+    terminal.say(
+        f"\nOperations that are worse than in {args.baseline}: {len(regressions) or 'none'}"
+    )
     for audit in regressions:
         terminal.say(str(audit))
     return int(bool(regressions))
@@ -77,11 +102,14 @@ def _audit(args: argparse.Namespace) -> AuditReport:
         def choose(names: Sequence[str]) -> Sequence[str]:
             if not names:
                 raise CommandError(
-                    f"{args.target} registers nothing: call gradkeel.get_auditor().register() in it"
+                    f"{args.target} registers nothing to audit. Call "
+                    "gradkeel.get_auditor().register() in that module"
                 )
             for pattern in args.only or ():
                 if not fnmatch.filter(names, pattern):
-                    raise CommandError(f"no operation matches {pattern!r}")
+                    raise CommandError(
+                        f"no operation matches {pattern!r}, which was passed to --only"
+                    )
             names = [x for x in names if any(fnmatch.fnmatch(x, y) for y in args.only or ["*"])]
             progress.update(task, total=len(names))
             return names

@@ -30,10 +30,10 @@ from gradkeel._text import dtype_name, text_table
 from gradkeel.cli._arguments import Terminal, add_json, check_outputs, text_writer
 from gradkeel.optim import BGEAdam
 
-SUMMARY = "show versions and back ends, and check each kernel against plain torch"
+SUMMARY = "show versions and back ends, and check each native kernel against plain PyTorch"
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10, torch.bfloat16: 1e-4, torch.float16: 1e-4}
-# Less than a vector, a ragged tail, and enough to be shared between threads.
+# These sizes cover less than one SIMD vector, a partial last vector, and several threads.
 _SIZES = (3, 1001, 70_001)
 
 
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(terminal: Terminal, args: argparse.Namespace) -> int:
-    """The exit code tells whether every kernel agrees with plain torch."""
+    """Print the checks. Return 0 if every kernel agrees with plain PyTorch, and 1 otherwise."""
     check_outputs([args.json])
     facts = _facts()
     for name, value in facts.items():
@@ -76,13 +76,13 @@ def _check_kernels(terminal: Terminal) -> list[dict[str, Any]]:
         "tensor_stats": _stats_error,
         **{f"{x} bits": partial(_step_error, single_pass=True, state_bits=x) for x in (16, 8)},
     }
-    table = [["kernels", "type", *checks]]
+    table = [["kernels", "dtype", *checks]]
     rows: list[dict[str, Any]] = []
     for name in available_instruction_sets():
         for dtype, tolerance in _TOLERANCES.items():
             with using_instruction_set(name):
                 errors = {title: check(dtype) for title, check in checks.items()}
-            # Narrow moments have float32's arithmetic at best.
+            # With 16-bit or 8-bit state, the result has at most float32's precision.
             verdicts = {
                 title: error <= (_TOLERANCES[torch.float32] if "bits" in title else tolerance)
                 for title, error in errors.items()
@@ -91,23 +91,28 @@ def _check_kernels(terminal: Terminal) -> list[dict[str, Any]]:
             rows.append({"instruction_set": name, "dtype": kind, "ok": is_ok, "errors": errors})
             cells = (f"{'ok' if verdicts[x] else 'WRONG'} {errors[x]:.0e}" for x in checks)
             table.append([name, kind, *cells])
-    title = "Largest difference from plain torch (for narrow state, the mean difference):"
+    title = "Largest difference from plain PyTorch (mean difference for 16-bit and 8-bit state):"
     for line in ["", title, *text_table(table, left_aligned=len(table[0]))]:
         terminal.say(line)
     terminal.say(
-        "All kernels agree with plain torch."
+        "All kernels agree with plain PyTorch."
         if all(row["ok"] for row in rows)
-        else "Some kernels are wrong: set GRADKEEL_ISA to a sound one, or pass backend='torch'."
+        else "Some kernels give wrong results. Set the environment variable GRADKEEL_ISA to an "
+        "instruction set whose rows are all ok, or pass backend='torch' to BGEAdam."
     )
     return rows
 
 
 def _check_gpus(terminal: Terminal) -> list[dict[str, Any]]:
-    """Print what each GPU runs on. A build without the kernels is slow there, but not wrong."""
+    """Print which back end each GPU uses. A build without CUDA kernels is slow, not a failure."""
     rows = []
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         reason = why_no_kernels_on(torch.device("cuda", index))
-        verdict = f"torch operations, because {reason}" if reason else "the kernels agree too"
+        verdict = (
+            f"uses PyTorch operations instead of the CUDA kernels, because {reason}"
+            if reason
+            else "the CUDA kernels agree with plain PyTorch"
+        )
         terminal.say(f"cuda:{index} ({(name := torch.cuda.get_device_name(index))}): {verdict}.")
         is_ok = reason is None or not has_cuda_kernels()
         rows.append({"name": name, "ok": is_ok, "why_no_kernels": reason})
@@ -134,7 +139,8 @@ def _step_error(dtype: torch.dtype, **settings: Any) -> float:
             residuals = [optimizer.state[param]["residual"] for param in params]
             weights = exact_weights(weights, torch.cat(residuals))
         results.append(weights)
-    # A last bit can tip a stochastic rounding, so a few elements differ by a whole spacing.
+    # A difference in the last bit can change a stochastic rounding, so a few elements differ by a
+    # whole step of the narrow format. The mean is not sensitive to those few.
     differences = (results[0] - results[1]).abs().double()
     return float(differences.mean() if is_narrow else differences.max())
 

@@ -50,11 +50,17 @@ class _Input(NamedTuple):
             return torch.randint(self.limit, self.shape, dtype=self.dtype)
         if self.dtype.is_floating_point or self.dtype.is_complex:
             return torch.randn(self.shape, dtype=self.dtype)
-        return torch.ones(self.shape, dtype=self.dtype)  # A valid token, and an open mask.
+        # 1 is a valid token id, and means "attend" in an attention mask.
+        return torch.ones(self.shape, dtype=self.dtype)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target(parser, "MODEL", "package.module:factory, file.py:factory, or a saved graph")
+    add_target(
+        parser,
+        "MODEL",
+        "package.module:factory or file.py:factory, where factory() returns the model; or a graph "
+        "that was written with --save",
+    )
     add = parser.add_argument
     add(
         "--input",
@@ -62,15 +68,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]SHAPE[:DTYPE[:LIMIT]]",
-        help="one argument, such as 1x3x224x224 or input_ids=1x128:int64:50257. Integers are "
-        "ones, or random below LIMIT",
+        help="a tensor to pass to the model, such as 1x3x224x224 or input_ids=1x128:int64:50257; "
+        "repeat the option for each argument. DTYPE defaults to float32. An integer tensor is "
+        "filled with ones, or with random values below LIMIT",
     )
-    add("--backward", action="store_true", help="take in the backward pass (default: no_grad)")
+    add(
+        "--backward",
+        action="store_true",
+        help="include the backward pass (default: only the forward pass, under no_grad)",
+    )
     add(
         "--optimizer",
         type=read_optimizer,
         metavar="NAME[:KEY=VALUE,...]",
-        help="take in a whole training step, with an optimizer such as adamw, sgd:momentum=0.9, "
+        help="include a whole training step, with an optimizer such as adamw, sgd:momentum=0.9, "
         "bgeadam:state_bits=8 or muon. This implies --backward and --train",
     )
     add(
@@ -81,13 +92,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "change if it does not",
     )
     add("--train", action="store_true", help="run in training mode (default: eval)")
-    add("--fake", action="store_true", help="allocate and compute nothing, even for the weights")
-    add("--profile", action="store_true", help="measure each node's time, and the peak memory")
-    add("--depth", type=whole_number(0), help="of the modules in the table and the DOT file")
+    add(
+        "--fake",
+        action="store_true",
+        help="use fake tensors, which have only shapes, so that not even the weights take memory",
+    )
+    add("--profile", action="store_true", help="measure each operation's time and the peak memory")
+    add(
+        "--depth",
+        type=whole_number(0),
+        help="how many levels of nested modules to show in the table and the DOT file",
+    )
     add_json(parser, "the analysis")
-    add_html(parser, "it, with the memory timeline,")
-    add("--dot", type=Path, metavar="FILE", help="write the graph for Graphviz")
-    add("--save", type=Path, metavar="FILE", help="write the graph, to be analyzed again")
+    add_html(parser, "the analysis and the memory timeline")
+    add("--dot", type=Path, metavar="FILE", help="write the graph in Graphviz's DOT format")
+    add(
+        "--save",
+        type=Path,
+        metavar="FILE",
+        help="save the graph; pass FILE as MODEL to analyze it again",
+    )
 
 
 def run(terminal: Terminal, args: argparse.Namespace) -> int:
@@ -100,7 +124,10 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
             "--budget plans a training step: add --optimizer, as in --optimizer adamw"
         )
     if is_saved and (args.input or args.backward or args.train or args.fake or args.profile):
-        raise CommandError("a saved graph is not run again, so it takes no options for running")
+        raise CommandError(
+            f"{args.target} is a saved graph, which is not run again. Remove --input, --backward, "
+            "--optimizer, --budget, --train, --fake and --profile"
+        )
     graph, plan = (Graph.load(args.target), None) if is_saved else _capture(args)
     analysis = dataclasses.replace(analyze_graph(graph), _plan=plan)
     terminal.say(describe(analysis, args.depth))
@@ -125,7 +152,9 @@ def _capture(args: argparse.Namespace) -> tuple[Graph, MemoryPlan | None]:
     except Exception as error:
         raise CommandError(f"making the model and its inputs {explained(error)}") from None
     if not isinstance(model, nn.Module):
-        raise CommandError(f"{args.target} gave a {type(model).__name__}, not a torch.nn.Module")
+        raise CommandError(
+            f"{args.target} must return a torch.nn.Module; got {type(model).__name__}"
+        )
 
     positional = [tensor for name, tensor in tensors if name is None]
     named = {name: tensor for name, tensor in tensors if name}
@@ -165,11 +194,15 @@ def _read_budget(text: str) -> int:
 
 def _read_input(text: str) -> _Input:
     if not (match := _INPUT.fullmatch(text.replace(" ", "").replace("\u00d7", "x"))):
-        raise argparse.ArgumentTypeError(f"{text!r} is not like 1x3x224x224 or 1x128:int64")
+        raise argparse.ArgumentTypeError(
+            f"cannot read {text!r} as an input. Write a shape such as 1x3x224x224 or 1x128:int64"
+        )
     name, shape, kind, limit = match.groups()
     if not isinstance(dtype := vars(torch).get(kind or "float32"), torch.dtype):
-        raise argparse.ArgumentTypeError(f"{kind!r} is no dtype: try float32, int64 or bool")
-    if kind == "int":  # As in Python's int, and as tokens and labels must be.
+        raise argparse.ArgumentTypeError(
+            f"{kind!r} is not a torch dtype: try float32, int64 or bool"
+        )
+    if kind == "int":  # torch.int is int32, but token ids and labels must be int64.
         dtype = torch.int64
     return _Input(
         name, list(map(int, re.split("[x,]", shape))), dtype, int(limit) if limit else None

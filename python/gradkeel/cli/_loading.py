@@ -30,7 +30,7 @@ def load_attribute(target: str) -> object:
     if not (name and attribute):
         raise CommandError(
             f"{target!r} is neither package.module:factory nor a saved graph. For a Python file, "
-            "name the function that makes the model, as in model.py:make"
+            "name the function that returns the model, as in model.py:make"
         )
     located = locate(name)
     try:

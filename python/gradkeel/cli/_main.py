@@ -25,12 +25,15 @@ _COMMANDS = {
     "demo": _demo,
     "doctor": _doctor,
 }
-_EXIT_CODES = "Exit codes: 0 done, 1 a check failed, 2 the command could not run, 130 interrupted."
+_EXIT_CODES = (
+    "Exit codes: 0 on success, 1 if a check failed, 2 if the command could not run, "
+    "130 if it was interrupted."
+)
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        raise BrokenPipeError  # Rich would exit with the code of a failed check.
+        raise BrokenPipeError  # Rich would exit with code 1, which here means a failed check.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "resolve_target" in args:
         args.resolve_target(args)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for file names in any script
+        # A file name may have characters that stdout cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # With data on standard output, nothing else may go there, not even what a model prints.
     data, text = sys.stdout, sys.stderr if STANDARD_OUTPUT in vars(args).values() else sys.stdout
     # File names are shown as they are, not as rich's markup.
@@ -65,7 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="gradkeel", description="Sound gradients for PyTorch.", epilog=_EXIT_CODES
+        prog="gradkeel",
+        description="Monitor and debug PyTorch training and its gradients.",
+        epilog=_EXIT_CODES,
     )
     parser.add_argument("--version", action="version", version=f"gradkeel {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

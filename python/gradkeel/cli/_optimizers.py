@@ -21,16 +21,20 @@ _KINDS: dict[str, Any] = {
 
 
 def read_optimizer(text: str) -> Callable[[nn.Module], Optimizer]:
-    """Return what makes that optimizer for a model. "muon" is ``BGEAdam.with_muon``."""
+    """Return a function that builds the optimizer for a model. "muon" is ``BGEAdam.with_muon``."""
     given, _, rest = text.partition(":")
     name = re.sub(r"[\s_-]", "", given.rpartition(".")[2].lower())
     if name not in _KINDS:
-        raise argparse.ArgumentTypeError(f"{given!r} is none of {', '.join(sorted(_KINDS))}")
+        raise argparse.ArgumentTypeError(
+            f"unknown optimizer {given!r}. Choose from {', '.join(sorted(_KINDS))}"
+        )
     settings: dict[str, Any] = {}
     for setting in filter(str.strip, re.split(r",(?=\s*\w+\s*=)", rest)):
         key, equals, value = (part.strip() for part in setting.partition("="))
         if not equals:
-            raise argparse.ArgumentTypeError(f"{setting!r} is not like state_bits=8")
+            raise argparse.ArgumentTypeError(
+                f"the optimizer setting {setting!r} must be KEY=VALUE, such as state_bits=8"
+            )
         settings[key] = _read_value(value)
     if name == "muon":
         return functools.partial(BGEAdam.with_muon, **settings)

@@ -1,4 +1,4 @@
-"""``gradkeel report``: a run log as a summary, a page and exports, or several side by side."""
+"""``gradkeel report``: summarize and export one run log, or compare several."""
 
 import argparse
 from functools import partial
@@ -19,7 +19,7 @@ from gradkeel.monitor import (
 )
 from gradkeel.report import write_report
 
-SUMMARY = "summarize a monitor's run log or compare several, and write that as one HTML page"
+SUMMARY = "summarize a monitor's run log, or compare several runs, and write an HTML report"
 
 
 class _FileOrRun(argparse.Action):
@@ -32,17 +32,20 @@ class _FileOrRun(argparse.Action):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    text = "a monitor's log_dir; of several, each is compared with the first"
+    text = "a monitor's log_dir. If you give several, each is compared with the first"
     runs = parser.add_argument(
         "runs", nargs="+", action="extend", type=Path, metavar="RUN", help=text
     )
-    runs.required = False  # The only one may turn up after --json.
+    runs.required = False  # resolve_target checks this, since the only run may follow --json.
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write every step as CSV")
     parser.add_argument(
-        "--tensorboard", type=Path, metavar="FOLDER", help="write the run as TensorBoard's events"
+        "--tensorboard",
+        type=Path,
+        metavar="FOLDER",
+        help="write the run as TensorBoard event files",
     )
-    add_json(parser, "every step, or the comparison,", _FileOrRun)
-    add_html(parser, "the report", "report.html, or comparison.html, in the first RUN")
+    add_json(parser, "every step (for several runs, the comparison)", _FileOrRun)
+    add_html(parser, "the report", "report.html in RUN, or comparison.html in the first of several")
 
     def resolve_target(args: argparse.Namespace) -> None:
         if not args.runs and args.json in (None, STANDARD_OUTPUT):
@@ -63,7 +66,9 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
     outputs = html, args.csv, args.json
     own_files = {(folder / name).resolve() for folder in folders for name in LOG_FILES}
     if clashes := [path for path in outputs if path and path.resolve() in own_files]:
-        raise CommandError(f"{clashes[0]} is part of the log: choose another name")
+        raise CommandError(
+            f"{clashes[0]} is part of the log, and would be overwritten. Choose another name"
+        )
     check_outputs(outputs)
     if is_comparison:
         _compare(terminal, args, folders, html)
@@ -82,7 +87,8 @@ def _summarize(terminal: Terminal, args: argparse.Namespace, log: RunLog, html: 
 
 
 def _compare(terminal: Terminal, args: argparse.Namespace, folders: list[Path], html: Path) -> None:
-    logs = [RunLog(folder) for folder in folders]  # A wrong name shows before any long work.
+    # Open all logs first, so that a wrong path fails early.
+    logs = [RunLog(folder) for folder in folders]
     comparison = RunComparison(
         [
             ComparedRun(str(folder), summarize_log(log), log.steps, partial(play_back, log))

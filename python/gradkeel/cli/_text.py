@@ -1,4 +1,4 @@
-"""Reading a text file, however it was saved."""
+"""Reading a text file in any encoding."""
 
 import codecs
 from pathlib import Path
@@ -23,7 +23,10 @@ def python_documentation() -> Text:
     try:
         from pydoc_data.topics import topics
     except ImportError:
-        raise UnusableText("this Python ships no documentation: pass --text FILE") from None
+        raise UnusableText(
+            "the default text is Python's built-in documentation, which this installation lacks. "
+            "Pass --text FILE"
+        ) from None
     return Text("\n".join(topics[name] for name in sorted(topics)), "Python's documentation")
 
 
@@ -35,7 +38,9 @@ def read_text(path: Path, encoding: str | None = None) -> Text:
     except OSError as error:
         raise UnusableText(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
-        raise UnusableText(f"{path} is over the limit of {MAX_BYTES >> 20} MiB: pass a part of it")
+        raise UnusableText(
+            f"{path} is over the limit of {MAX_BYTES >> 20} MiB: pass a smaller file"
+        )
 
     encoding = encoding or chardet.detect(data, max_bytes=MAX_BYTES, compat_names=False)["encoding"]
     if encoding is None:

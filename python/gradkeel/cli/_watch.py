@@ -16,10 +16,10 @@ from gradkeel.cli._arguments import Terminal
 from gradkeel.cli._loading import CommandError
 from gradkeel.monitor import HEALTHS, LOG_FILES, STYLES, Step, Tail, stories
 
-SUMMARY = "show a run live, until its monitor closes"
+SUMMARY = "show a live view of a training run, until its monitor closes"
 
 _SECONDS_BETWEEN_LOOKS = 0.5
-# Into a file or a pipe, a view is written this often, and whenever there is a new alert.
+# When the output is a file or a pipe, a view is printed this often, and at each new alert.
 _SECONDS_BETWEEN_PRINTS = 30
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH, _MAX_LAYERS, _MAX_ALERTS = 40, 8, 5
@@ -34,11 +34,14 @@ def run(terminal: Terminal, args: argparse.Namespace) -> int:
     folder, console = args.folder, terminal.console
     folder = folder.parent if folder.name in LOG_FILES and folder.is_file() else folder
     if folder.is_file() or (args.once and not (folder / LOG_FILES[0]).exists()):
-        raise CommandError(f"{folder} is not a monitor's log_dir")
+        raise CommandError(
+            f"{folder} is not a monitor's log_dir. Give the folder that was passed as log_dir= or "
+            "--log-dir"
+        )
     tail, printed, printed_at = Tail(folder), None, -math.inf
     with Live(console=console, auto_refresh=False, transient=True) as live:
         while True:
-            # In this order, the last look has all that the writer wrote.
+            # Check for a writer before reading, so that the last read sees all that was written.
             has_log, is_running = (folder / LOG_FILES[0]).exists(), tail.has_writer()
             tail.refresh()
             view = _view(folder, tail, is_running)
@@ -65,7 +68,7 @@ def _view(folder: Path, tail: Tail, is_running: bool) -> RenderableType:
         return _text(f"{folder} has no steps" if has_ended else f"Waiting for a step in {folder}")
     healths = np.nan_to_num(step.columns["health"])
     level = int(max(healths.max(), step.scalars.get("global_health", 0)))
-    # As in the verdict, a norm that is only unusual does not count in a run with no alert.
+    # As in the final summary, an unusual norm alone does not count if the run has no alert.
     health = HEALTHS[level if step.alerts or level == 2 else 0]
     parts: list[RenderableType] = [
         _text(f"{folder}: {health} at step {step.number:,}", STYLES[health]),
@@ -86,11 +89,11 @@ def _pace(tail: Tail, last: Step) -> str:
     age = f"The last step was {max(time.time() - last.time, 0):,.0f} s ago"
     if not tail.recent or (seconds := last.time - tail.recent[0][1]) <= 0:
         return f"{age}."
-    return f"{age}, at {(last.number - tail.recent[0][0]) / seconds:,.3g} steps a second."
+    return f"{age}, at {(last.number - tail.recent[0][0]) / seconds:,.3g} steps per second."
 
 
 def _curve(values: list[float]) -> str:
-    """Return a bar for the highest of every few values, or "!" where one is NaN or inf."""
+    """Return a sparkline. A bar shows the maximum of a few values, and "!" marks NaN or inf."""
     parts = np.array_split(np.array(values), min(len(values), _CURVE_WIDTH))
     peaks = np.array([part.max() for part in parts])
     if not len(finite := peaks[np.isfinite(peaks)]):
@@ -100,9 +103,9 @@ def _curve(values: list[float]) -> str:
 
 
 def _layers(step: Step) -> Table:
-    """Return the least healthy layers, and of equals those with the largest gradients."""
+    """Return a table of the least healthy parameters. Ties go to the larger gradient norm."""
     table, columns = Table(box=None, pad_edge=False), step.columns
-    table.add_column("layer", overflow="fold")
+    table.add_column("parameter", overflow="fold")
     table.add_column("health")
     for title in ("gradient norm", "update ratio"):
         table.add_column(title, justify="right")

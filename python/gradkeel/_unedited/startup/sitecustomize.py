@@ -14,12 +14,12 @@ _TOP_PROCESS = "GRADKEEL_RUN_PROCESS"
 
 
 class _AfterImport:
-    """A finder that lets the others find torch, and then follows its loading."""
+    """An import finder that starts the monitoring as soon as torch has been imported."""
 
     is_started = False
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        # Torch may be imported by gradkeel, which is then not yet whole.
+        # If gradkeel is what imports torch, wait until gradkeel's own import has finished.
         is_last = name == "gradkeel" or (name == "torch" and "gradkeel" not in sys.modules)
         if self.is_started or not is_last:
             return None
@@ -45,11 +45,11 @@ class _AfterImport:
 
             watch_this_process(_is_top_process())
         except Exception as error:
-            _say(f"this process is not watched, because of {type(error).__name__}: {error}")
+            _say(f"this process is not monitored, because of {type(error).__name__}: {error}")
 
     def tell_if_unused(self) -> None:
         if not self.is_started and _is_top_process():
-            _say("this process did not import torch, so nothing in it was watched")
+            _say("this process did not import torch, so nothing in it was monitored")
 
 
 def _is_top_process() -> bool:

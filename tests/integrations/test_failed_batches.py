@@ -197,7 +197,7 @@ def test_none_is_a_probe_for_terms_that_need_no_batch(tmp_path, host):
 
 
 def test_settings_that_need_a_probe_or_terms_are_refused():
-    with pytest.raises(ValueError, match="every is for a probe batch"):
+    with pytest.raises(ValueError, match="every=5 only applies to a probe batch"):
         for_lightning.LossDebuggerCallback(every=5)
     with pytest.raises(TypeError, match="terms must be a function"):
         for_lightning.LossDebuggerCallback(batch=torch.ones(1))

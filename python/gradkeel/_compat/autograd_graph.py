@@ -23,7 +23,7 @@ def nodes_behind(last: Node | None) -> set[Node]:
 
 
 def vector_picked_from(scalar: Tensor) -> Node | None:
-    """Return the node that made the vector which a scalar is, but for its weight, an element of."""
+    """For a scalar such as ``weight * losses[i]``, return the node that made the vector."""
     node = scalar.grad_fn
     while node and len(edges := [edge for edge in node.next_functions if edge[0]]) == 1:
         ((source, index),) = edges
@@ -82,7 +82,8 @@ def with_written_gradients(
 def add(total: Tensor | None, grad: Tensor) -> Tensor:
     if total is None:
         return grad
-    return grad + total if total.is_sparse else total + grad  # A sparse one must come second.
+    # Torch supports dense + sparse, but not sparse + dense.
+    return grad + total if total.is_sparse else total + grad
 
 
 def hook_tables(tensor: Tensor) -> list[dict[int, Any]]:
@@ -93,7 +94,7 @@ def hook_tables(tensor: Tensor) -> list[dict[int, Any]]:
 
 @contextlib.contextmanager
 def without_accumulation_hooks(leaves: Sequence[Tensor]) -> Iterator[None]:
-    """Such a hook may be an optimizer's step."""
+    """Disable post-accumulate-grad hooks in the block, since one may run an optimizer step."""
     tables = [hooks for leaf in leaves if (hooks := leaf._post_accumulate_grad_hooks)]
     saved = [dict(hooks) for hooks in tables]
     try:

@@ -53,7 +53,7 @@ class Line(NamedTuple):
         return self.file.startswith(_TORCH_FOLDER)
 
     def from_package(self) -> str:
-        """Return it without the folder that its package is installed in."""
+        """Return "file:line", with the path relative to where its package is installed."""
         return f"{_path_from_package(self.file)}:{self.number}"
 
 
@@ -68,19 +68,20 @@ def _path_from_package(file: str) -> str:
 
 @dataclasses.dataclass(eq=False)
 class Site:
-    """One operation's place in a run.
+    """Where one operation was called from.
 
     Attributes:
-        op: The operator, or the autograd Function that it is part of. In the backward pass, the
-            operation that is being differentiated.
-        line: The innermost line outside torch, or else that in torch's own layer.
-        user_line: The innermost outside all installed packages, or else the locator's
+        op: The name of the operator, or of the autograd Function that it is part of. In the
+            backward pass, the operation that is being differentiated.
+        line: The innermost line outside torch, or else the line in the torch.nn layer.
+        user_line: The innermost line outside all installed packages, or else the locator's
             ``caller``, or else ``line``.
-        function_line: That which called the outermost autograd Function around it.
-        module: The innermost of the model's modules: "" for the model itself.
-        node: In the backward pass, the number of the autograd node that is running; -1 in a hook.
-        maker: The site that made the operation's node, if that was seen: in the forward pass
-            this one, or the first in its Function.
+        function_line: The line that called the outermost autograd Function around the operation.
+        module: The name of the innermost module of the model that was running. The model itself is
+            "".
+        node: In the backward pass, the sequence number of the running autograd node; -1 in a hook.
+        maker: The site that created the operation's autograd node, if that was seen. In the forward
+            pass it is this site, or the first site in the same autograd Function.
     """
 
     op: str
@@ -149,7 +150,7 @@ def calling_line() -> Line | None:
 class Locator:
     """Finds the sites of operations that run beneath ``root``: by default, the caller's frame.
 
-    A model that comes whole from a package runs no line of the user's. ``caller`` then stands in.
+    A model that comes entirely from a package runs no user code, so ``caller`` is reported instead.
     """
 
     def __init__(
@@ -165,8 +166,8 @@ class Locator:
         self._last_site = Site("")
 
     def locate(self, call: Call) -> Site:
-        """Return the site of a call that is being intercepted. Each must come here, in order."""
-        if call.is_part:  # It is how this rank does its share of the call on DTensors before it.
+        """Return the site of an intercepted call. Every call must be passed in, in order."""
+        if call.is_part:  # A call on local shards has the site of the DTensor call before it.
             return self._last_site
         found = self._last_site = self.here(call.operator.name)
         # Under torch.func, a new node is the only sign that an operation is differentiated.
@@ -212,7 +213,7 @@ class Locator:
         return found
 
     def whole_stack(self) -> tuple[object, ...]:
-        """Return what is equal for two calls just if a loop made both."""
+        """Return a key for the call stack. Two calls share a key only if a loop made both."""
         return tuple((frame.f_code, frame.f_lasti) for _, frame in self._frames())
 
     def module_inputs(self) -> list[Tensor] | None:
@@ -334,12 +335,12 @@ class _FunctionFrames:
 
     def has(self, frame: FrameType) -> bool:
         code = frame.f_code
-        # One that was defined since is known by its context.
+        # A Function that was defined after __init__ is recognized by its ctx argument.
         is_late = code.co_name == "forward" and code.co_varnames[:1] == ("ctx",)
         return code in self._owners or (is_late and not _APPLY_HAS_A_FRAME)
 
     def function_in(self, frame: FrameType) -> type | None:
-        """Take a frame of ``apply`` or of ``forward``. One of a backward pass gives None."""
+        """Return the Function whose ``apply`` or ``forward`` runs in a frame; None in backward."""
         if not self.has(frame):
             return frame.f_locals.get("cls")
         first = next(iter(self.arguments_in(frame)), None)

@@ -26,7 +26,7 @@ _SHAPE_USERS = re.compile(r"(empty|zeros|ones|full|rand.*)_like|new_(empty.*|zer
 
 
 class Operator:
-    """What holds for every call of one operator."""
+    """The properties of an operator that are the same for every call."""
 
     def __init__(self, function: Any) -> None:
         self.function = function
@@ -71,7 +71,7 @@ class Call:
 
     Attributes:
         is_distributed: Whether it is on DTensors. Running it leads to calls on this rank's shards.
-        is_part: Whether it is one of those.
+        is_part: Whether it is one of those calls on shards.
     """
 
     is_distributed = is_part = False
@@ -83,7 +83,7 @@ class Call:
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
-        """By name, without those that were left at their defaults."""
+        """The arguments by name, without those that were left at their defaults."""
         return dict(zip(self.operator.argument_names, self.args, strict=False)) | self.kwargs
 
     @functools.cached_property
@@ -128,12 +128,16 @@ def operator_name(op: Any) -> str:
         if own and hasattr(getattr(torch.ops, namespace or "aten"), own):
             return f"{namespace or 'aten'}::{own}"
     raise ValueError(
-        f"{op!r} is no operator that torch knows, such as 'aten::mm' or torch.ops.aten.mm"
+        f"PyTorch has no operator {op!r}. Pass one such as 'aten::mm' or torch.ops.aten.mm"
     )
 
 
 def _is_wrapper(kind: type[Tensor]) -> bool:
-    """A subclass that leaves dispatch alone, such as Parameter, shows up here for ``.data``."""
+    """Whether a tensor subclass has its own ``__torch_dispatch__``, FakeTensor aside.
+
+    A subclass without one, such as Parameter, can also appear in ``types``, as it does for
+    ``.data``.
+    """
     return kind is not FakeTensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
@@ -150,7 +154,7 @@ class _Interceptor(TorchDispatchMode):
         if any(map(_is_wrapper, types)):
             return NotImplemented  # A wrapper subclass then calls again with what it wraps.
         call = Call(func, args, kwargs or {})
-        # Autograd breaks these up as a rule, but inference_mode leaves it out.
+        # Autograd normally decomposes composite operators, but it does not run in inference_mode.
         if call.operator.is_composite and not any(tensor.is_nested for tensor in call.inputs):
             with self:
                 return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **call.kwargs)
@@ -174,7 +178,10 @@ class _DistributedCall(Call):
 
 
 class _TwoLevelInterceptor(_Interceptor):
-    """Autograd knows only the calls on DTensors, and only those on their shards have values."""
+    """Intercepts each call on DTensors, and also the calls on local shards that it leads to.
+
+    Autograd records only the DTensor calls, and only the calls on shards have values.
+    """
 
     def __init__(self, handle: Callable[[Call], Any]) -> None:
         super().__init__(self._handle_local)

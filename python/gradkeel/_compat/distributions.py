@@ -8,7 +8,10 @@ from torch.distributions import Distribution
 
 @contextlib.contextmanager
 def without_validation(dist: Distribution) -> Iterator[None]:
-    """A transformed distribution declares a wider support than the one inside it accepts."""
+    """Disable validation in a distribution and in all of its base distributions.
+
+    A transformed distribution may declare a wider support than its base distribution accepts.
+    """
     chain = [dist]
     while isinstance(base := getattr(chain[-1], "base_dist", None), Distribution):
         chain.append(base)

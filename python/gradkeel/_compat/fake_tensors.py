@@ -26,7 +26,7 @@ NEEDS_VALUES = (
 
 
 class _CpuFallbacks(TorchDispatchMode):
-    """Lets through what real tensors on the CPU could do, and fake ones refuse."""
+    """Handles operators that work on real CPU tensors, but fail or differ on fake ones."""
 
     supports_higher_order_operators = True
 
@@ -40,13 +40,14 @@ class _CpuFallbacks(TorchDispatchMode):
         call = Call(func, args, kwargs or {})
         if any(type(tensor) in (Tensor, nn.Parameter) and tensor.is_meta for tensor in call.inputs):
             call = call.replacing(lambda x: self._fake(x) if x.is_meta else x)
-        if call.operator.name == "grouped_mm":  # Its check is the GPU kernel's: bfloat16 only.
+        # The fake kernel accepts only bfloat16, as the GPU kernel does.
+        if call.operator.name == "grouped_mm":
             left, right, *offsets = call.inputs
             shape = [left.size(-2), right.size(-1)]
             if left.dim() == right.dim():
                 shape.insert(0, len(offsets[0] if left.dim() == 2 else left))
             return left.new_empty(shape)
-        if call.operator.name == "mkldnn_rnn_layer":  # The fake one leaves its workspace empty.
+        if call.operator.name == "mkldnn_rnn_layer":  # The fake kernel returns an empty workspace.
             *results, workspace = call.run()
             size = LstmBuffers.of(*call.inputs[:3]).saved if torch.is_grad_enabled() else 0
             return *results, workspace.new_empty(size)
@@ -63,7 +64,10 @@ def faking(model: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
 
     def fake(real: Tensor) -> Tensor:
         if real.layout != torch.strided or real.is_nested:
-            raise ValueError("fake=True takes dense tensors only: capture with fake=False")
+            raise ValueError(
+                "fake=True supports only dense tensors, but the model or its inputs have a "
+                f"{'nested' if real.is_nested else real.layout} tensor. Capture with fake=False"
+            )
         if id(real) not in made:
             result = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device="cpu")
             if isinstance(real, nn.Parameter):

@@ -114,7 +114,10 @@ def swapping_tensors(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> I
 
 
 def module_behind(function: Callable[..., Any]) -> nn.Module:
-    """Return the one module that a callable is, is bound to or names; or else all, in a dict."""
+    """Return the module that a callable is, is bound to, or refers to.
+
+    If it refers to several modules or to none, return a new module that holds them as children.
+    """
     owner = getattr(function, "__self__", function)
     if isinstance(owner, nn.Module):
         return owner
@@ -140,14 +143,14 @@ def module_behind(function: Callable[..., Any]) -> nn.Module:
 
 
 class ModuleStructure:
-    """Walking a model is slow. Each module's own dictionaries show a change in a fraction of that.
+    """Detects changes to a model from each module's own dicts, which is faster than walking it.
 
     Attributes:
         parameter_views: Live views of the parameters of each module that had some.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        # TorchScript's are not dicts, and cannot change.
+        # A TorchScript module's tables are not dicts, and cannot change.
         modules = [x for x in model.modules() if isinstance(x._parameters, dict)]
         self.parameter_views = [x._parameters.values() for x in modules if x._parameters]
         self._children = [x._modules for x in modules if x._modules]
@@ -160,7 +163,7 @@ class ModuleStructure:
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    """Whether it only stands for the module inside it."""
+    """Whether the module is only a wrapper, such as DDP or the result of torch.compile."""
     is_parallel = isinstance(module, DataParallel | DistributedDataParallel) or is_engine(module)
     return is_parallel or any(key in _WRAPPED for key, _ in module.named_children())
 
@@ -176,7 +179,7 @@ def is_built(module: nn.Module) -> bool:
 
 
 def hold_as_parameter(holder: Any, name: str, tensor: Tensor) -> None:
-    """As ``register_parameter``, which takes no plain tensor, although an optimizer does."""
+    """Like ``register_parameter``, but also accepts a plain tensor, as an optimizer does."""
     holder._parameters[name] = tensor
 
 

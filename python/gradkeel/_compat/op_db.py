@@ -70,7 +70,7 @@ def samples(name: str, limit: int) -> Iterator[Sample]:
 
 
 def _call(op: Any, finish: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The wrappers say where the op is defined: on symmetric matrices, say, or up to a sign."""
+    """Call the op through its wrappers, which handle symmetric inputs, ambiguous signs and such."""
     return finish(op.gradcheck_wrapper(op.op, *args, **kwargs))
 
 

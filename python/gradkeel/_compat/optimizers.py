@@ -62,7 +62,8 @@ def copy_without_state(optimizer: Optimizer, twin_of: Callable[[Tensor], Tensor]
         group | {"params": list(map(twin_of, group["params"]))} for group in optimizer.param_groups
     ]
     for group, own in zip(made.param_groups, optimizer.param_groups, strict=True):
-        # On a GPU, torch's default is foreach, which needs more memory. Twins may be on the CPU.
+        # On a GPU, torch defaults to foreach, which needs more memory. The replacement parameters
+        # may be on the CPU, so set it explicitly.
         is_default = own.get("foreach", False) is None and not own.get("fused")
         if is_default and all(param.is_cuda for param in own["params"]):
             group["foreach"] = True
@@ -74,14 +75,14 @@ def scale_in_gradients(scaler: GradScaler, optimizer: Optimizer | None) -> Tenso
     if not scaler.is_enabled():
         return None
     states = scaler._per_optimizer_states
-    # The scaler may know the optimizer by a wrapper. Then any unscaling has to count.
+    # The scaler may know the optimizer only by a wrapper. Then any optimizer's unscale_ counts.
     relevant = [states[id(optimizer)]] if id(optimizer) in states else states.values()
     is_unscaled = any(state["stage"] is not OptState.READY for state in relevant)
     return None if is_unscaled else scaler._scale
 
 
 def loss_scale_of(scaler: GradScaler | None) -> Tensor | float:
-    """As ``get_scale()``, without its wait for a GPU."""
+    """Like ``get_scale()``, but without synchronizing with the GPU."""
     scale = scaler._scale if scaler is not None and scaler.is_enabled() else None
     return 1.0 if scale is None else scale
 

@@ -13,12 +13,12 @@ _PACKED_CLASSES = ("PackedParamsBase", "CellParamsBase")
 
 
 class PackedWeights(NamedTuple):
-    """The contents of one such object, without the padding and scales that a back end adds.
+    """The contents of a packed object, without the padding and scales that a back end adds.
 
     Attributes:
-        shapes: Of its weights. A recurrent layer has two.
-        dtype: Of its weights.
-        biases: How many elements those have.
+        shapes: The shape of each weight. A recurrent layer has two.
+        dtype: The dtype of the weights.
+        biases: The number of elements in the biases.
     """
 
     shapes: list[tuple[int, ...]]

@@ -1,4 +1,4 @@
-"""Standing in, for the length of a block, for parts of torch that have no hook."""
+"""Context managers that temporarily patch the parts of torch that have no hook."""
 
 import contextlib
 import importlib
@@ -43,7 +43,7 @@ def noticing_host_reads(notice: Callable[[str, Tensor], None]) -> Iterator[None]
 def noticing_functions(notice: Callable[[Any, tuple[Any, ...], Any], None]) -> Iterator[None]:
     """Tell ``notice`` of each of torch's functions that is called, its arguments and its result.
 
-    ``nn.Parameter`` stands for the making of one.
+    Creating a parameter is reported as a call of ``nn.Parameter``.
     """
 
     class Watcher(TorchFunctionMode):
@@ -109,7 +109,10 @@ def _loop(condition: Any, body: Any, carried: Any, fixed: Any) -> Any:
 
 @contextlib.contextmanager
 def _replacing(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Other threads, and whoever keeps a reference past the block, get the original."""
+    """Replace an attribute for this thread only, inside the block.
+
+    Other threads get the original, and so does code that keeps a reference after the block.
+    """
     original, is_own = getattr(owner, name), name in vars(owner)
     threads = {threading.get_ident()}
 

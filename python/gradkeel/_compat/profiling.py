@@ -1,4 +1,4 @@
-"""The peak of torch's own allocators, what its kernels allocate, and its FLOP counter."""
+"""Torch's peak allocation, the internal buffers of its kernels, and its FLOP formulas."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ def measure_peak(run: Callable[[], object]) -> int | None:
 
 
 def uses_onednn_convolution(arguments: Mapping[str, Any]) -> bool:
-    """Take the arguments of a convolution on the CPU, or those of its backward pass."""
+    """Whether a CPU convolution, or its backward pass, runs in oneDNN with these arguments."""
     names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
     operands = arguments["input"], arguments["weight"], None
     backend = torch._C._select_conv_backend(*operands, *(arguments[name] for name in names))
@@ -34,7 +34,7 @@ class LstmBuffers(NamedTuple):
     """The bytes of oneDNN's buffers for one layer and direction of an LSTM.
 
     Attributes:
-        gates: Those of all time steps.
+        gates: The gates of all time steps.
         states: The hidden and cell states, as inference keeps them.
         saved: The workspace that training keeps for the backward pass.
     """

@@ -19,7 +19,7 @@ def stored_values(tensor: Tensor) -> Tensor | None:
 
 
 def stored_count(tensor: Tensor) -> int:
-    """Return how many of its elements are computed with: in a sparse tensor, not all."""
+    """Return the number of stored elements, which for a sparse tensor is less than ``numel``."""
     values = stored_values(tensor)
     return (tensor if values is None else values).numel()
 
@@ -31,7 +31,7 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
 
 
 def place_of(tensor: Tensor) -> tuple[object, ...]:
-    """Return which elements of its storage a dense tensor is, and how it reads them."""
+    """Return a key for a dense tensor's view of its storage: dtype, offset, shape and so on."""
     lazy = tensor.is_conj(), tensor.is_neg()
     return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), lazy
 

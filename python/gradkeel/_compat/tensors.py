@@ -58,7 +58,7 @@ def _inner_attribute(kind: type) -> str | None:
 
 
 def is_distributed_type(kind: type) -> bool:
-    """Whether it is that of a DTensor, or of the result of a collective that is under way."""
+    """Whether this is DTensor, or the type of the result of an unfinished collective."""
     return _inner_attribute(kind) is not None
 
 
@@ -103,7 +103,10 @@ def uneven_shard(values: Tensor, whole_size: int, mesh: Any) -> Tensor:
 
 
 def collects_gradient(tensor: Tensor) -> bool:
-    """Whether it is a leaf that requires a gradient. A weight's view under no_grad only says so."""
+    """Whether the tensor is a leaf that accumulates a gradient.
+
+    A view of a weight that was made under no_grad looks like such a leaf, but gets no gradient.
+    """
     base = tensor._base
     return tensor.requires_grad and not (base is not None and base.requires_grad) and tensor.is_leaf
 

@@ -70,7 +70,7 @@ class _Wrapped:
 
 
 def wrap_method(owner: object, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """Have one object call ``wrapper(method, ...)`` for a method. Return what undoes that.
+    """Make an object call ``wrapper(method, ...)`` for a method, and return an undo function.
 
     Several callbacks may wrap one method, and undo that in any order.
     """
@@ -103,7 +103,7 @@ def call_first(trainer: Any, callback: object) -> None:
 
 
 def batch_of_calling_trainer() -> Any:
-    """Return the batch of any trainer that is calling us. Both kinds may have fetched further."""
+    """Return the calling trainer's current batch, although its loader may have fetched ahead."""
     for frame in calling_frames():
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if module.endswith("loops.training_epoch_loop") and function == "advance":

@@ -38,7 +38,7 @@ def default_store() -> Store:
 
 
 def collectives_so_far(group: ProcessGroup | None) -> int:
-    """Return how many a group, or the default one, has had. Some back ends do not count them."""
+    """Return how many collectives a process group has run, or 0 if they are not counted."""
     try:
         group = group or torch.distributed.distributed_c10d._get_default_group()
         return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]

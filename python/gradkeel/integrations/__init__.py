@@ -1,1 +1,1 @@
-"""Glue for other libraries. Each module is imported on its own."""
+"""Integrations with trainers and loggers. Import the module for the library that you use."""

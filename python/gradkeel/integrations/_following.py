@@ -1,4 +1,4 @@
-"""Passing a run's steps on to the tools in which people already look at their runs."""
+"""Forwarding a monitor's steps to TensorBoard, Weights & Biases and the trainers' loggers."""
 
 import itertools
 import math
@@ -23,16 +23,20 @@ Listener = Callable[[Step], None]
 
 
 class Followable:
-    """A trainer's callback, which has no monitor until training begins.
+    """The base of the MonitorCallbacks, which accept listeners before their monitor exists.
 
-    It keeps a digest of the steps, for the trainer's own logging.
+    A callback creates its monitor when training begins. It also keeps a digest of the steps for the
+    trainer's own logging.
     """
 
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
 
     def _begin_digest(self, monitor: GradientMonitor, number: int | None = None) -> "Digest":
-        """Monitors after the first have a number. Listeners get only the first one's steps."""
+        """Return a digest that collects this monitor's steps.
+
+        ``number`` is None for the first monitor. Only that monitor's steps go to the listeners.
+        """
         digest = Digest("gradkeel" if number is None else f"gradkeel/{number}")
         listeners = watcher_of(monitor).outputs.listeners
         listeners += [digest.add, self._tell_listeners] if number is None else [digest.add]
@@ -44,14 +48,14 @@ class Followable:
 
 
 def follow(source: Any, write: Callable[[Step, dict[str, float]], None], every: int) -> None:
-    """Call ``write`` with one step in ``every``, and each that alerts, and its values by tag."""
+    """Call ``write(step, values_by_tag)`` once in ``every`` steps, and for each with an alert."""
     check_count("every", every, 1)
     seen = itertools.count()
 
     def listen(step: Step) -> None:
         is_due = next(seen) % every == 0 or bool(step.alerts)
         values = _of_layers(step) if is_due else {}
-        # A module's come at every few steps, which need not be the steps that are due.
+        # Module statistics are sampled on their own schedule, so write them whenever they come.
         for name, value in step.scalars.items():
             if is_due or name.startswith(MODULE_STATISTICS):
                 values[name if "/" in name else f"monitor/{name}"] = value
@@ -93,7 +97,7 @@ class Digest:
     """The main statistics, and the alerts, of the steps since a trainer last logged.
 
     Attributes:
-        alerts: Those that have not been taken.
+        alerts: The alerts that ``take`` has not returned yet.
     """
 
     def __init__(self, prefix: str) -> None:
@@ -108,7 +112,7 @@ class Digest:
         self.alerts += step.alerts
 
     def take(self) -> tuple[dict[str, float], str]:
-        """Return the values by tag and the alerts in words, and start again."""
+        """Return the values by tag and the text of the alerts, and reset the digest."""
         if self._last is None:
             return {}, ""
         scalars, ratios = self._last.scalars, self._last.columns["update_ratio"]

@@ -14,10 +14,15 @@ with needing_extra("lightning"):
 
 
 class StepInBackwardCallback(Callback):
-    """Runs each step's last backward pass in :meth:`gradkeel.BGEAdam.step_in_backward`.
+    """Makes BGEAdam update each parameter during the backward pass, to save gradient memory.
 
-    The gradients are gone after that pass, so clip with BGEAdam's ``spike_clip``, and log its
-    ``grad_norm`` or use a MonitorCallback.
+    The callback runs the last backward pass of each optimizer step inside
+    :meth:`gradkeel.BGEAdam.step_in_backward`, which frees each gradient as soon as it has been
+    used. Lightning therefore cannot clip or log the gradients. To clip, pass ``spike_clip`` to
+    BGEAdam. To log the gradient norm, read the optimizer's ``grad_norm`` or add a MonitorCallback.
+
+    Training raises a RuntimeError at its start if the optimizer is not a BGEAdam, or if it uses
+    manual optimization, Lightning's gradient clipping or a GradScaler.
     """
 
     __module__ = "gradkeel.integrations.lightning"
@@ -53,7 +58,7 @@ class StepInBackwardCallback(Callback):
 def _find_obstacle(trainer: Trainer, module: LightningModule) -> str | None:
     if not module.automatic_optimization:
         return (
-            "the module optimizes by hand. Put its manual_backward() in "
+            "the module uses manual optimization. Put its manual_backward() call inside "
             "`with optimizer.step_in_backward():` instead"
         )
     if not (trainer.optimizers and isinstance(unwrap_optimizer(trainer.optimizers[0]), BGEAdam)):
@@ -66,6 +71,6 @@ def _find_obstacle(trainer: Trainer, module: LightningModule) -> str | None:
     if (scaler := getattr(trainer.precision_plugin, "scaler", None)) and scaler.is_enabled():
         return (
             "a GradScaler must unscale and check all gradients before the first update. Use "
-            "precision='bf16-mixed' or 'bf16-true', which need none"
+            "precision='bf16-mixed' or 'bf16-true', which need no GradScaler"
         )
     return None

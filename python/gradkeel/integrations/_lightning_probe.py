@@ -14,11 +14,24 @@ with needing_extra("lightning"):
 
 
 class LossDebuggerCallback(ProbeCallback, Callback):
-    """Diagnoses the batch that gives a NaN or inf gradient, and stops training before its step.
+    """Diagnoses a batch that gives a NaN or inf gradient, and stops before the optimizer step.
 
-    It takes the arguments of :class:`gradkeel.integrations.transformers.LossDebuggerCallback`.
-    ``terms`` gets the LightningModule, and runs in the Trainer's precision. By default, the loss
-    from ``training_step`` is the one term.
+    ``Trainer.fit()`` then raises :class:`~gradkeel.NonFiniteGradientError`, which holds the report.
+
+    Args:
+        terms: A function ``terms(module, batch)`` that returns a dict of loss terms by name. It
+            gets the LightningModule, and runs in the Trainer's precision. By default, the loss from
+            ``training_step`` is the only term. It is required with ``batch``, and with manual
+            optimization.
+        batch: A fixed probe batch to check periodically, instead of checking every training batch.
+            It is moved to the module's device.
+        every: Check the probe batch once in this many optimizer steps. By default, it is checked at
+            the end of each epoch. This requires ``batch``.
+        **settings: Keyword arguments for :class:`~gradkeel.LossDebugger`.
+
+    Attributes:
+        debugger: The LossDebugger, with its ``logs`` and ``last_report``. It is None until training
+            begins.
     """
 
     __module__ = "gradkeel.integrations.lightning"
@@ -28,8 +41,9 @@ class LossDebuggerCallback(ProbeCallback, Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not (self._terms or pl_module.automatic_optimization):
             raise UnusableError(
-                "with manual optimization, training_step cannot be run again for its loss: pass "
-                "LossDebuggerCallback(terms), a function of the module and a batch"
+                "with manual optimization, LossDebuggerCallback cannot rerun training_step to get "
+                "the loss. Use LossDebuggerCallback(terms), where terms(module, batch) returns the "
+                "loss terms"
             )
         self._begin(pl_module, trainer.global_step, scaler_of(trainer))
 
@@ -70,7 +84,8 @@ class LossDebuggerCallback(ProbeCallback, Callback):
         self._stop_watching()
 
     def _probe(self, trainer: Trainer, module: LightningModule) -> None:
-        # Named in the closure, so that the check puts back what the user's function refers to.
+        # The check restores the objects that it finds in the closure, so put the user's function
+        # there directly.
         user_terms = self._terms
 
         def terms() -> Any:
@@ -85,7 +100,7 @@ class LossDebuggerCallback(ProbeCallback, Callback):
 
 def _loss_of_training_step(module: LightningModule, batch: Any, index: int) -> Any:
     count = len(inspect.signature(module.training_step).parameters)
-    undo = wrap_method(module, "log", lambda *_, **__: None)  # The real pass has logged.
+    undo = wrap_method(module, "log", lambda *_, **__: None)  # Do not log the batch twice.
     try:
         output = module.training_step(*(batch, index)[: max(count, 1)])
     finally:

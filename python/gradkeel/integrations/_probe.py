@@ -12,9 +12,9 @@ from gradkeel.losses import LossDebugger, TermsFunction, WatchedPass, check_on_a
 
 
 class ProbeCallback:
-    """Checks a probe batch from time to time, or else watches each training batch.
+    """Checks a fixed probe batch periodically or, without one, checks every training batch.
 
-    Each trainer's subclass says when, and how.
+    Each trainer has a subclass that calls these methods from the trainer's hooks.
     """
 
     def __init__(
@@ -25,13 +25,17 @@ class ProbeCallback:
         every: int | None = None,
         **settings: Any,
     ) -> None:
-        self._has_probe = batch is not ...  # None is a probe too, for terms that need no batch.
+        # batch=None counts as a probe batch, for terms that need no data.
+        self._has_probe = batch is not ...
         if not callable(terms) and (terms is not None or self._has_probe):
             raise TypeError(f"terms must be a function of the model and a batch; got {terms!r}")
         if every is not None:
             check_count("every", every, 1)
             if not self._has_probe:
-                raise ValueError("every is for a probe batch. Without one, each step is checked")
+                raise ValueError(
+                    f"every={every} only applies to a probe batch. Pass batch= as well, or remove "
+                    "every= to check each training batch"
+                )
         inspect.signature(LossDebugger).bind(None, **settings)
         self._terms, self._batch, self._every, self._settings = terms, batch, every, settings
         self.debugger: LossDebugger | None = None
@@ -40,7 +44,7 @@ class ProbeCallback:
         self._failed_step: int | None = None
 
     def _begin(self, model: nn.Module, step: int, scaler: Any = None) -> None:
-        refuse_fsdp1(model)  # Now, and not an epoch later.
+        refuse_fsdp1(model)  # Fail now, instead of at the first check.
         settings = {"scaler": scaler} | self._settings
         self.debugger, self._last_step = LossDebugger(model, **settings), step
         self._failed_step = None
@@ -50,7 +54,10 @@ class ProbeCallback:
         return self._has_probe and self._every is None
 
     def _watch(self, terms: TermsFunction, step: int) -> None:
-        """After one micro-batch has spoilt a step's gradients, the later ones would be blamed."""
+        """Watch the next backward pass, unless this step has already failed.
+
+        Once a micro-batch has put NaN or inf in ``.grad``, the later ones would be blamed wrongly.
+        """
         assert self.debugger
         self._stop_watching()
         if step != self._failed_step:
@@ -69,7 +76,10 @@ class ProbeCallback:
         self._watched = None
 
     def _is_due(self, step: int) -> bool:
-        """Several batches may make one step, and with several optimizers one batch makes many."""
+        """Whether the step count has passed a multiple of ``every`` since the last call.
+
+        The count stays the same under gradient accumulation, and jumps with several optimizers.
+        """
         last, self._last_step = self._last_step, step
         return self._every is not None and step // self._every > last // self._every
 

@@ -19,16 +19,18 @@ _STATE_FILE = "gradkeel_monitor.pt"
 
 
 class MonitorCallback(Followable, TrainerCallback):
-    """Watches a Trainer's loss and updates, and its gradients, unscaled and before it clips them.
+    """Monitors the loss, gradients and parameter updates of a transformers Trainer.
 
-    Its state goes into each checkpoint, and comes back with ``resume_from_checkpoint``. Its main
-    statistics and its alerts join the Trainer's own logs, as ``gradkeel/...``.
+    Gradients are measured without the GradScaler's factor, and before the Trainer clips them. The
+    monitor's state is saved in each checkpoint, and restored by ``resume_from_checkpoint``. The
+    main statistics and the alerts are added to the Trainer's own logs, under keys that start with
+    ``gradkeel/``.
 
     Args:
-        **settings: Those of :class:`~gradkeel.GradientMonitor`.
+        **settings: Keyword arguments for :class:`~gradkeel.GradientMonitor`, such as ``log_dir``.
 
     Attributes:
-        monitor: The monitor, once training has begun.
+        monitor: The GradientMonitor. It is None until training begins.
     """
 
     __module__ = "gradkeel.integrations.transformers"
@@ -65,14 +67,15 @@ class MonitorCallback(Followable, TrainerCallback):
         ) -> Any:
             monitor.record(batch=inputs)
             loss = method(model, inputs, *args, **kwargs)
-            losses.append(loss.detach().float().mean())  # Each is its share of the step's.
+            # The Trainer has already scaled each loss, so that they sum to the step's loss.
+            losses.append(loss.detach().float().mean())
             if trainer.accelerator.sync_gradients:
                 monitor.record(loss=torch.stack(losses).sum())
                 losses.clear()
                 monitor.update()
             return loss
 
-        # In on_log it would be too late: the callbacks of report_to come before the user's.
+        # on_log would be too late, because the report_to callbacks run before the user's.
         def log(
             method: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any
         ) -> None:

@@ -14,14 +14,14 @@ with needing_extra("transformers"):
 
 
 class InBackwardBGEAdam(BGEAdam):
-    """A BGEAdam that has the Trainer that builds it step in the backward pass."""
+    """A BGEAdam that adds a callback to its Trainer, to step during the backward pass."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         trainer, _ = calling_trainer(Trainer)
         if trainer is None:
             raise UnusableError(
-                "bge_adam(step_in_backward=True) is for a Trainer's optimizer_cls_and_kwargs. In "
-                "your own loop, use BGEAdam.step_in_backward()"
+                "bge_adam(step_in_backward=True) only works as a Trainer's "
+                "optimizer_cls_and_kwargs. In your own loop, use BGEAdam.step_in_backward()"
             )
         super().__init__(*args, **kwargs)
         if not any(isinstance(x, _StepInBackward) for x in trainer.callback_handler.callbacks):
@@ -29,7 +29,7 @@ class InBackwardBGEAdam(BGEAdam):
 
 
 class InBackwardMuonBGEAdam(MuonBGEAdam, InBackwardBGEAdam):
-    """One that also steps the hidden matrices with Muon."""
+    """An InBackwardBGEAdam that updates the hidden weight matrices with Muon."""
 
 
 def refuse_clipping(args: Arguments) -> None:
@@ -64,7 +64,7 @@ class _StepInBackward(TrainerCallback):
         def log(
             method: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any
         ) -> None:
-            # The Trainer takes its own norm when the gradients are gone, and finds 0.
+            # The Trainer computes its norm after the gradients were freed, and so gets 0.
             if "loss" in logs and optimizer.grad_norm is not None:
                 logs["grad_norm"] = optimizer.grad_norm
             method(logs, *args, **kwargs)

@@ -19,7 +19,7 @@ class MuonBGEAdam(BGEAdam):
     ) -> None:
         if (model := model_of_calling_trainer()) is None:
             raise UnusableError(
-                "bge_adam(muon=True) is for a Trainer's optimizer_cls_and_kwargs. In your own "
-                "loop, use BGEAdam.with_muon(model)"
+                "bge_adam(muon=True) only works as a Trainer's optimizer_cls_and_kwargs. In your "
+                "own loop, use BGEAdam.with_muon(model)"
             )
         super().__init__(divide_groups(model, params, override), **settings)

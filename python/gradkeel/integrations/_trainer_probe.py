@@ -17,19 +17,23 @@ with needing_extra("transformers"):
 
 
 class LossDebuggerCallback(ProbeCallback, TrainerCallback):
-    """Diagnoses the batch that gives a NaN or inf gradient, and stops training before its step.
+    """Diagnoses a batch that gives a NaN or inf gradient, and stops before the optimizer step.
 
-    ``train()`` then raises NonFiniteGradientError, with the report, on every rank.
+    ``Trainer.train()`` then raises :class:`~gradkeel.NonFiniteGradientError` on every rank. The
+    error holds the report.
 
     Args:
-        terms: Takes the model and the batch, and returns the terms by name. By default, the
-            Trainer's own loss is the one term.
-        batch: A probe, to check in place of the training batches. It is moved to their device.
-        every: Check the probe after this many steps. By default, at each epoch's end.
-        **settings: Those of :class:`~gradkeel.LossDebugger`.
+        terms: A function ``terms(model, batch)`` that returns a dict of loss terms by name. By
+            default, the Trainer's own loss is the only term. It is required with ``batch``.
+        batch: A fixed probe batch to check periodically, instead of checking every training batch.
+            It is moved to the training device.
+        every: Check the probe batch once in this many optimizer steps. By default, it is checked at
+            the end of each epoch. This requires ``batch``.
+        **settings: Keyword arguments for :class:`~gradkeel.LossDebugger`.
 
     Attributes:
-        debugger: With its ``logs`` and ``last_report``, once training has begun.
+        debugger: The LossDebugger, with its ``logs`` and ``last_report``. It is None until training
+            begins.
     """
 
     __module__ = "gradkeel.integrations.transformers"
@@ -45,7 +49,8 @@ class LossDebuggerCallback(ProbeCallback, TrainerCallback):
         if not self._has_probe:
             if trainer is None:
                 raise UnusableError(
-                    "without a probe batch, the callback needs a Trainer to call it"
+                    "LossDebuggerCallback must be called by a Trainer unless it has a probe batch: "
+                    "pass it in callbacks=[...]"
                 )
             self._watch_batches(trainer, given["model"])
 
@@ -90,13 +95,14 @@ class LossDebuggerCallback(ProbeCallback, TrainerCallback):
         self._check(self._terms_on(args, model, self._batch), state.global_step, epoch)
 
     def _terms_on(self, args: Arguments, model: nn.Module, batch: Any) -> Callable[[], Any]:
-        # Named in the closure, so that the check puts back what the user's function refers to.
+        # The check restores the objects that it finds in the closure, so put the user's function
+        # there directly.
         user_terms, device = self._terms, args.device
 
         def terms() -> Any:
             assert user_terms
-            model.train()  # An evaluation leaves it otherwise. The check puts the mode back.
-            # A tokenizer's batch is a mapping, but no dict.
+            model.train()  # Evaluation leaves the model in eval mode. The check restores the mode.
+            # A tokenizer's BatchEncoding is a Mapping, but not a dict.
             plain = dict(batch) if isinstance(batch, Mapping) else batch
             return user_terms(model, map_tensors(lambda tensor: tensor.to(device), plain))
 

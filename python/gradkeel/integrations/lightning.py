@@ -1,4 +1,4 @@
-"""The gradient monitor, the loss debugger and steps in the backward pass as Lightning callbacks."""
+"""Lightning callbacks to monitor gradients, debug the loss, and step in the backward pass."""
 
 import textwrap
 from pathlib import Path
@@ -31,17 +31,21 @@ __all__ = ["LossDebuggerCallback", "MonitorCallback", "StepInBackwardCallback"]
 
 
 class MonitorCallback(Followable, Callback):
-    """Watches a Trainer's loss and updates, and its gradients, unscaled and before it clips them.
+    """Monitors the loss, gradients and parameter updates of a Lightning Trainer.
 
-    Its state goes into each checkpoint. Several optimizers get a monitor each, for their own
-    parameters, with a numbered folder in ``log_dir``. The main statistics and the alerts go to the
-    Trainer's loggers, as ``gradkeel/...``.
+    Gradients are measured without the GradScaler's factor, and before they are clipped. The
+    monitor's state is saved in each checkpoint. The main statistics and the alerts go to the
+    Trainer's loggers, under keys that start with ``gradkeel/``.
+
+    With several optimizers, each gets a monitor for its own parameters, which writes to
+    ``log_dir/0``, ``log_dir/1`` and so on.
 
     Args:
-        **settings: Those of :class:`~gradkeel.GradientMonitor`.
+        **settings: Keyword arguments for :class:`~gradkeel.GradientMonitor`, such as ``log_dir``.
 
     Attributes:
-        monitors: By the optimizer's index, once training has begun.
+        monitors: A dict from each optimizer's index to its GradientMonitor. It is empty until
+            training begins.
     """
 
     def __init__(self, **settings: Any) -> None:
@@ -57,7 +61,7 @@ class MonitorCallback(Followable, Callback):
 
     @property
     def monitor(self) -> GradientMonitor | None:
-        """That of the first optimizer."""
+        """The first optimizer's GradientMonitor, or None until training begins."""
         return next(iter(self.monitors.values()), None)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -82,7 +86,10 @@ class MonitorCallback(Followable, Callback):
         self._choose_when_to_look(trainer, pl_module)
 
     def _choose_when_to_look(self, trainer: Trainer, module: LightningModule) -> None:
-        """Look before any hook that could clip. If there is none, BGEAdam shares its read."""
+        """Arrange to measure the gradients before any hook that could clip them.
+
+        If there is no such hook, the monitor can reuse the statistics from BGEAdam's own step.
+        """
         others = [x for x in lightning_callbacks(trainer) if not isinstance(x, MonitorCallback)]
 
         def is_hooked(hook: str) -> bool:
@@ -91,7 +98,7 @@ class MonitorCallback(Followable, Callback):
                 return True
             return is_overridden(hook, module, LightningModule)
 
-        # A module that steps by hand also clips by hand, with no callback before it does.
+        # With manual optimization the module clips by itself, and no callback runs just before.
         self._looks_after_backward = (
             is_hooked("on_after_backward") or not module.automatic_optimization
         )
@@ -120,7 +127,7 @@ class MonitorCallback(Followable, Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        # L-BFGS comes here for each evaluation of its closure, and the first counts.
+        # L-BFGS calls this hook at each evaluation of its closure. Only the first is recorded.
         if is_dry_run():
             return
         losses, self._losses = self._losses, []
@@ -178,7 +185,10 @@ class MonitorCallback(Followable, Callback):
 
 
 def _log_text(logger: Any, tag: str, text: str, step: int) -> None:
-    """Loggers share no way to log text, so the others get only the number of each kind of alert."""
+    """Log the text of alerts to TensorBoard or Weights & Biases.
+
+    Lightning's loggers have no common method for text, so other loggers get only the alert counts.
+    """
     if isinstance(logger, TensorBoardLogger):
         logger.experiment.add_text(tag, textwrap.indent(text, "    "), step)
     elif isinstance(logger, WandbLogger):

@@ -14,13 +14,16 @@ __all__ = ["write_to_tensorboard"]
 
 
 def write_to_tensorboard(monitor: Any, writer: SummaryWriter, every: int = 10) -> None:
-    """From now on, send the monitor's statistics and alerts to a writer, which stays the caller's.
+    """Send a monitor's statistics and alerts to TensorBoard.
 
     Args:
-        monitor: Or a trainer's MonitorCallback, or a RunLog, which is written at once. Of several
-            ranks, only the first writes.
-        writer: It gets scalars such as ``gradient_norm/<layer>``, and alerts as text.
-        every: Scalars are slow to write, so one step in this many is, and each that alerts.
+        monitor: A :class:`~gradkeel.GradientMonitor` or a trainer's MonitorCallback, whose steps
+            are written from now on. It may also be a :class:`~gradkeel.RunLog`, whose recorded
+            steps are written immediately. In distributed training, only the first rank writes.
+        writer: The SummaryWriter to write to. It gets scalars such as
+            ``gradient_norm/<parameter>``, and the alerts as text. Closing it is up to you.
+        every: Write scalars once in this many steps, because writing them is slow. A step with an
+            alert is always written.
     """
 
     def write(step: Step, values: dict[str, float]) -> None:

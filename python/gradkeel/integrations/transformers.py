@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = ["LossDebuggerCallback", "MonitorCallback", "bge_adam"]
 
-# Their base class needs transformers, which bge_adam() does not.
+# The callbacks are imported lazily: they need transformers, and bge_adam() does not.
 _CALLBACKS = {"MonitorCallback": "_trainer_callback", "LossDebuggerCallback": "_trainer_probe"}
 
 
@@ -74,19 +74,26 @@ def bge_adam(
     step_in_backward: bool = False,
     **settings: Any,
 ) -> tuple[type[BGEAdam], dict[str, Any]]:
-    """Return what ``Trainer(optimizer_cls_and_kwargs=...)`` takes to train with BGEAdam.
+    """Return the value for ``Trainer(optimizer_cls_and_kwargs=...)`` that trains with BGEAdam.
 
-    The Trainer passes none of its rate, betas and epsilon to such an optimizer, so they are read
-    from ``args`` each time that it makes one. It still schedules the rate, clips, and sets each
-    group's weight decay.
+    The Trainer does not pass its learning rate, betas and epsilon to an optimizer that is given
+    this way, so they are read from ``args`` each time the Trainer creates the optimizer. The
+    Trainer still schedules the learning rate, clips the gradients, and sets each parameter group's
+    weight decay.
 
     Args:
-        args: The Trainer's own arguments.
-        muon: Step the hidden matrices with Muon, as :meth:`~gradkeel.BGEAdam.with_muon` does. A
-            dict is taken as its ``override``.
-        step_in_backward: Run each step's last backward pass in
-            :meth:`~gradkeel.BGEAdam.step_in_backward`. It needs ``max_grad_norm=0`` in ``args``.
-        **settings: Further arguments of :class:`~gradkeel.BGEAdam`.
+        args: The same TrainingArguments that you pass to the Trainer.
+        muon: If True, update the hidden weight matrices with Muon, as
+            :meth:`~gradkeel.BGEAdam.with_muon` does. A dict also turns Muon on, and is used as that
+            method's ``override`` argument.
+        step_in_backward: If True, run the last backward pass of each step inside
+            :meth:`~gradkeel.BGEAdam.step_in_backward`, to save gradient memory. This requires
+            ``max_grad_norm=0`` in ``args``.
+        **settings: Further keyword arguments for :class:`~gradkeel.BGEAdam`. Set ``weight_decay``
+            in ``args``, not here.
+
+    Returns:
+        The optimizer class and a dict of its keyword arguments.
     """
     if "weight_decay" in settings:
         raise ValueError(

@@ -17,22 +17,26 @@ _MAX_TABLE_ROWS = 1000
 
 
 def write_to_wandb(monitor: Any, run: "wandb.Run | None" = None, every: int = 10) -> None:
-    """From now on, send the monitor's statistics and alerts to a run, which stays the caller's.
+    """Send a monitor's statistics and alerts to Weights & Biases.
 
     Args:
-        monitor: Or a trainer's MonitorCallback, or a RunLog, which is written at once. Of several
-            ranks, only the first writes.
-        run: From ``wandb.init()``; by default the current one. It gets values such as
-            ``gradient_norm/<layer>`` against ``gradkeel/step``, and the table ``gradient_alerts``.
-        every: One step in this many is written, and each that alerts.
+        monitor: A :class:`~gradkeel.GradientMonitor` or a trainer's MonitorCallback, whose steps
+            are written from now on. It may also be a :class:`~gradkeel.RunLog`, whose recorded
+            steps are written immediately. In distributed training, only the first rank writes.
+        run: The run that ``wandb.init()`` returned. The default is the current run. It gets values
+            such as ``gradient_norm/<parameter>``, plotted against ``gradkeel/step``, and a table
+            named ``gradient_alerts``. Finishing the run is up to you.
+        every: Write values once in this many steps. A step with an alert is always written.
     """
     rows: list[list[Any]] = []
     prefixes: set[str] = set()
 
     def write(step: Step, values: dict[str, float]) -> None:
         if not (target := run or wandb.run):
-            raise ValueError("there is no run to write to: call wandb.init() first, or pass run=")
-        # W&B's own step counts calls of log(), or is the caller's, so ours has its own axis.
+            raise ValueError(
+                "there is no W&B run to write to: call wandb.init() first, or pass run="
+            )
+        # W&B's own step counts calls of log(), or is set by the user, so we use a separate x-axis.
         for prefix in {tag.partition("/")[0] for tag in values} - prefixes:
             target.define_metric(f"{prefix}/*", step_metric=_STEP)
             prefixes.add(prefix)

@@ -1,4 +1,4 @@
-"""Finding DeepSpeed's ZeRO around an optimizer, and its flat partitions as parameters' shards."""
+"""Detecting DeepSpeed ZeRO around an optimizer, and mapping its flat partitions to parameters."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from gradkeel._errors import warn
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-# It is kept on the optimizer, which neither pickles nor saves it, so that both are freed together.
+# The Partitioning is stored in this attribute of the optimizer, so that both are freed together.
+# The optimizer neither pickles nor saves the attribute.
 _ATTRIBUTE = "_gradkeel_partitioning"
 # What DeepSpeed adds to the norm when it clips.
 _CLIP_EPS = 1e-6
@@ -78,7 +79,7 @@ class Partitioning:
         return handed
 
     def place_of(self, handed: Sequence[tuple[object, Partition]]) -> tuple[bool, bool]:
-        """Return whether the call for these partitions is a step's first, and whether its last."""
+        """Return whether the call for these partitions is the first of a step, and the last."""
         keys, order = [id(partition.flat) for _, partition in handed], list(self._partitions)
         return order[0] in keys, order[-1] in keys
 
@@ -98,7 +99,7 @@ class Partitioning:
         if (norm := self._host._global_grad_norm) is None:
             return None
         norm = torch.as_tensor(norm).detach().double().reshape(())
-        return torch.where(norm < 0, torch.nan, norm)  # DeepSpeed's sign of a NaN is -1.
+        return torch.where(norm < 0, torch.nan, norm)  # DeepSpeed reports a NaN norm as -1.
 
 
 def is_zero_optimizer(candidate: object) -> bool:
@@ -140,9 +141,9 @@ def note_host(host: Any) -> None:
         known[_ATTRIBUTE] = None
         warn(
             f"DeepSpeed's {type(host).__name__} does not show where each parameter lies in its "
-            f"flat partitions ({error}). BGEAdam's entropy, clipping and skips will go by each "
-            "rank's partitions instead of whole tensors, and a GradientMonitor will see no layer's "
-            "gradient. Clip with gradient_clipping in DeepSpeed's config"
+            f"flat partitions ({error}). BGEAdam will compute entropy, clip and skip steps for "
+            "each rank's partition instead of for each parameter, and a GradientMonitor will not "
+            "see any parameter's gradient. To clip, set gradient_clipping in DeepSpeed's config"
         )
 
 

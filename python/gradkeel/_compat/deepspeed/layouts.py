@@ -27,7 +27,7 @@ def _consecutive_spans(host: Any) -> _Spans:
         for param in params:
             offset = (param.data_ptr() - buffer.data_ptr()) // buffer.itemsize
             if param.numel() and not 0 <= offset <= buffer.numel() - param.numel():
-                raise LookupError("a parameter is no view of its group's buffer")
+                raise LookupError("a parameter is not a view of its group's buffer")
             start = offset - dist.get_rank(group) * size
             spans.append((param, slice(_within(start, size), _within(start + param.numel(), size))))
         yield flat, group, spans
@@ -36,7 +36,7 @@ def _consecutive_spans(host: Any) -> _Spans:
 def _sharded_spans(host: Any) -> _Spans:
     """Stage 3 pads each parameter and cuts it evenly, and joins a rank's shards."""
     if host.offload_optimizer and any(x != "cpu" for x in host.subgroup_to_device.values()):
-        raise LookupError("an offload ratio leaves some to another optimizer")
+        raise LookupError("with partial offloading, another optimizer updates some parameters")
     groups = getattr(host, "sub_group_process_groups", None)
     for index, flat in enumerate(host.fp32_partitioned_groups_flat):
         group, start, spans = groups[index] if groups else host.dp_process_group, 0, []

@@ -49,7 +49,7 @@ def only_filled_by(call: Call) -> list[Tensor]:
 
 
 def received_by(call: Call, result: object) -> list[Tensor]:
-    """Return the tensors that a collective fills. Some return only their work, and do not say."""
+    """Return the tensors that a collective fills, even if it returns only a Work handle."""
     return tensors_in(result) or tensors_in(call.args[0])
 
 

@@ -13,7 +13,10 @@ from gradkeel._compat.sharding.overrides import override
 def without_communication(
     wrapper: DistributedDataParallel, prepare: Callable[..., Any]
 ) -> Iterator[None]:
-    """``prepare`` gets the arguments of each call, and returns the module's, with its keywords."""
+    """Make the DDP wrapper call its module directly, inside the block.
+
+    ``prepare`` gets the arguments of each call, and returns the module's ``(args, kwargs)``.
+    """
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = prepare(*args, **kwargs)
@@ -21,7 +24,7 @@ def without_communication(
 
     with contextlib.ExitStack() as undo:
         override(wrapper, "forward", forward, undo)
-        # Whoever has kept the bound method from before gets to these.
+        # Code that kept a reference to the original forward still calls these two.
         override(wrapper, "_pre_forward", prepare, undo)
         override(wrapper, "_post_forward", lambda output: output, undo)
         yield

@@ -42,7 +42,7 @@ def _groups_of(state: Any) -> list[Any]:
 
 
 def _states_for(modules: Iterable[nn.Module]) -> list[Any]:
-    """Return those of these modules, and of outer ones that shard their parameters."""
+    """Return the FSDP2 states of these modules, and of outer ones that shard their parameters."""
     if not (states := _all_states()):
         return []
     own = set(modules)
@@ -106,7 +106,7 @@ class Gathered:
     the modules hold except in ``as_in_training``.
 
     Attributes:
-        params: Those that have been gathered.
+        params: The parameters that have been gathered.
     """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
@@ -158,7 +158,7 @@ class Gathered:
 
     def _silence(self, state: Any, undo: contextlib.ExitStack) -> None:
         groups = _groups_of(state)
-        # The hooks keep books, which an exception would leave half done.
+        # The hooks update FSDP2's state, which an exception would leave inconsistent.
         undo.callback(setattr, state, "_training_state", state._training_state)
         undo.callback(state._modules_to_run_forward.update, set(state._modules_to_run_forward))
         undo.callback(state._modules_to_run_forward.clear)

@@ -1,4 +1,4 @@
-"""Know that your gradients are sound, at no cost in speed."""
+"""A PyTorch optimizer with clipping and NaN protection, and tools to check and debug gradients."""
 
 from importlib.metadata import version as _version
 

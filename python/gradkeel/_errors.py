@@ -1,4 +1,4 @@
-"""The library's own exceptions and warnings, and how others' become them."""
+"""The library's own exceptions and warnings, and helpers that convert other exceptions."""
 
 import contextlib
 import importlib
@@ -11,7 +11,10 @@ from typing import Any
 
 import torch
 
-SEE_LOSS_DEBUGGER = "gradkeel.LossDebugger names the loss term, the operation and the line"
+SEE_LOSS_DEBUGGER = (
+    "To find the loss term, operation and source line that produced the NaN or inf, use "
+    "gradkeel.LossDebugger"
+)
 _NOT_THE_USER = ("gradkeel", "torch", "contextlib")
 
 
@@ -22,26 +25,37 @@ class GradkeelWarning(UserWarning):
 
 
 class GradkeelError(Exception):
-    """The base of gradkeel's own errors. A bad argument is a plain TypeError or ValueError."""
+    """The base class of gradkeel's own exceptions.
+
+    An invalid argument raises a plain ``TypeError`` or ``ValueError`` instead.
+    """
 
     __module__ = "gradkeel"
 
 
 class FormatError(GradkeelError, ValueError):
-    """Saved data is damaged, too new, too large, or was made for something else."""
+    """A saved file or state dict cannot be read or written.
+
+    The data is damaged, is too large, was written by a newer gradkeel, or does not match the object
+    that is loading it.
+    """
 
     __module__ = "gradkeel"
 
 
 class UnusableError(GradkeelError, RuntimeError):
-    """An object is in no state to do what is asked of it."""
+    """An object cannot do what was asked in its current state or configuration."""
 
 
 class NonFiniteGradientError(GradkeelError, RuntimeError):
-    """A gradient holds NaN or inf, and skipping it is not, or no longer, allowed.
+    """A gradient contains NaN or inf, and the step may not be skipped.
+
+    :class:`~gradkeel.BGEAdam` raises this error with ``nonfinite="raise"``, and after
+    ``max_consecutive_skips`` steps in a row have met such a gradient.
 
     Attributes:
-        report: The diagnosis, if a :class:`~gradkeel.LossDebugger` raised the error.
+        report: The diagnosis, if a :class:`~gradkeel.LossDebugger` raised the error. Otherwise
+            None.
     """
 
     __module__ = "gradkeel"
@@ -59,7 +73,7 @@ def warn(message: str) -> None:
 
 @contextlib.contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
-    """Give the install command if an import in the block fails."""
+    """Add the ``pip install`` command to the message if an import in the block fails."""
     try:
         yield
     except ImportError as error:
@@ -69,9 +83,11 @@ def needing_extra(extra: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reading_saved_data(*, is_unchecked: bool = False) -> Iterator[None]:
-    """Whatever the block finds wrong with a value is wrong with the data.
+    """Turn a ValueError raised in the block into a FormatError.
 
-    A state dict ``is_unchecked``: any part of it may be of any type.
+    Args:
+        is_unchecked: Whether any part of the data may have any type, as in a state dict. If so,
+            TypeError, LookupError and OverflowError become a FormatError too.
     """
     try:
         yield
@@ -80,7 +96,7 @@ def reading_saved_data(*, is_unchecked: bool = False) -> Iterator[None]:
     except (TypeError, LookupError, OverflowError) as error:
         if not is_unchecked:
             raise
-        raise FormatError(f"the state is damaged: {error}") from error
+        raise FormatError(f"the state dict is damaged: {error}") from error
 
 
 def explained(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Writing a file atomically, so that a failure leaves no partial file."""
 
 import contextlib
 import io

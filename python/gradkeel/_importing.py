@@ -39,8 +39,9 @@ def running_as_script(name: str) -> Iterator[None]:
         yield
     except SystemExit as error:
         raise RuntimeError(
-            f"the code called sys.exit({error.code!r}). It is run with no command-line arguments, "
-            'so keep what exits or needs them under `if __name__ == "__main__":`'
+            f"the code called sys.exit({error.code!r}). gradkeel runs it with no command-line "
+            "arguments, so move code that exits or parses arguments under "
+            '`if __name__ == "__main__":`'
         ).with_traceback(error.__traceback__) from None
     finally:
         sys.argv = arguments

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-# The handlers of these stop a run or save a checkpoint, as a job scheduler's do.
+# Handlers for these signals often stop a run or save a checkpoint, as under a job scheduler.
 STOP_SIGNALS = [
     getattr(signal, f"SIG{name}") for name in ("INT", "TERM", "HUP", "ALRM", "USR1", "USR2")
 ]
@@ -15,7 +15,7 @@ STOP_SIGNALS = [
 
 @contextlib.contextmanager
 def deferring_interrupts(signals: Sequence[int] = (signal.SIGINT,)) -> Iterator[Callable[[], None]]:
-    """Run these signals' Python handlers at the end of the block. A second signal does not wait.
+    """Defer these signals' Python handlers to the end of the block. A second signal ends the wait.
 
     Yields:
         A function that runs the handler of a waiting signal now.
@@ -49,5 +49,5 @@ def deferring_interrupts(signals: Sequence[int] = (signal.SIGINT,)) -> Iterator[
         try:
             restore_handlers()
         finally:
-            restore_handlers()  # A handler that was already back may have cut that short.
+            restore_handlers()  # A restored handler may have interrupted the first call.
             handle_waiting()

@@ -16,9 +16,10 @@ from gradkeel._text import dtype_name, text_table
 
 
 class Convertible:
-    """What has ``to_dict`` has ``to_json``."""
+    """A base class that provides ``to_json`` to any subclass that defines ``to_dict``."""
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the contents as plain Python values."""
         raise NotImplementedError
 
     @overload
@@ -28,7 +29,14 @@ class Convertible:
     def to_json(self, path: PathLike) -> None: ...
 
     def to_json(self, path: PathLike | None = None) -> str | None:
-        """Return strict JSON, where NaN and the infinities are strings, or write it to a file."""
+        """Return the contents as a JSON string, or write them to a file.
+
+        The output is standard JSON, so NaN and the infinities become the strings ``"nan"``,
+        ``"inf"`` and ``"-inf"``.
+
+        Args:
+            path: The file to write. If it is None, the JSON is returned instead.
+        """
         if path is None:
             return "".join(self._json_pieces())
         with replacing(path) as file:

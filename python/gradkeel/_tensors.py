@@ -1,4 +1,4 @@
-"""What kind of tensor this is."""
+"""Questions about a tensor's dtype, device and memory layout."""
 
 import torch
 from torch import Tensor
@@ -57,5 +57,5 @@ def dense_layout(tensor: Tensor) -> Tensor:
 
 
 def copy_values(destination: Tensor, source: Tensor) -> Tensor:
-    """As ``copy_``, which from float16 to float32 loses the sign of a lazily negated view."""
+    """Like ``copy_``, but a lazily negated view keeps its sign from float16 to float32."""
     return destination.copy_(source.detach().resolve_neg())

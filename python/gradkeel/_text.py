@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 
 def printable(text: str) -> str:
-    """Escape control characters: a name must not drive the terminal."""
+    """Escape control characters, so that a name cannot send commands to the terminal."""
     return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
 
 
@@ -22,7 +22,7 @@ def text_table(rows: Sequence[Sequence[str]], left_aligned: int = 1) -> list[str
 
 
 def wrapped(text: str, label: str = "") -> list[str]:
-    """Return lines of a paragraph that hangs from a label. A path stays in one piece."""
+    """Wrap a paragraph with a hanging indent after ``label``. Paths are never split."""
     return textwrap.wrap(
         printable(text),
         100,
@@ -34,7 +34,7 @@ def wrapped(text: str, label: str = "") -> list[str]:
 
 
 def detailed(headline: str, details: Mapping[str, str | None]) -> str:
-    """Return a headline over labelled paragraphs. One without a label is code, and stays whole."""
+    """Return a headline over labelled paragraphs. Text with no label is code and is not wrapped."""
     lines = wrapped(headline)
     for label, text in details.items():
         if text:
@@ -52,7 +52,7 @@ def source_line(file: str | None, line: int | None) -> str:
 
 
 def some_of(items: Sequence[object], limit: int = 5) -> str:
-    """Return the first few, and how many more there are."""
+    """List the first ``limit`` items, and say how many more there are."""
     rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return ", ".join(map(str, items[:limit])) + rest
 

@@ -56,7 +56,7 @@ def test_a_damaged_checkpoint_is_refused_at_once():
     train(optimizer, [0])
     saved = optimizer.state_dict()
     saved["state"][0] = saved["state"][0] | {"step": -saved["state"][0]["step"]}
-    with pytest.raises(ValueError, match="not a count"):
+    with pytest.raises(ValueError, match="not a valid step count"):
         optimizer.load_state_dict(saved)
 
 

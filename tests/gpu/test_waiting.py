@@ -119,7 +119,7 @@ def test_reading_statistics_never_raises_but_says_what_is_due(emulated):
     optimizer, params = trained(max_consecutive_skips=1)
     poison(params[1])
     optimizer.step()
-    with pytest.warns(GradkeelWarning, match="about to raise.*'culprit'"):
+    with pytest.warns(GradkeelWarning, match="step.. will raise.*'culprit'"):
         assert math.isnan(optimizer.grad_norm)
     with pytest.raises(NonFiniteGradientError):
         train(optimizer, [2])

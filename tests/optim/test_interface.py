@@ -235,7 +235,7 @@ def test_bad_settings_are_refused_wherever_they_come_in(name, value):
 
 
 def test_groups_cannot_disagree_about_clipping():
-    with pytest.raises(ValueError, match="max_grad_norm holds for the whole optimizer"):
+    with pytest.raises(ValueError, match="max_grad_norm applies to the whole optimizer"):
         BGEAdam([{"params": make_params(1)}, {"params": make_params(1), "max_grad_norm": 1.0}])
 
 

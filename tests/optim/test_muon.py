@@ -336,7 +336,7 @@ def test_a_checkpoint_brings_its_updates_and_is_refused_where_they_would_mix():
         BGEAdam(model.named_parameters()),
         BGEAdam.with_muon(model, override={"1": "adam"}),
     ):
-        with pytest.raises(ValueError, match=r"Muon stepped some parameters of group \d, and Adam"):
+        with pytest.raises(ValueError, match=r"Muon updated some parameters of group \d and Adam"):
             other.load_state_dict(saved.state_dict())
         assert not other.state
 
@@ -351,7 +351,7 @@ def test_a_group_keeps_the_update_that_it_was_given():
         "muon",
         0.95,
     )
-    with pytest.raises(ValueError, match="Muon stepped parameters that Adam steps here"):
+    with pytest.raises(ValueError, match="Muon updated parameters that Adam updates here"):
         adam.load_state_dict(saved)
 
 
@@ -369,7 +369,7 @@ def test_a_running_group_can_turn_to_muon_but_not_back():
     train(optimizer, [1])
     assert optimizer.memory_usage().moment_bytes == params[0].nbytes
     optimizer.param_groups[0]["update"] = "adam"
-    with pytest.raises(RuntimeError, match="no 'exp_avg_sq', as if Muon had stepped it"):
+    with pytest.raises(RuntimeError, match=r"no 'exp_avg_sq' \(Muon does not keep one\)"):
         train(optimizer, [2])
 
 
@@ -396,15 +396,15 @@ def test_a_group_for_adam_may_keep_a_momentum_key_of_its_own():
 
 def test_a_vector_is_refused_by_name():
     layer = nn.Linear(2, 3)
-    with pytest.raises(ValueError, match=r"'bias': Muon steps matrices, and it has shape \(3,\)"):
+    with pytest.raises(ValueError, match=r"'bias': Muon needs two or more .* shape \(3,\)"):
         muon(layer.named_parameters())
     optimizer = BGEAdam([layer.weight])
-    with pytest.raises(ValueError, match="Muon steps matrices"):
+    with pytest.raises(ValueError, match="Muon needs two or more dimensions"):
         optimizer.add_param_group({"params": [layer.bias], "update": "muon"})
     assert len(optimizer.param_groups) == 1
     optimizer = BGEAdam(layer.parameters())
     train(optimizer, [0])
     before, optimizer.param_groups[0]["update"] = layer.weight.clone(), "muon"
-    with pytest.raises(RuntimeError, match="Muon steps matrices"):
+    with pytest.raises(RuntimeError, match="Muon needs two or more dimensions"):
         train(optimizer, [1])
     assert_identical(layer.weight, before)

@@ -172,7 +172,7 @@ def test_an_override_takes_names_modules_and_patterns():
         ({"haed": "adam"}, ValueError, r"override\['haed'\] matches no parameter"),
         ({"0.bias": "muon"}, ValueError, "matches no matrix"),
         ({"0": "sgd"}, ValueError, r"override\['0'\] must be"),
-        (["0"], TypeError, "override maps names"),
+        (["0"], TypeError, "override must be a dict that maps names"),
     ],
 )
 def test_a_bad_override_is_refused(override, error, message):
@@ -194,7 +194,7 @@ def test_what_is_not_a_finished_model_is_refused():
 def test_printing_shows_the_split():
     model = modules(blocks=nn.ModuleList(mlp(4, 4) for _ in range(3)), fc=nn.Linear(4, 2))
     assert str(BGEAdam.with_muon(model)).splitlines()[-2:] == [
-        "Muon steps 48 elements in 3 of the parameters: blocks.*.0.weight (3)",
-        "Adam steps 22 elements in 5 of the parameters: blocks.*.0.bias (3), fc.weight, fc.bias",
+        "Muon updates 3 tensors with 48 elements: blocks.*.0.weight (3)",
+        "Adam updates 5 tensors with 22 elements: blocks.*.0.bias (3), fc.weight, fc.bias",
     ]
     assert str(BGEAdam(model.parameters())).endswith(")")

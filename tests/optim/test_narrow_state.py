@@ -343,7 +343,7 @@ def test_8_bit_moments_are_pruned_in_the_state_dict():
     for key in MOMENTS:
         state[key], saved["state"][0][key] = state[key][::2], saved["state"][0][key][::2]
     for call in lambda: train(optimizer, [1]), optimizer.state_dict:
-        with pytest.raises(RuntimeError, match=r"8-bit exp_avg does not fit.*state_dict"):
+        with pytest.raises(RuntimeError, match=r"8-bit exp_avg does not match.*state_dict"):
             call()
     optimizer.load_state_dict(saved)
     assert error(moments(optimizer)[0], saved["state"][0]["exp_avg"]) < ERROR[8]

@@ -371,7 +371,7 @@ def test_an_exception_midway_says_what_was_stepped_and_training_can_go_on(goes_o
 
     model, optimizer, x = small()
     (hidden := model[:2](x)).register_hook(fail)
-    told = r"stepped 2 of 4 parameters.*: parameter '2\.bias', parameter '2\.weight'\.$"
+    told = r"updated 2 of 4 parameters.*: parameter '2\.bias', parameter '2\.weight'\.$"
     with pytest.raises(torch.OutOfMemoryError, match=told), optimizer.step_in_backward():
         model[2](hidden).sum().backward()
     assert not has_hooks(model)

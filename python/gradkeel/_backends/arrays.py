@@ -1,4 +1,4 @@
-"""Per-tensor numbers: numpy arrays on the host, and tensors on a GPU, where nothing may wait.
+"""Per-tensor numbers: numpy arrays on the host, and tensors on a GPU, which must not synchronize.
 
 The host has float64 whatever the parameters' device, and numpy is much faster than torch on a few
 values. Code that uses ``namespace_of`` is written once for both.

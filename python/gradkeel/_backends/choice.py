@@ -1,4 +1,4 @@
-"""Whether kernels can have a tensor, and telling the user when a GPU must do without them."""
+"""Deciding whether the native kernels support a tensor, and warning when a GPU cannot use them."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ _announced: set[str] = set()
 def why_no_kernel(tensor: Tensor) -> str | None:
     """Return what keeps the tensor from the native kernels in any layout, or None."""
     if not is_plain(tensor):
-        return f"it is a {type(tensor).__name__} that keeps no values of its own"
+        return f"it is a {type(tensor).__name__}, a tensor subclass with no storage of its own"
     if tensor.is_cuda:
         return why_no_kernels_on(tensor.device)
     return None if tensor.is_cpu else f"it is on {tensor.device}"
@@ -43,7 +43,7 @@ def why_no_kernels_on(gpu: torch.device) -> str | None:
 
 
 def check_gpus_of(params: Iterable[Tensor]) -> None:
-    """Run the self-checks now. They wait for the GPU, so they had better not fall to a step."""
+    """Run the self-checks now. They synchronize, so they should not be left to the first step."""
     for gpu in {part.device for part in map(local, params) if is_on_gpu(part)}:
         why_no_kernels_on(gpu)
 
@@ -54,12 +54,15 @@ def announce_fallback(gpu: torch.device) -> None:
     if reason and reason not in _announced:
         _announced.add(reason)
         remedy = (
-            "Pass backend='torch' to accept that"
+            "Pass backend='torch' to use them without this warning"
             if torch.version.hip
-            else "For the kernels, install gradkeel with GRADKEEL_CUDA=ON and an nvcc of torch's "
-            "CUDA version; `gradkeel doctor` checks the result"
+            else "To get the CUDA kernels, reinstall gradkeel with GRADKEEL_CUDA=ON and an nvcc "
+            "that matches torch's CUDA version, then check the result with `gradkeel doctor`"
         )
-        warn(f"CUDA tensors take slower torch operations, because {reason}. {remedy}")
+        warn(
+            "gradkeel is falling back to slower torch operations for CUDA tensors, because "
+            f"{reason}. {remedy}"
+        )
 
 
 @contextlib.contextmanager

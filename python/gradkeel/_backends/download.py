@@ -1,4 +1,4 @@
-"""How a GPU's results reach the host without a wait."""
+"""Copying a GPU's results to the host without synchronizing."""
 
 import numpy as np
 import torch

@@ -58,7 +58,10 @@ class KernelBatch(Generic[_Slots]):
         values = _laid_out_like(state["exp_avg"], home, home.dtype)
         grad = _laid_out_like(state["exp_avg"], grad, grad_dtype)
         if not self.add_as_it_is(local._replace(values=values, grad=grad)):
-            raise UnusableError("the kernels cannot read a tensor's memory: pass backend='torch'")
+            raise UnusableError(
+                "the native kernels cannot read the memory of a parameter, its gradient or its "
+                "optimizer state: pass backend='torch' to BGEAdam"
+            )
         if values is not home:
             self._write_backs[len(self) - 1] = home, values
 

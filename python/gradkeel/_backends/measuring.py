@@ -14,7 +14,7 @@ from gradkeel._tensors import arithmetic_dtype, copy_values, is_on_gpu
 
 
 def measure(tensors: tuple[Tensor, ...]) -> list[tuple[list[int], Tensor]]:
-    """Return for the host and for each GPU some indices, and their table, which stays there.
+    """Return ``(indices, table)`` for the host and for each GPU. Each table stays on its device.
 
     The tensors may be sparse or complex, but not distributed. Nothing waits for a GPU.
     """

@@ -69,10 +69,10 @@ class MuonStages(Protocol):
         """Return the parameters that Muon steps, skipped ones included."""
 
     def write_directions(self, rows: list[int], directions: list[Tensor]) -> None:
-        """Move on the momentum of these planned parameters, and write where it points.
+        """Update the momentum of these planned parameters, and write their update directions.
 
-        A direction is in the parameter's arithmetic type, or in bfloat16 in place of float32. That
-        of a skipped parameter is finite, and of no use.
+        A direction has the parameter's arithmetic dtype, or bfloat16 instead of float32. The
+        direction of a skipped parameter is finite but meaningless.
         """
 
     def follow_directions(
@@ -104,8 +104,8 @@ class Batch(MuonStages, Protocol):
 
         Args:
             with_stats: Whether to fill in all columns.
-            allows_single_pass: Whether ``single_pass`` parameters are steered by their previous
-                sums, where they have any. The kernels then update them in this same read, and
+            allows_single_pass: Whether ``single_pass`` parameters use the sums of their previous
+                gradient, where they have any. The kernels then update them in this same read, and
                 ``update`` must follow with factors of 1. Otherwise, nothing is written.
         """
 
@@ -125,7 +125,7 @@ class Batch(MuonStages, Protocol):
         """
 
     def measure_and_update(self) -> GradSummary:
-        """Do both with factors of 1, which lets a kernel update a gradient that is in cache.
+        """Measure and update with factors of 1, so that a gradient is reused while in cache.
 
         The table may have no rows if all gradients are finite.
         """

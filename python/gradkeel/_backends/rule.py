@@ -39,8 +39,8 @@ def _check_spike_clip(name: str, value: object) -> float | None:
     # At 1 or below, the mean of the clipped norms could only fall.
     if value is not None and not to_float(value) > 1:
         raise ValueError(
-            f"{name} is a multiple of each tensor's usual gradient norm. It must be above 1, such "
-            f"as 2.0, or None not to clip; got {value!r}"
+            f"{name} is a multiple of each parameter's usual gradient norm. It must be above 1, "
+            f"such as 2.0, or None for no clipping; got {value!r}"
         )
     return None if value is None else to_float(value)
 
@@ -91,7 +91,7 @@ class Rule(NamedTuple):
         return self.entropy_mode == "centered"
 
     def for_muon(self) -> "Rule":
-        """Return the rule that plans a Muon step: its momentum is the first beta, as it is."""
+        """Return the rule that plans a Muon step, with ``momentum`` as a fixed first beta."""
         if not 0 <= (momentum := to_float(self.momentum)) < 1:
             raise ValueError(f"momentum must be at least 0 and below 1; got {self.momentum!r}")
         return self._replace(
@@ -112,7 +112,7 @@ class Rule(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Plan of csrc/core/element.h. For a skipped tensor, it changes no element."""
+    """The coefficients of an update, as in csrc/core/element.h. A skip's plan changes nothing."""
 
     is_stepped: Array
     prescale: Array
@@ -149,7 +149,7 @@ def is_in_range(rule: Rule, step: Tensor, scalars: Tensor) -> Array:
 
 
 def exchange_sums(rule: Rule, previous: Array, table: Array, factors: Array) -> Array:
-    """Keep this step's sums in ``previous``, and return those that steer a single pass."""
+    """Store this step's sums in ``previous``, and return the sums that a single pass uses."""
     xp, sums = namespace_of(table), table[:, :3]
     steering = xp.where(_can_steer(rule, previous), previous, sums)
     kept = xp.where(_can_steer(rule, sums), sums, 0)
@@ -269,7 +269,7 @@ def _scheduled(rule: Rule, like: Array) -> list[Array]:
 
 
 def _is_too_large(product: Array, step: Array, beta: Array, bounds: tuple[float, float]) -> Array:
-    """Whether not even the highest beta gives this product: another optimizer has stepped."""
+    """Whether the product is too large for ``step``, so another optimizer must have stepped."""
     xp = namespace_of(step)
     return product > xp.exp(
         xp.maximum(step * (xp.maximum(beta, bounds[1]) - 1) + 1e-9, math.log(1e-30))

@@ -40,10 +40,10 @@ def find_fault(device: torch.device) -> str | None:
 
 
 def _three_steps(device: torch.device, dtype: torch.dtype, rule: Rule) -> Tensor:
-    """Return the weights after them.
+    """Return the weights after three steps.
 
-    A single pass measures first only once. Muon's directions are not orthogonalized, because no
-    kernel of ours does that.
+    With ``single_pass``, only the first step measures the gradient before updating. Muon's
+    directions are not orthogonalized, because torch does that and not our kernels.
     """
     generator = torch.Generator().manual_seed(0)
     weights, *grads = (

@@ -25,12 +25,13 @@ class StateEntry(NamedTuple):
 
     Attributes:
         dtype: The storage type for a parameter under a rule, or None if it has no such entry.
-        initial: The first value of an entry of a few numbers. Without one, the entry starts as
-            zeros, on the parameter's device.
-        saved_dtype: The type in a checkpoint, if it may differ from the storage type.
-        is_extra: Whether AdamW lacks it, so that it can be made afresh.
-        scales: The 8-bit moment for whose blocks it has a value each. Other zeros have the
-            parameter's shape, layout and placement.
+        initial: Returns the initial value of an entry that holds a few scalars. Without it, the
+            entry starts as zeros on the parameter's device.
+        saved_dtype: The dtype in a checkpoint, if it may differ from the storage dtype.
+        is_extra: Whether AdamW lacks this key, so that it is created if missing.
+        scales: If this entry holds a scale for each block of an 8-bit moment, that moment's key. An
+            entry with neither ``initial`` nor ``scales`` has the parameter's shape, layout and
+            placement.
     """
 
     dtype: _DtypeOf
@@ -118,7 +119,7 @@ def seed_for(position: int) -> int:
 
 
 def device_of_scalars(param: Tensor) -> torch.device:
-    """Return the parameter's GPU, which works on them without the host, or else the CPU."""
+    """Return where the state's scalars live: on the parameter's GPU, or else on the CPU."""
     values = local(param)
     return values.device if is_on_gpu(values) else _CPU
 

@@ -63,13 +63,13 @@ class _Split(NamedTuple):
 
 @dataclass
 class _Matrix:
-    """One matrix on its way.
+    """A matrix that travels to the rank that owns it, and back.
 
     Attributes:
         home: This rank's shard.
-        held: What this rank has of it now. It is stale once the rank has sent it on.
-        splits: By mesh dimension.
-        owner: The coordinates of the rank that works on it, likewise.
+        held: The part that this rank currently holds. It is stale once the rank has sent it on.
+        splits: How each mesh dimension divides the matrix.
+        owner: The coordinate, along each mesh dimension, of the rank that works on the matrix.
     """
 
     home: Tensor

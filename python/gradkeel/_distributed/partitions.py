@@ -1,4 +1,4 @@
-"""Ranks that each have other parameters of one model, as pipeline stages do."""
+"""Ranks that each hold different parameters of one model, as pipeline stages do."""
 
 from collections.abc import Iterable
 
@@ -22,8 +22,9 @@ def partition_peers(group: object, params: Iterable[Tensor]) -> Peers:
     for mesh in {param.device_mesh for param in params if is_distributed(param)}:
         if shared := others.intersection(mesh.mesh.flatten().tolist()):
             raise ValueError(
-                f"rank {min(shared)} is in process_group and also has shards of this rank's "
-                "parameters, whose norm would count twice. BGEAdam reduces over a DTensor's mesh "
-                "by itself: pass only the ranks that have other parameters, such as pipeline stages"
+                f"rank {min(shared)} is in process_group and also holds shards of this rank's "
+                "parameters, so their gradient norm would count twice. BGEAdam already reduces "
+                "over a DTensor's device mesh. Pass a process group whose ranks hold different "
+                "parameters, such as pipeline stages"
             )
     return peers_in(group, local(params[0]).device if params else torch.device("cpu"))

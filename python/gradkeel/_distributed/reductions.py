@@ -1,4 +1,4 @@
-"""From each rank's table to that of whole tensors, by collectives along each mesh dimension.
+"""Reducing the statistics of shards to statistics of whole tensors, along each mesh dimension.
 
 A table has a float64 row for each tensor, with the COLUMNS of _backends/protocol.py. On a GPU
 nothing here waits for the device.
@@ -39,9 +39,10 @@ def reduce_table(
     A mesh dimension takes one collective, and two more if the table has statistics.
 
     Args:
-        table: That of this rank's shards.
-        tensors: Those of one layout should be neighbours: each change costs a few operations.
-        others_finite: Whether this rank's tensors that are not distributed are.
+        table: The table of this rank's shards.
+        tensors: The DTensor of each row. Keep tensors with the same mesh and placements next to
+            each other, because each change of layout costs a few operations.
+        others_finite: Whether this rank's non-distributed tensors are all finite.
     """
     runs = _runs_by_dimension(tensors)
     l1, norm, mean_log, *stats = table.unbind(1)
@@ -79,8 +80,8 @@ def reduce_table(
 
 
 def _add_up(sums: Tensor, runs: _Runs, others_finite: Tensor | bool) -> tuple[Tensor, Tensor]:
-    """Add up each row over the ranks that shard it, and spread the news of any NaN or inf."""
-    # One more row carries that news, as a NaN, along every dimension.
+    """Add up each row over the ranks that shard it, and tell all ranks of any NaN or inf."""
+    # An extra row is reduced along every mesh dimension. It is NaN if anything is not finite.
     is_finite = sums[:, 0].isfinite().all() & others_finite
     sums = torch.cat([sums, torch.where(is_finite, sums.new_zeros(1, sums.size(1)), torch.nan)])
     for peers, own_runs in runs.items():
@@ -113,7 +114,7 @@ def add_up_shards(table: Tensor, tensors: Sequence[DTensor]) -> Tensor:
 
 
 def reduce_shard_norms(norms: Tensor, tensors: Sequence[DTensor]) -> Tensor:
-    """Return each tensor's norm from those of its shards. It is finite if all of those are."""
+    """Combine the norms of shards into each tensor's norm, which is finite if they all are."""
     squares, shrunk_squares = add_up_shards(torch.stack(_squares(norms), dim=1), tensors).unbind(1)
     roots = _root(squares, shrunk_squares)
     in_range = roots.clamp_max(torch.finfo(roots.dtype).max)
@@ -121,7 +122,7 @@ def reduce_shard_norms(norms: Tensor, tensors: Sequence[DTensor]) -> Tensor:
 
 
 def reduce_norm(norms: Tensor, peers: Peers | None) -> Tensor:
-    """Return the norm of a vector of norms, taking in those of all peers."""
+    """Return the norm of a vector of norms, combined with the vectors of all peer ranks."""
     squares = torch.stack(_squares(norms)).sum(dim=1)
     return _root(*(_all_reduce(squares, peers) if peers else squares))
 
@@ -134,7 +135,7 @@ def _runs_by_dimension(tensors: Sequence[DTensor]) -> _Runs:
         for dim, placement in enumerate(placements):
             if mesh.size(dim) > 1:
                 peers = Peers(mesh.get_group(dim), torch.device(mesh.device_type))
-                # Not is_shard(): the strided shards of FSDP2 over tensor parallel deny it.
+                # is_shard() is False for the strided shards of FSDP2 over tensor parallel.
                 runs[peers].append((rows, not placement.is_replicate()))
     return runs
 

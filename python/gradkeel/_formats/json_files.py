@@ -18,9 +18,10 @@ class JsonFormat:
     """One kind of file.
 
     Attributes:
-        noun: What errors call it.
-        name: The value of its ``"format"`` key.
-        migrations: One for each version after the first, as for :func:`migrate`.
+        noun: What error messages call this kind of file, such as ``"graph"``.
+        name: The value of the file's ``"format"`` key.
+        max_bytes: The largest file that may be written or read.
+        migrations: A function for each version after the first, as for :func:`migrate`.
     """
 
     noun: str
@@ -59,5 +60,9 @@ class JsonFormat:
 
     def _check_size(self, size: int) -> None:
         if size > self.max_bytes:
-            limit = f"{self.max_bytes >> 20} MiB"
-            raise FormatError(f"a saved {self.noun} can be at most {limit}, and this one is larger")
+            mib, limit = size >> 20, self.max_bytes >> 20
+            # A pipe is read only to one byte past the limit, so its real size is unknown.
+            shown = f"{mib:,}" if mib > limit else f"more than {limit}"
+            raise FormatError(
+                f"the JSON is {shown} MiB; the limit for a saved {self.noun} is {limit} MiB"
+            )

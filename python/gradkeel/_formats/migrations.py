@@ -12,13 +12,13 @@ def migrate(
     """Return saved data in the current version of its format, which is ``len(migrations) + 1``.
 
     Args:
-        data: As it was saved.
+        data: The data as it was saved.
         version: The version that the data states.
         migrations: The first turns version 1 into version 2, the second 2 into 3, and so on.
         noun: What the data is called in an error, such as ``"graph"``.
 
     Raises:
-        ValueError: If the version is newer than the current one, or is no version at all.
+        ValueError: If the version is newer than the current one, or is not a valid version.
     """
     current = len(migrations) + 1
     stated = f"the {noun} has format version {version!r}"

@@ -22,7 +22,7 @@ _TYPE_NAMES = {
     int: "a whole number",
     list: "a list",
     dict: "a dict",
-    torch.dtype: "one of torch's, such as 'float32'",
+    torch.dtype: "one of torch's dtypes, such as 'float32'",
 }
 
 
@@ -49,7 +49,7 @@ def read_value(hint: Any, value: object, label: str) -> Any:
 
 
 def _read_dtype(_: type, name: Any) -> object:
-    return vars(torch).get(name)  # msgspec refuses whatever is no dtype.
+    return vars(torch).get(name)  # msgspec refuses anything that is not a dtype.
 
 
 def _in_words(hint: Any) -> str:

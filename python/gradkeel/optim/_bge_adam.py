@@ -1,4 +1,4 @@
-"""The optimizer's public face."""
+"""The BGEAdam class."""
 
 from __future__ import annotations
 
@@ -65,9 +65,11 @@ _Loss = TypeVar("_Loss")
 class BGEAdam(Optimizer):
     """AdamW whose betas follow the entropy of each gradient, with clipping and NaN protection.
 
-    For each tensor of ``n`` elements, with its own step count ``t``::
+    The entropy ``H`` of a gradient is high when its elements have similar magnitudes, and low when
+    a few elements dominate. For each parameter ``p`` with ``n`` elements, gradient ``g`` and step
+    count ``t``, a step computes::
 
-        S = sum|g|                  if S < eps, the tensor and t are left alone
+        S = sum|g|                  if S < eps, p is not updated and t does not advance
         q = |g| / S                 H = max(-sum(q ln q), min_entropy)
         h = H / ln(max(n, 2)) minus its running mean ("centered"), or H ("absolute")
         b1 = clamp(beta1 * (1 + beta1_adaptation * h), 0.1, 0.99)
@@ -81,51 +83,67 @@ class BGEAdam(Optimizer):
     ``entropy_weighting`` and ``adaptive_parameters`` both off, this is ``torch.optim.AdamW``.
 
     Args:
-        params: Parameters, named parameters, or groups of them. Names appear in messages.
+        params: An iterable of parameters, of ``(name, parameter)`` pairs, or of dicts that define
+            parameter groups. With names, warnings and errors name the parameter, and checkpoints
+            are matched by name.
         lr: The learning rate.
-        betas: The decay rates of both moments, before entropy moves them.
-        eps: Added to the denominator; also the smallest ``sum|g|`` that makes a step.
-        weight_decay: Decoupled, as in AdamW.
-        entropy_mode: ``"centered"`` widens the clamps to hold ``betas``. ``"absolute"`` pins
-            the betas at (0.99, 0.9) in all but tiny tensors, where training can diverge.
-        entropy_scaling: How much an element that dominates its gradient is damped.
-        beta1_adaptation: How far entropy raises the first beta.
-        beta2_adaptation: How far entropy lowers the second beta.
-        min_entropy: The floor of ``H``.
-        bias_correction: Off, ``c1 = c2 = 1``.
-        entropy_weighting: Off, ``w = g``.
-        adaptive_parameters: Off, the betas are used as given.
-        max_entropy_history: How many steps :meth:`entropy_stats` covers.
-        max_grad_norm: Step as if ``clip_grad_norm_`` had run over all groups. ``.grad`` is not
-            written, and :attr:`grad_norm` gives the norm.
-        nonfinite: What a NaN or inf gradient does: ``"skip_tensor"`` leaves its tensor alone,
-            ``"skip_step"`` leaves all (as does clipping), ``"raise"`` raises before any write.
-        maximize: Ascend instead of descending.
-        backend: ``"auto"`` uses native kernels where they apply and torch operations elsewhere;
-            ``"native"`` refuses to fall back; ``"torch"`` uses no kernel.
-        max_consecutive_skips: This many skipping steps in a row raise. None for no limit.
+        betas: The decay rates of the first and second moments, before entropy adjusts them.
+        eps: Added to the denominator. A parameter whose ``sum|g|`` is below ``eps`` is not updated,
+            unless ``entropy_weighting`` and ``adaptive_parameters`` are both False.
+        weight_decay: The coefficient of decoupled weight decay, as in AdamW.
+        entropy_mode: ``"centered"`` adjusts the betas only when the entropy departs from its
+            running mean, and widens the clamp ranges above to include ``betas``. ``"absolute"``
+            uses the entropy itself, which pins the betas at (0.99, 0.9) for all but tiny parameters
+            and can make training diverge.
+        entropy_scaling: How strongly an element that dominates its gradient is damped.
+        beta1_adaptation: How much a higher entropy increases the first beta.
+        beta2_adaptation: How much a higher entropy decreases the second beta.
+        min_entropy: The lower bound of the entropy ``H``.
+        bias_correction: Whether to apply Adam's bias correction. If False, ``c1 = c2 = 1``.
+        entropy_weighting: Whether to damp dominant gradient elements. If False, ``w = g``.
+        adaptive_parameters: Whether entropy adjusts the betas. If False, they are used as given.
+        max_entropy_history: The number of recent steps that :meth:`entropy_stats` covers.
+        max_grad_norm: Clip the total gradient norm of all parameter groups to this value, as
+            ``clip_grad_norm_`` does, but without modifying ``.grad``. :attr:`grad_norm` gives the
+            norm before clipping. None turns this clipping off.
+        nonfinite: What to do when a gradient contains NaN or inf. ``"skip_tensor"`` skips that
+            parameter and updates the others; with ``max_grad_norm``, it skips the whole step,
+            because the total norm is not finite. ``"skip_step"`` skips the whole step. ``"raise"``
+            raises :class:`NonFiniteGradientError` before anything is updated.
+        maximize: Maximize the objective instead of minimizing it.
+        backend: ``"auto"`` uses gradkeel's native CPU and CUDA kernels where it can, and torch
+            operations elsewhere. ``"native"`` raises instead of falling back to torch operations.
+            ``"torch"`` always uses torch operations.
+        max_consecutive_skips: Raise :class:`NonFiniteGradientError` when this many steps in a row
+            have found NaN or inf in a gradient. None means no limit.
         capturable: Allow ``step()`` to be captured in a CUDA graph, after a warm-up step.
-        single_pass: Read each gradient once, by taking ``S`` and ``H`` from the previous step and
-            capping ``q`` at 1. A NaN or inf then leaves only its own element alone. Clipping,
-            ``"skip_step"`` and ``"raise"`` still measure all gradients first.
-        state_bits: The size of each moment: 32, 16 or 8. Narrow moments, and 16-bit weights beside
-            them, are rounded stochastically and reproducibly.
-        spike_clip: Scale a gradient down to this many times the running mean of its tensor's own
-            clipped norms, after 10 steps of warm-up. It needs no other tensor's gradient, so it
-            works with :meth:`step_in_backward`.
-        update: ``"muon"`` steps matrices along their orthogonalized momentum instead. It is
-            usually set for one group: see :meth:`with_muon`.
+        single_pass: Read each gradient once instead of twice, by taking ``S`` and ``H`` from the
+            previous step and capping ``q`` at 1. A NaN or inf then skips only its own element. It
+            has no effect with ``max_grad_norm``, ``spike_clip``, ``nonfinite="skip_step"`` or
+            ``nonfinite="raise"``, which need the gradient's norm before the update.
+        state_bits: The number of bits for each element of each moment: 32, 16 or 8. With 16 or 8,
+            the moments and any 16-bit weights are rounded stochastically, in a reproducible way.
+        spike_clip: Limit the norm of each parameter's gradient to this multiple of its usual norm,
+            which is a running mean of that parameter's clipped norms. It must be above 1, such as
+            2.0. The first 10 steps are not clipped. Unlike ``max_grad_norm``, it works with
+            :meth:`step_in_backward`. None turns it off.
+        update: ``"adam"`` for the rule above, or ``"muon"`` to update matrices along their
+            orthogonalized momentum. It is usually set for one parameter group: see
+            :meth:`with_muon`.
         momentum: The decay rate of Muon's momentum. Muon uses neither ``betas`` nor entropy.
-        stacked: Whether Muon takes a tensor for a stack of matrices, such as experts, rather than
-            for convolution filters. By default, it goes by the shape.
-        process_group: The ranks that each optimize other parameters of the model, such as pipeline
-            stages. The norm and the decision to skip then cover them all. All must call ``step()``.
+        stacked: How Muon treats a parameter with more than two dimensions. True treats it as a
+            stack of matrices, such as the experts of a mixture of experts. False treats it as
+            convolution filters, and flattens each filter into a row. None decides from the shape.
+        process_group: A process group whose ranks each optimize different parameters of the model,
+            such as pipeline stages. The gradient norm and the decision to skip a step then cover
+            all those ranks. Every rank in the group must call ``step()``.
 
     ``max_grad_norm``, ``nonfinite``, ``backend``, ``max_consecutive_skips``, ``capturable`` and
-    ``process_group`` hold for the whole optimizer. All other options may differ between groups.
+    ``process_group`` apply to the whole optimizer. All other options may differ between parameter
+    groups.
 
-    On a GPU, ``step()`` does not wait for the device unless ``nonfinite="raise"``. A warning or
-    an error about a step then comes from a later one.
+    On CUDA, ``step()`` does not synchronize unless ``nonfinite="raise"``. A warning or an error may
+    therefore refer to an earlier step.
 
     Example:
         >>> model = torch.nn.Linear(4, 1)
@@ -192,7 +210,10 @@ class BGEAdam(Optimizer):
             wrapper.register_load_state_dict_pre_hook(checkpoints.keep_own_width)
         if process_group is not None:
             if caller:
-                raise ValueError("give process_group to ZeroRedundancyOptimizer, not to BGEAdam")
+                raise ValueError(
+                    "BGEAdam cannot take a process_group inside ZeroRedundancyOptimizer: pass the "
+                    "process group to ZeroRedundancyOptimizer instead"
+                )
             self._partition_peers = partition_peers(process_group, self._params())
             self._has_process_group = True
 
@@ -205,18 +226,20 @@ class BGEAdam(Optimizer):
         override: Mapping[str, Literal["muon", "adam"]] | None = None,
         **settings: Any,
     ) -> Self:
-        """Return an optimizer that steps the model's hidden matrices with Muon.
+        """Create an optimizer that updates the weight matrices of hidden layers with Muon.
 
-        Embeddings, the output head, norms and biases get BGE-Adam. Muon's update is that of
-        ``torch.optim.Muon(adjust_lr_fn="match_rms_adamw")``, so one learning rate and one weight
-        decay serve both. Print the optimizer to see which parameter has which.
+        Embeddings, the output head, normalization weights and biases are updated with BGE-Adam.
+        Muon's update is the same as in ``torch.optim.Muon(adjust_lr_fn="match_rms_adamw")``, so
+        both updates can share one learning rate and one weight decay. Print the optimizer to see
+        which update each parameter gets.
 
         Args:
             model: The model. Apply ``fully_shard`` or tensor parallelism to it first.
-            lr: The learning rate. The best one is often higher than AdamW's.
-            override: The update for parameters or modules, by name. ``*`` stands for any text,
-                and later entries win.
-            **settings: Further arguments of :class:`BGEAdam`.
+            lr: The learning rate. The best value is often higher than for AdamW.
+            override: Corrections to the automatic choice, as a dict from the name of a parameter or
+                module to ``"muon"`` or ``"adam"``. In a name, ``*`` is a wildcard. If several
+                entries match a parameter, the last entry wins.
+            **settings: Other arguments of :class:`BGEAdam`.
 
         Example:
             >>> from torch import nn
@@ -229,17 +252,43 @@ class BGEAdam(Optimizer):
 
     @classmethod
     def for_large_models(cls, params: ParamsT, **overrides: Any) -> Self:
-        """Return an optimizer with a low rate, strong decay and gentle adaptation."""
+        """Create an optimizer with a low learning rate, strong weight decay and gentle adaptation.
+
+        The preset is ``lr=1e-4``, ``weight_decay=0.1``, ``entropy_scaling=0.05``,
+        ``beta1_adaptation=0.02``, ``beta2_adaptation=0.02`` and ``max_entropy_history=50``. It does
+        not turn on ``single_pass`` or change ``state_bits``.
+
+        Args:
+            params: The parameters or parameter groups, as for :class:`BGEAdam`.
+            **overrides: Arguments of :class:`BGEAdam`, which take precedence over the preset.
+        """
         return cls(params, **_preset(0.05, 0.02, 50, lr=1e-4, weight_decay=0.1) | overrides)
 
     @classmethod
     def for_vision(cls, params: ParamsT, **overrides: Any) -> Self:
-        """Return an optimizer with moderate decay and stronger adaptation."""
+        """Create an optimizer with moderate weight decay and stronger entropy adaptation.
+
+        The preset is ``lr=2e-4``, ``weight_decay=0.05``, ``entropy_scaling=0.15``,
+        ``beta1_adaptation=0.08``, ``beta2_adaptation=0.08`` and ``max_entropy_history=75``.
+
+        Args:
+            params: The parameters or parameter groups, as for :class:`BGEAdam`.
+            **overrides: Arguments of :class:`BGEAdam`, which take precedence over the preset.
+        """
         return cls(params, **_preset(0.15, 0.08, 75, lr=2e-4, weight_decay=0.05) | overrides)
 
     @classmethod
     def for_high_performance(cls, params: ParamsT, **overrides: Any) -> Self:
-        """Return an optimizer with gentle adaptation and a short history. It steps no faster."""
+        """Create an optimizer with gentle entropy adaptation and a short entropy history.
+
+        The preset is ``entropy_scaling=0.08``, ``beta1_adaptation=0.03``, ``beta2_adaptation=0.03``
+        and ``max_entropy_history=32``. Despite the name, a step is no faster than with the
+        defaults. For speed, see ``single_pass`` and ``state_bits``.
+
+        Args:
+            params: The parameters or parameter groups, as for :class:`BGEAdam`.
+            **overrides: Arguments of :class:`BGEAdam`, which take precedence over the preset.
+        """
         return cls(params, **_preset(0.08, 0.03, 32) | overrides)
 
     @overload
@@ -250,16 +299,24 @@ class BGEAdam(Optimizer):
 
     @run_eagerly
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
-        """Update every parameter that has a gradient, and return the closure's result.
+        """Update every parameter that has a gradient.
 
-        After :meth:`step_in_backward`, it uses and frees any gradients left, and closes the step.
+        After a :meth:`step_in_backward` block, this method updates any parameters that still have a
+        gradient, frees those gradients, and finishes the step.
+
+        Args:
+            closure: A function that evaluates the model again and returns the loss.
+
+        Returns:
+            The closure's result, or None without a closure.
 
         Raises:
-            NonFiniteGradientError: Under ``nonfinite="raise"``, or after too many skips in a row.
-            RuntimeError: A parameter, gradient or state cannot be stepped. Nothing was written.
-                On CUDA, this error may refer to an earlier step, because step() does not
-                synchronize.
-            ValueError: A hyperparameter was set to a bad value. Nothing was written.
+            NonFiniteGradientError: A gradient contains NaN or inf, and either ``nonfinite="raise"``
+                is set or ``max_consecutive_skips`` has been reached.
+            RuntimeError: A parameter, its gradient or its optimizer state is unsupported or
+                damaged. Nothing was updated. On CUDA, this error may refer to an earlier step,
+                because ``step()`` does not synchronize.
+            ValueError: A parameter group has an invalid hyperparameter. Nothing was updated.
         """
         loss = None
         if closure is not None:
@@ -285,17 +342,22 @@ class BGEAdam(Optimizer):
 
     @run_eagerly
     def step_in_backward(self) -> AbstractContextManager[None]:
-        """Within the block, update each parameter when its gradient is ready, and free that.
+        """Return a context manager in which ``backward()`` also updates the parameters.
 
-        So the gradients never all exist at once. The weights get the bits of an ordinary step.
-        Call :meth:`step` after the block, which counts the step, warns, and runs hooks and
-        monitors. To accumulate gradients, wrap only the last micro-batch.
+        Each parameter is updated as soon as its gradient is ready, and the gradient is then freed,
+        so the gradients never all exist at once. The weights are bit-identical to those of an
+        ordinary step, except for rounding with Muon on a GPU or with ``backend="torch"``.
+
+        Call :meth:`step` after the block. That call counts the step, gives any warnings, and runs
+        step hooks and monitors. To accumulate gradients, wrap only the last micro-batch.
+
+        If an exception leaves the block, it gets a note that lists the parameters already updated.
 
         Raises:
-            RuntimeError: Before any write, with ``max_grad_norm``, ``nonfinite="skip_step"`` or
-                ``"raise"``, an enabled GradScaler, DDP, FSDP1 or DeepSpeed. During the backward
-                pass, if a gradient is accumulated twice. Any exception that leaves the block gets
-                a note on which parameters were stepped.
+            RuntimeError: The optimizer is used with ``max_grad_norm``, ``nonfinite="skip_step"``,
+                ``nonfinite="raise"``, an enabled GradScaler, DDP, FSDP1 or DeepSpeed. Nothing was
+                updated. It is also raised during the backward pass if a parameter's gradient is
+                accumulated twice.
 
         Example:
             >>> model = torch.nn.Linear(4, 1)
@@ -312,7 +374,7 @@ class BGEAdam(Optimizer):
         self._surroundings = self._surroundings or Surroundings()
         self._surroundings.check(self)
         if (step := self._open_step) and step.failure:
-            # The user has given that step up, so the parameters that it did not reach miss it.
+            # The user abandoned that step, so the parameters that it did not reach skip it.
             self._close_step(step, self.param_groups, read_policy(self.param_groups))
         elif step:
             refuse_unclosed(step)
@@ -353,7 +415,7 @@ class BGEAdam(Optimizer):
         observers = [observer for observer in step.observers if observer in self._observers]
         self._record(step.close(self._partition_peers), observers, groups, policy)
         if step.failure:
-            warn(f"the step that has just been closed was incomplete: {step.failure}")
+            warn(f"the optimizer step that just ended was incomplete: {step.failure}")
 
     def _drop_open_step(self) -> None:
         if self._open_step:
@@ -361,12 +423,13 @@ class BGEAdam(Optimizer):
         self._open_step, self._has_begun_in_backward = None, False
 
     def _step_and_record(self, policy: Policy) -> None:
-        """Ctrl-C leaves the step either undone, or done and counted."""
+        """Take a step. After Ctrl-C, it has either changed nothing, or is complete and counted."""
         groups, peers, log = self.param_groups, self._partition_peers, self._log
         observers = self._observers and [x for x in self._observers if x.wants_step()]
         batches = route(groups, self.state, policy.backend)
         if batches.only_kernels is not None and not (observers or peers):
-            # Deferring signals would take as long as a small step, and this one can be finished.
+            # Deferring signals costs as much as a small step. Instead, a step that is interrupted
+            # after the kernels have run is finished in the except clause.
             calls = log.calls
             try:
                 log.record(run_step(batches, policy, None), groups, policy)
@@ -394,9 +457,9 @@ class BGEAdam(Optimizer):
 
     @property
     def grad_norm(self) -> float | None:
-        """The norm of all gradients at the last step, before any clipping. None before a step.
+        """The total L2 norm of all gradients at the last step, before any clipping.
 
-        Reading it waits for a GPU to finish that step.
+        It is None before the first step. On CUDA, reading it synchronizes with the GPU.
         """
         return self._current_log().grad_norm
 
@@ -411,15 +474,21 @@ class BGEAdam(Optimizer):
         return list(map(local, self._params()))
 
     def entropy_stats(self) -> EntropyStats:
-        """Return min, max and mean entropy in each tensor's last ``max_entropy_history`` steps."""
+        """Return the minimum, maximum and mean entropy of recent gradients.
+
+        The statistics cover the last ``max_entropy_history`` steps of every parameter.
+        """
         return entropy_in(self.state)
 
     def memory_usage(self) -> MemoryUsage:
-        """Return the size of this rank's state, which the first step allocates."""
+        """Return the size of the optimizer state on this rank. It is 0 before the first step."""
         return memory_of(self.state)
 
     def performance_stats(self) -> PerformanceStats:
-        """Return the counts of steps and skips, and what the steps run on."""
+        """Return the numbers of steps and of skipped steps, and the back end in use.
+
+        On CUDA, this method synchronizes with the GPU.
+        """
         log, params = self._current_log(), self._local_params()
         backend = log.backend or self._expected_backend(params)
         uses_kernels = backend != "torch"
@@ -438,14 +507,23 @@ class BGEAdam(Optimizer):
         return "mixed" if len(names) > 1 else next(iter(names), "native")
 
     def reset_state(self) -> None:
-        """Forget moments, step counts, entropy history and counters. Settings stay."""
+        """Discard the moments, step counts, entropy history and counters, but keep the settings."""
         self._log.leave_state_behind(self.param_groups)
         self._drop_open_step()
         self.state.clear()
         self._log = StepLog()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group of parameters, after checking its settings."""
+        """Add a parameter group, after checking its settings.
+
+        Args:
+            param_group: A dict with the parameters under ``"params"``, and any settings that differ
+                from the optimizer's defaults.
+
+        Raises:
+            ValueError: A setting is invalid, a setting that applies to the whole optimizer differs
+                from the other groups, or a Muon group has a parameter that is not a matrix.
+        """
         if isinstance(param_group, dict):
             # The defaults may be out of date: a checkpoint can have changed these.
             shared = self.param_groups[0] if self.param_groups else self.defaults
@@ -470,26 +548,31 @@ class BGEAdam(Optimizer):
             fsdp1.attach(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state in a form that ``torch.load(weights_only=True)`` accepts.
+        """Return the optimizer's state dict, which ``torch.load(weights_only=True)`` can load.
 
-        8-bit moments are given as bfloat16 copies, which hold the same values.
+        8-bit moments are returned as bfloat16 copies that hold exactly the same values.
         """
-        # As the first hook, it keeps the codes from all others.
+        # This hook runs first, so that no other hook sees the 8-bit codes.
         with self.register_state_dict_post_hook(checkpoints.decode_moments, prepend=True):
             return checkpoints.make_portable(super().state_dict(), self.defaults)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a copy of state that BGEAdam or AdamW saved.
+        """Load a state dict that BGEAdam or AdamW saved. Its tensors are copied.
 
-        Settings come from the checkpoint, except ``backend``, ``capturable``, ``state_bits`` and
-        those that it lacks. Parameters are matched by name if both sides have the same names, and
-        otherwise by position.
+        The settings come from the state dict, except for ``backend``, ``capturable``,
+        ``state_bits`` and any setting that the state dict lacks. A parameter group that was given
+        an ``update`` also keeps it. Parameters are matched by name if the state dict and this
+        optimizer have the same parameter names, and otherwise by position.
+
+        Args:
+            state_dict: The result of ``state_dict()`` on a BGEAdam or an AdamW.
 
         Raises:
-            FormatError: The state does not fit these parameters. Nothing was changed.
+            FormatError: The state dict is damaged, or does not match this optimizer's parameters.
+                Nothing was changed.
         """
-        # Torch's loader would round and alias the state, so it gets the groups alone. As the
-        # innermost hooks, these two see what users' hooks made, and finish before users' look.
+        # Torch's loader would cast and alias the state, so it is given only the groups. These two
+        # hooks are innermost: they run after the user's pre-hooks and before the user's post-hooks.
         state: dict[Tensor, State] = {}
 
         def set_state_aside(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -510,7 +593,10 @@ class BGEAdam(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         if self._has_process_group:
-            warn("a copy of BGEAdam has no process_group: save its state_dict() instead")
+            warn(
+                "a pickled or copied BGEAdam has no process_group, because a process group cannot "
+                "be pickled. Save optimizer.state_dict() instead"
+            )
         log = self._log
         log.catch_up(self.param_groups, may_raise=False)
         counters = (log.steps, log.grad_norm, log.skips.total, log.skips.consecutive)
@@ -543,7 +629,7 @@ def add_observer(optimizer: BGEAdam, observer: Observer) -> None:
 
 
 def has_stepped_in_backward(optimizer: Optimizer) -> bool:
-    """Whether a backward pass frees gradients that the next ``step()`` will tell about."""
+    """Whether ``step_in_backward()`` has begun a step that ``step()`` has not yet finished."""
     return isinstance(optimizer, BGEAdam) and optimizer._has_begun_in_backward
 
 

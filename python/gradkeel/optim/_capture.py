@@ -1,4 +1,4 @@
-"""Steps in CUDA graphs. A replay runs no Python, so the device keeps count of what it finds."""
+"""Steps in CUDA graphs. A replay runs no Python, so steps and skips are counted on the GPU."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -17,11 +17,11 @@ from gradkeel.optim._settings import Group, Policy, read_rule
 from gradkeel.optim._skips import Outcome, culprits_among
 from gradkeel.optim._state import misfits
 
-# A tally counts from the last time that it was collected. The l1 of each gradient follows, from
-# the last replay that skipped; _CAPTURE says which capture that was.
+# The fields of a tally, whose counts restart whenever it is collected. After the header comes each
+# gradient's L1 norm from the last replay that skipped. _CAPTURE says which capture that replay ran.
 _STEPS, _SKIPS, _LAST_SKIPS, _INVALID, _NORM, _CAPTURE, _HEADER_SIZE = range(7)
 
-_WARM_UP = "call step() once outside the graph first, as part of the warm-up"
+_WARM_UP = "call step() once before the capture, as part of the warm-up"
 
 
 class Tallies:
@@ -38,7 +38,7 @@ class Tallies:
         return bool(self._captures)
 
     def make_room(self, device: torch.device, groups: Sequence[Group]) -> None:
-        """Get ready for a capture. Memory zeroed during one would be zeroed by every replay."""
+        """Allocate a tally before a capture. If the capture zeroed it, so would every replay."""
         if not self.has_room(device, groups):
             with torch.inference_mode(False):
                 self._spare = torch.zeros(_size_for(groups), dtype=torch.float64, device=device)
@@ -66,7 +66,7 @@ class Tallies:
         self._captures.append((params, policy))
 
     def collect(self) -> Iterator[tuple[Policy, Download, Callable[..., Outcome]]]:
-        """Start the counts on their way to the host, and start them afresh."""
+        """Queue a copy of each tally to the host, and then reset its counts."""
         for tally in self._in_use:
             yield self._captures[-1][1], Download(tally), self._read
             tally[:_NORM].zero_()
@@ -92,11 +92,14 @@ def _find_obstacle(
     if not all(group.get("capturable") for group in groups):
         return "pass capturable=True to BGEAdam"
     if policy.nonfinite == "raise":
-        return "nonfinite='raise' waits for the GPU. Pass nonfinite='skip_step'"
+        return "nonfinite='raise' synchronizes with the GPU. Pass nonfinite='skip_step' instead"
     gpu = torch.device("cuda", torch.cuda.current_device())
     for index, group in enumerate(groups):
         if any(isinstance(x, Tensor) and x.device != gpu for x in (group["lr"], *group["betas"])):
-            return f"replays would not see a tensor given as lr or betas change. Move it to {gpu}"
+            return (
+                f"lr or betas of parameter group {index} is a tensor on another device, so replays "
+                f"would not see it change. Move it to {gpu}"
+            )
         rule = read_rule(group, index, wait=False)
         for param in group["params"]:
             if param.grad is None:
@@ -105,7 +108,8 @@ def _find_obstacle(
                 return f"{describe(groups, param)} is not a plain tensor on {gpu}"
             if misfits(param, state.get(param, {}), rule):
                 return (
-                    f"every replay would remake the state of {describe(groups, param)}: {_WARM_UP}"
+                    f"the optimizer state of {describe(groups, param)} is missing or out of date, "
+                    f"and every replay would create it again: {_WARM_UP}"
                 )
     return None if tallies.has_room(gpu, groups) else _WARM_UP
 

@@ -16,7 +16,7 @@ from gradkeel.optim._muon.rounds import step_matrices
 from gradkeel.optim._router import Batches
 from gradkeel.optim._settings import Policy
 
-# The places in StepResult.report().
+# Indices into the tensor that StepResult.report() returns.
 NORM, NONFINITE, INVALID, FIRST_L1 = range(4)
 # What torch.nn.utils.clip_grad_norm_ adds to the norm.
 _CLIP_EPS = 1e-6
@@ -25,7 +25,7 @@ _CPU = torch.device("cpu")
 
 
 class HasParams(Protocol):
-    """All that is asked of a batch once it has been stepped."""
+    """The only method of a batch that is needed after its step."""
 
     def params(self) -> list[Tensor]: ...
 
@@ -35,9 +35,9 @@ class StepResult:
     """What a step found. The totals are scalars on a GPU if one took part, as in GradSummary.
 
     Attributes:
-        summaries: One for each batch. Shards have the rows of their whole tensors.
+        summaries: A summary for each batch. A shard's row describes its whole tensor.
         applied: A table of APPLIED_COLUMNS for each batch, if the step took statistics.
-        norm: That of all gradients on all ranks.
+        norm: The total norm of all gradients on all ranks.
         factor: What all gradients were multiplied by, or NaN if the whole step was skipped.
     """
 
@@ -66,11 +66,13 @@ def run_step(
     with_stats: bool = False,
     whole_norm: Tensor | None = None,
 ) -> StepResult:
-    """Step the batches as far as the policy allows. Only a decision for the host waits for a GPU.
+    """Update the batches, clipping and skipping as the policy says.
+
+    It synchronizes with a GPU only if parameters on the host depend on the GPU's results.
 
     Args:
-        routed: Any of the optimizer's parameters. Clipping goes by their norm.
-        policy: The optimizer's.
+        routed: Some or all of the optimizer's parameters. Clipping uses their total norm.
+        policy: The settings that apply to the whole optimizer.
         partition_peers: The ranks that step the rest of the model, if any do.
         with_stats: Whether the read of the gradients should fill in all columns.
         whole_norm: The norm to clip and skip by, if other calls step the rest of the model.
@@ -114,7 +116,7 @@ def _decide(norm: Any, nonfinite: Any, policy: Policy) -> float | Tensor:
 
 
 def _reduce_shards(sharded: Sequence[Batch], summaries: Sequence[GradSummary]) -> list[GradSummary]:
-    """Return the last summaries, which are the shards', as those of their whole tensors."""
+    """Reduce the shards' summaries, which come last, to summaries of their whole tensors."""
     device, others, own = (
         _device_of(summaries),
         summaries[: -len(sharded)],
@@ -133,7 +135,7 @@ def _reduce_shards(sharded: Sequence[Batch], summaries: Sequence[GradSummary]) -
 
 
 def _reduce_changes(sharded: Sequence[Batch], applied: Sequence[Any], device: torch.device) -> None:
-    """Make the shards' CHANGE_COLUMNS those of their whole tensors."""
+    """Sum the shards' CHANGE_COLUMNS over ranks in place, so that they describe whole tensors."""
     own = [_as_tensor(table)[:, -len(CHANGE_COLUMNS) :] for table in applied]
     params: list[Any] = [param for batch in sharded for param in batch.params()]
     totals = add_up_shards(torch.cat([table.to(device) for table in own]), params)
@@ -144,13 +146,13 @@ def _reduce_changes(sharded: Sequence[Batch], applied: Sequence[Any], device: to
 def totals_of(
     summaries: Sequence[GradSummary], peers: Peers | None, has_shards: bool = False
 ) -> tuple[Any, ...]:
-    """Return the norm, ``nonfinite`` and ``invalid`` of all batches, and of the peers'."""
+    """Return the norm, ``nonfinite`` and ``invalid`` over all batches and all peer ranks."""
     if len(summaries) == 1 and not peers:
         return summaries[0][1:]
     device = _device_of(summaries)
     _, *columns = zip(*summaries, strict=True)
     norms, nonfinite, invalid = (_stack(column, device) for column in columns)
-    if has_shards or peers:  # All ranks show the same norm, and learn of a fault by it.
+    if has_shards or peers:  # A NaN norm tells every rank of a non-finite gradient.
         norms = torch.where(nonfinite.max() > 0, torch.nan, norms)
     norm = reduce_norm(norms, peers)
     totals = norm, nonfinite.max() + norm.isnan(), invalid.max()
@@ -171,7 +173,7 @@ def _as_tensor(table: Table) -> Tensor:
 
 
 def _stack(scalars: Sequence[Any], device: torch.device) -> Tensor:
-    """Return a float64 vector. Numbers are filled in, because a copy to a GPU would wait."""
+    """Return a float64 vector. It uses ``full``, because a copy to a GPU would synchronize."""
     options: dict[str, Any] = {"dtype": torch.float64, "device": device}
     if device == _CPU:
         return torch.tensor(list(map(float, scalars)), **options)

@@ -25,7 +25,7 @@ class ObservedStep(NamedTuple):
     """A step that has been taken. Its totals are numbers, or scalars on a GPU.
 
     Attributes:
-        norm: That of all gradients on all ranks, before clipping.
+        norm: The total norm of all gradients on all ranks, before clipping.
         factor: What ``max_grad_norm`` multiplied them by, or NaN if the whole step was skipped.
     """
 
@@ -36,13 +36,13 @@ class ObservedStep(NamedTuple):
 
 class Observer(Protocol):
     def wants_step(self) -> bool:
-        """Whether the step that is starting should be observed. Asked once for each."""
+        """Whether the step that is starting should be observed. It is called once a step."""
 
     def see_gradient(self, param: Tensor) -> None:
         """Look at a gradient of a wanted step now, because it will be freed before ``see_step``."""
 
     def see_step(self, step: ObservedStep) -> None:
-        """Take a step that was wanted, before the optimizer warns or raises about it."""
+        """Receive a step that was wanted, before the optimizer warns or raises about it."""
 
 
 def observed(result: StepResult) -> ObservedStep:

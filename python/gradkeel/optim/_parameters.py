@@ -24,18 +24,21 @@ _COMPLEX = (
 
 
 class ParameterFault(Exception):
-    """What is wrong with a parameter and the remedy. The catcher adds the name, which is slow."""
+    """What is wrong with a parameter, and the remedy.
+
+    The code that catches this exception adds the parameter's name, because finding it is slow.
+    """
 
 
 def describe(groups: Sequence[Group], param: Tensor) -> str:
-    """Return the parameter's name if it was given one, or else its place and shape."""
+    """Return the parameter's name if it was given one, or else its index and shape."""
     places = (
         (group_index, index)
         for group_index, group in enumerate(groups)
         for index, candidate in enumerate(group["params"])
         if candidate is param
     )
-    if (place := next(places, None)) is None:  # News from a GPU can come that late.
+    if (place := next(places, None)) is None:  # A GPU reports on a step after a delay.
         return "a parameter that has since been removed"
     group_index, index = place
     names = groups[group_index].get("param_names", ())
@@ -57,7 +60,7 @@ def names_of(groups: Sequence[Group], params: Sequence[Tensor], limit: int) -> s
 
 
 def positions_in(groups: Sequence[Group]) -> dict[int, int]:
-    """Return each parameter's place among those of all groups, by its id."""
+    """Return each parameter's index across all groups, keyed by the parameter's id."""
     params = (param for group in groups for param in group["params"])
     return {id(param): position for position, param in enumerate(params)}
 
@@ -65,9 +68,9 @@ def positions_in(groups: Sequence[Group]) -> dict[int, int]:
 def check_parameter(param: Tensor) -> None:
     """Raise ParameterFault if no back end can step this kind of parameter."""
     if param.is_nested:
-        raise ParameterFault("it is a nested tensor: make each part a parameter of its own")
+        raise ParameterFault("it is a nested tensor: make each component a separate parameter")
     if param.layout != torch.strided:
-        raise ParameterFault(f"it is sparse ({param.layout}): store it with to_dense()")
+        raise ParameterFault(f"it is sparse ({param.layout}): convert it with to_dense()")
     if param.is_complex():
         raise ParameterFault(_COMPLEX)
     if param.dtype not in KERNEL_DTYPES:
@@ -80,8 +83,9 @@ def check_matrix(param: Tensor) -> None:
         raise ParameterFault(FLATTENED_BY_FSDP1)
     if param.ndim < 2:
         raise ParameterFault(
-            f"Muon steps matrices, and it has shape {tuple(param.shape)}. Put biases and norms in "
-            "a group with update='adam', as BGEAdam.with_muon(model) does"
+            "Muon needs two or more dimensions, but this parameter has shape "
+            f"{tuple(param.shape)}. Put biases and normalization weights in a group with "
+            "update='adam', as BGEAdam.with_muon(model) does"
         )
 
 
@@ -97,13 +101,15 @@ def check_steppable(param: Tensor, grad: Tensor) -> None:
         raise ParameterFault(_COMPLEX)
     if grad.shape != param.shape or grad.device != param.device:
         raise ParameterFault(
-            f"it is {tuple(param.shape)} on {param.device}, but its gradient is "
+            f"it has shape {tuple(param.shape)} on {param.device}, but its gradient has shape "
             f"{tuple(grad.shape)} on {grad.device}: set .grad to None after replacing .data"
         )
     if is_freed(local(param)) or is_freed(local(grad)):
-        raise ParameterFault("its storage or its gradient's was freed: restore it before step()")
+        raise ParameterFault(
+            "its storage or its gradient's storage was freed: restore the storage before step()"
+        )
     if overlaps_itself(local(param)):
-        raise ParameterFault("its elements share memory, as after expand(): use a clone() of it")
+        raise ParameterFault("its elements share memory, as after expand(): use a clone() instead")
 
 
 def takes_kernel(param: Tensor, grad: Tensor, backend: str) -> bool:
@@ -112,10 +118,10 @@ def takes_kernel(param: Tensor, grad: Tensor, backend: str) -> bool:
         return False
     obstacle = why_no_kernel(local(param))
     if obstacle is None and (grad_obstacle := why_no_kernel(local(grad))):
-        obstacle = f"of its gradient: {grad_obstacle}"
+        obstacle = f"its gradient is unsupported ({grad_obstacle})"
     if obstacle is not None and backend == "native":
         raise ParameterFault(
             f"backend='native' has no kernel for it, because {obstacle}. Pass backend='auto' to "
-            "step it with torch operations"
+            "fall back to torch operations"
         )
     return obstacle is None

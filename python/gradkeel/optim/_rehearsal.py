@@ -16,9 +16,10 @@ from gradkeel.optim._settings import Group, read_policy, read_rule
 
 
 def rehearse_step(optimizer: Optimizer) -> None:
-    """Step a BGEAdam that is only a stand-in, on its usual back end and without counting the step.
+    """Step a throwaway BGEAdam on its usual back end, without counting the step.
 
-    On fake tensors, which no back end can read, it makes the state and the temporaries.
+    No back end can read fake tensors, so for those this only allocates the state and the
+    temporaries that a step would.
     """
     groups, policy = optimizer.param_groups, read_policy(optimizer.param_groups)
     params = [

@@ -1,4 +1,4 @@
-"""What BGEAdam tells about itself."""
+"""The statistics that BGEAdam reports about itself."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,7 +15,15 @@ from gradkeel.optim._state import PIECES_KEY
 
 @dataclass(frozen=True)
 class EntropyStats(Result):
-    """Gradient entropy in nats, over the recent steps of all tensors. None before any step."""
+    """The entropy of the gradients, in nats, over the recent steps of all parameters.
+
+    Every field is None before the first step.
+
+    Attributes:
+        min: The lowest entropy of any parameter's gradient in those steps.
+        max: The highest entropy.
+        mean: The mean over all parameters and those steps.
+    """
 
     min: float | None
     max: float | None
@@ -24,13 +32,15 @@ class EntropyStats(Result):
 
 @dataclass(frozen=True)
 class MemoryUsage(Result):
-    """The optimizer's state.
+    """The size of the optimizer state on this rank.
 
     Attributes:
-        tensors: Parameter tensors that have state.
-        parameters: Their elements.
-        moment_bytes: The size of ``exp_avg`` and ``exp_avg_sq``, with any scales of theirs.
-        total_bytes: That, with step counts, entropy histories and the residuals of 16-bit weights.
+        tensors: The number of parameter tensors that have optimizer state.
+        parameters: The total number of elements in those tensors.
+        moment_bytes: The size of ``exp_avg`` and ``exp_avg_sq``, including the scales of 8-bit
+            moments.
+        total_bytes: The size of all state: the moments, step counts, entropy histories and the
+            rounding residuals of 16-bit weights.
     """
 
     tensors: int
@@ -41,16 +51,16 @@ class MemoryUsage(Result):
 
 @dataclass(frozen=True)
 class PerformanceStats(Result):
-    """What the optimizer has done since it was made or reset, and on what.
+    """Step counts since the optimizer was created or reset, and the back end that it uses.
 
     Attributes:
-        steps: Calls of ``step()``, skipped ones included.
-        skips: Those that met a NaN or inf gradient.
-        backend: ``"native"``, ``"torch"`` or ``"mixed"``: what the last step ran on, or before
-            one, what the parameters call for.
-        instruction_set: That of the native kernels, or ``"cuda"`` if all parameters are on GPUs;
-            None if they are not in use.
-        threads: How many a large step uses.
+        steps: The number of optimizer steps, including skipped steps.
+        skips: The number of steps that found NaN or inf in a gradient.
+        backend: The back end of the last step: ``"native"``, ``"torch"`` or ``"mixed"``. Before the
+            first step, it is the back end that the parameters are expected to use.
+        instruction_set: The instruction set of the native CPU kernels, such as ``"avx2"``. It is
+            ``"cuda"`` if all parameters are on GPUs, and None if no native kernel is in use.
+        threads: The number of CPU threads that a step on a large model uses.
     """
 
     steps: int

@@ -81,9 +81,9 @@ def route(
     """Return the parameters that have a gradient in batches, with their state made or refitted.
 
     Args:
-        groups: The optimizer's.
-        state: Likewise.
-        backend: The setting of that name.
+        groups: The optimizer's parameter groups.
+        state: The optimizer's state.
+        backend: The optimizer's ``backend`` setting.
         subset: The parameters to step, by the index of their group. By default, all are.
     """
     cpu, pending, has_muon = CpuBatch(), [], False
@@ -146,7 +146,7 @@ class _Router:
         return self._batches[route]
 
     def _take_ready(self, rule: Rule, params: list[Tensor]) -> list[Tensor]:
-        """Take what passes the kernels' checks, which are far faster than ours. Return the rest."""
+        """Batch the parameters that pass the fast native checks, and return the others."""
         if self._backend == "torch":
             if rule.has_tensors:
                 return params
@@ -231,7 +231,7 @@ class _Router:
                 self._batch(route).add(own)
 
     def _fit(self, rule: Rule, param: Tensor, grad: Tensor) -> LocalParam | None:
-        """Make or refit the state. Return what this rank steps, unless that has no values."""
+        """Create or convert the state. Return this rank's part, or None if it is meta or fake."""
         state = self._state.setdefault(param, {})
         fit_state(param, state, rule, lambda: self._positions[id(param)])
         if not has_values(values := local(param)):
@@ -247,7 +247,7 @@ class _Router:
 def _local_param(
     rule: Rule, param: Tensor, values: Tensor, grad: Tensor, state: State
 ) -> LocalParam:
-    start = first_element(param) if "seed" in state else 0  # It would slow a plain step.
+    start = first_element(param) if "seed" in state else 0  # Only narrow state needs it.
     return LocalParam(rule, param, values, grad, state, start)
 
 

@@ -19,7 +19,7 @@ _IMMUTABLE = frozenset((float, int, bool, str, type(None)))
 
 def _check_max_norm(name: str, value: object) -> float | None:
     if value is not None and not to_float(value) > 0:
-        raise ValueError(f"{name} must be above 0, or None not to clip; got {value!r}")
+        raise ValueError(f"{name} must be above 0, or None for no clipping; got {value!r}")
     return None if value is None else to_float(value)
 
 
@@ -41,7 +41,7 @@ class Policy(NamedTuple):
 
     @property
     def skips_whole_step(self) -> bool:
-        """Whether one bad gradient stops all updates. Clipping has no norm to go by then."""
+        """Whether one bad gradient skips all updates, as it must if the total norm is needed."""
         return self.max_grad_norm is not None or self.nonfinite != "skip_tensor"
 
 
@@ -73,7 +73,7 @@ def _reader(kind: type, make: Callable[[Any], _T]) -> Callable[[Mapping[str, Any
     def read(group: Mapping[str, Any]) -> _T:
         try:
             checked = check_once(*map(group.get, checks, defaults))
-        except TypeError:  # A list or an array cannot be remembered.
+        except TypeError:  # A list or an array is not hashable.
             checked = None
         return checked or check(*map(group.get, checks, defaults))
 
@@ -87,8 +87,8 @@ def read_rule(group: Mapping[str, Any], index: int | None = None, wait: bool = T
     """Return a group's settings as they are now: schedulers change them between steps.
 
     Args:
-        group: The group.
-        index: Its place, for an error's message.
+        group: The parameter group.
+        index: The group's index, for error messages.
         wait: Whether to read ``lr`` and betas that are tensors on a GPU, which synchronizes.
     """
     try:
@@ -134,8 +134,8 @@ def read_policy(groups: Sequence[Group]) -> Policy:
             expected, value = first.get(name, default), groups[index].get(name, default)
             if value != expected:
                 raise ValueError(
-                    f"{name} holds for the whole optimizer, but is {expected!r} in parameter "
-                    f"group 0 and {value!r} in group {index}: pass it to BGEAdam itself, "
-                    "or set it in every group"
+                    f"{name} applies to the whole optimizer, but is {expected!r} in parameter "
+                    f"group 0 and {value!r} in group {index}: pass it to the BGEAdam constructor, "
+                    "or set the same value in every group"
                 )
     return _read_policy(first)

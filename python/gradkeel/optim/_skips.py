@@ -1,4 +1,4 @@
-"""Counting the steps that met a NaN or inf gradient, and deciding when to speak of them."""
+"""Counting the steps that met a NaN or inf gradient, and deciding when to warn or raise."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ _MAX_NEW_CULPRIT_WARNINGS = 3
 
 
 class Outcome(NamedTuple):
-    """What one step found, or several replays of one."""
+    """What one step found, or what several replays of a captured step found."""
 
     norm: float  # at the last step
     steps: int
@@ -61,21 +61,25 @@ class SkipLog:
         limit = policy.max_consecutive_skips
         if limit is not None and self.consecutive >= limit:
             return NonFiniteGradientError(
-                f"{found}, which makes {self.consecutive} skips in a row. Check the loss and the "
-                "inputs, lower the learning rate, or raise max_consecutive_skips. "
-                + SEE_LOSS_DEBUGGER
+                f"{found}. That makes {self.consecutive} skips in a row, and max_consecutive_skips "
+                f"is {limit}. Check the loss and the inputs, lower the learning rate, or increase "
+                "max_consecutive_skips. " + SEE_LOSS_DEBUGGER
             )
         is_news = names not in self.announced and len(self.announced) < _MAX_NEW_CULPRIT_WARNINGS
         if is_news:
             self.announced.add(names)
         if is_news or passes_power_of_ten:
-            skipped = "each such tensor"
+            skipped = "the update of each affected parameter"
             if policy.skips_whole_step:
                 skipped = "the whole step"
             elif any(group.get("single_pass") for group in groups):
-                skipped = "those elements, or their whole tensor if it was measured first"
+                skipped = (
+                    "those elements (or the whole parameter, if this step read its gradient twice "
+                    "instead of in a single pass)"
+                )
             warn(
-                f"BGEAdam found {found} and skipped {skipped} (skip {self.total}; not every skip "
-                f"warns, performance_stats() counts them). {SEE_LOSS_DEBUGGER}"
+                f"BGEAdam found {found} and skipped {skipped}. This is skip {self.total}; not "
+                "every skip gives a warning, but performance_stats() counts them all. "
+                f"{SEE_LOSS_DEBUGGER}"
             )
         return None

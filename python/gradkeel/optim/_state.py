@@ -55,11 +55,11 @@ def fit_state(
     """Bring checked state, which may be empty, into the form that the back ends take.
 
     Args:
-        param: The state's parameter.
-        state: It is changed in place.
+        param: The parameter that the state belongs to.
+        state: The state, which is changed in place.
         rule: The parameter's settings.
-        position: Gives the parameter's place in the optimizer, if it needs a seed.
-        copy: Whether to replace the tensors that already have that form, too.
+        position: Returns the parameter's index in the optimizer. It is called only to make a seed.
+        copy: Whether to also copy the tensors that already have the right form.
     """
     for key in _stale_keys(param, state, rule):
         del state[key]
@@ -129,7 +129,7 @@ def is_dense(value: Any) -> TypeGuard[Tensor]:
 
 
 def _carry_over(key: str, param: Tensor, state: State, fitted: State) -> None:
-    """Give a new entry the values of the present one."""
+    """Copy the values of ``state[key]`` into ``fitted[key]``, converting them as needed."""
     old, new = state[key], fitted[key]
     if key == "step":
         new.fill_(float(old))
@@ -149,7 +149,7 @@ def _carry_over(key: str, param: Tensor, state: State, fitted: State) -> None:
 def _carry_over_moment(key: str, param: Tensor, state: State, fitted: State) -> None:
     old, shard, scales = state[key], local(fitted[key]), SCALE_KEYS[key]
     if not old.is_floating_point() and is_placed_like(old, param):
-        # Only codes that need new blocks go by way of a whole decoded copy.
+        # Avoid a full-size decoded copy, unless the codes must be regrouped into new blocks.
         if shard.is_floating_point():
             decode_moment(key, local(old), state[scales], shard)
             return
@@ -159,7 +159,7 @@ def _carry_over_moment(key: str, param: Tensor, state: State, fitted: State) -> 
             return
     source = shard_like(param, moment_values(state, key))
     if shard.is_floating_point():
-        # AdamW lets its second moment overflow, and so may a narrower type. Ours is finite.
+        # AdamW's second moment may be inf, and a narrowing cast may overflow. Ours must be finite.
         is_narrow = shard.dtype == torch.bfloat16
         largest = LARGEST_NARROW_MOMENT if is_narrow else torch.finfo(shard.dtype).max
         copy_values(shard, source).clamp_(-largest, largest)

@@ -27,19 +27,20 @@ _REQUIRED = tuple(key for key, entry in STATE.items() if not entry.is_extra)
 
 
 def check_state(param: Tensor, state: Mapping[str, Any], rule: Rule, *, wait: bool = True) -> None:
-    """Raise ParameterFault unless ``fit_state`` can make this state the parameter's.
+    """Raise ParameterFault unless ``fit_state`` can convert this state for the parameter.
 
-    Without ``wait``, the values of scalars that are in place on a GPU are left for it to check.
+    With ``wait=False``, scalars that are on a GPU are not read, to avoid synchronizing. The GPU
+    checks their values during the step.
     """
     if fault := _find_fault(param, state, rule, wait):
         raise ParameterFault(
-            f"{fault}. Use state that BGEAdam or AdamW saved for the same parameters in the same "
-            "order, or start afresh with reset_state()"
+            f"{fault}. Load a state dict that BGEAdam or AdamW saved for the same parameters in "
+            "the same order, or discard the optimizer state with reset_state()"
         )
 
 
 def check_moment_values(state: State) -> None:
-    """Raise ParameterFault if checked moments would turn the weights to NaN. Reads them whole."""
+    """Raise ParameterFault if the moments would make the weights NaN. It reads every element."""
     for key in filter(state.__contains__, MOMENTS):
         moment = local(state[key])
         if moment.is_floating_point() and moment.numel() and has_values(moment):
@@ -47,18 +48,20 @@ def check_moment_values(state: State) -> None:
             lowest = float((moment.float() if moment.itemsize == 1 else moment).detach().amin())
             if math.isnan(lowest) or (key == "exp_avg_sq" and lowest < 0):
                 raise ParameterFault(
-                    "its moments are damaged (NaN or negative): use an earlier checkpoint"
+                    f"its moments are damaged ({key} has "
+                    f"{'NaN' if math.isnan(lowest) else 'negative'} values): load an earlier "
+                    "checkpoint"
                 )
 
 
 def _find_fault(param: Tensor, state: Mapping[str, Any], rule: Rule, wait: bool) -> str | None:
     if not isinstance(state, Mapping):
-        return f"its state is a {type(state).__name__}, not a dict"
+        return f"its optimizer state is a {type(state).__name__}, not a dict"
     is_new = state.keys().isdisjoint(_REQUIRED)  # A subclass may keep other keys here.
     for key in _REQUIRED:
         if key not in state and not is_new and STATE[key].dtype(param, rule):
-            cause = ", as if Muon had stepped it" if key == "exp_avg_sq" else ""
-            return f"its state has no {key!r}{cause}"
+            cause = " (Muon does not keep one)" if key == "exp_avg_sq" else ""
+            return f"its optimizer state has no {key!r}{cause}"
     param_has_values = has_values(local(param))
     for key in filter(state.__contains__, ELEMENT_KEYS):
         if not is_dense(tensor := state[key]):
@@ -66,7 +69,7 @@ def _find_fault(param: Tensor, state: Mapping[str, Any], rule: Rule, wait: bool)
         has_scales = key in MOMENTS and is_dense(state.get(SCALE_KEYS[key]))
         can_be_moment = tensor.is_floating_point() or (has_scales and tensor.dtype == torch.uint8)
         if tensor.is_complex() or (key in MOMENTS and not can_be_moment):
-            return f"its {key} cannot be {tensor.dtype}"
+            return f"its {key} has the unsupported dtype {tensor.dtype}"
         if key in MOMENTS and tensor.shape != param.shape:
             return f"it has shape {tuple(param.shape)}, but its {key} has {tuple(tensor.shape)}"
         if has_scales and (fault := find_fault_in_codes(state, key)):
@@ -76,7 +79,7 @@ def _find_fault(param: Tensor, state: Mapping[str, Any], rule: Rule, wait: bool)
     if is_new or not param_has_values or (not wait and _has_scalars_on_gpu(param, state)):
         return None
     if not 0 <= to_float(state["step"]) < 2**53:
-        return f"its step is {state['step']!r}, not a count"
+        return f"its step is {state['step']!r}, which is not a valid step count"
     if "entropy_state" in state and not _is_entropy_state(state["entropy_state"]):
         return "its entropy_state is damaged"
     return None
@@ -84,7 +87,8 @@ def _find_fault(param: Tensor, state: Mapping[str, Any], rule: Rule, wait: bool)
 
 def find_fault_in_codes(state: Mapping[str, Any], key: str) -> str | None:
     """Return why a moment that has scales cannot be decoded."""
-    # The user may have put real values in place of the codes, but would not have cast the seed too.
+    # Floating-point moments alone may be the user's own values. A floating-point seed shows that
+    # the whole state was cast.
     if is_dense(seed := state.get("seed")) and seed.is_floating_point():
         return (
             f"its 8-bit {key} was cast to {state[key].dtype} with the rest of optimizer.state. "
@@ -93,8 +97,9 @@ def find_fault_in_codes(state: Mapping[str, Any], key: str) -> str | None:
     if state[key].is_floating_point() or are_scales_of(state[SCALE_KEYS[key]], local(state[key])):
         return None
     return (
-        f"its 8-bit {key} does not fit its {SCALE_KEYS[key]}, as happens if the codes are cut or "
-        "padded. Cut or pad the moments of an earlier state_dict() instead, and load the result"
+        f"its 8-bit {key} does not match its {SCALE_KEYS[key]}, which happens when 8-bit moments "
+        "are sliced or padded in optimizer.state. Slice or pad the moments in an earlier "
+        "state_dict() instead, and load the result"
     )
 
 

@@ -1,4 +1,4 @@
-"""What the steps so far have found. News from a GPU is taken in when it has arrived."""
+"""The results of the steps so far. A GPU's results are recorded once they reach the host."""
 
 import math
 from collections import deque
@@ -20,14 +20,15 @@ from gradkeel.optim._settings import Group, Policy
 from gradkeel.optim._skips import Outcome, SkipLog, culprits_among
 
 _INVALID_ON_GPU = (
-    "a GPU left parameters alone, because lr or betas, given as tensors, or the step or "
-    "entropy_state of their state were out of range. Correct the settings, or load an earlier "
-    "checkpoint"
+    "a step on the GPU did not update some parameters, because a value was out of range: either lr "
+    "or betas, given as a tensor, or 'step' or 'entropy_state' in the optimizer state. This may "
+    "refer to an earlier step, because step() does not synchronize. Correct lr and betas, or load "
+    "an earlier checkpoint"
 )
 
 
-# Ranks hear from their GPUs at different times, but must raise together. So they all raise this
-# many steps late, and none works further ahead of its GPU than that.
+# Ranks receive their GPUs' results at different times, but must raise together. So they all raise
+# this many steps late, and no rank queues more steps than this ahead of its GPU.
 _DISTRIBUTED_DELAY = 16
 
 
@@ -35,11 +36,11 @@ class _Pending(NamedTuple):
     policy: Policy
     download: Download | None
     read: Callable[..., Outcome]
-    due: float  # the call of record() that must have taken it in, and raises for it; or inf
+    due: float  # the call of record() that must read this result and raise its error, or inf
 
 
 class StepLog:
-    """The counts and the norm, as of the last step that the host has heard of."""
+    """The counts and the norm, as of the last step whose results have reached the host."""
 
     def __init__(self) -> None:
         self.steps = 0
@@ -53,7 +54,7 @@ class StepLog:
         self._error_due = math.inf
 
     def record(self, result: StepResult, groups: Sequence[Group], policy: Policy) -> None:
-        """Note a step, which Ctrl-C cannot leave half noted. Raises for it or an earlier one."""
+        """Record a step, safely under Ctrl-C. It may raise for this step or an earlier step."""
         self.backend = result.backend or self.backend
         if type(result.norm) is float and not (result.nonfinite or self._pending or self._error):
             self.grad_norm, self.skips.consecutive = result.norm, 0
@@ -90,22 +91,29 @@ class StepLog:
             self._raise()
 
     def catch_up(self, groups: Sequence[Group], *, may_raise: bool = True) -> None:
-        """Wait for all steps. An error is left for step() to raise, unless a graph replaces it."""
+        """Wait for all steps to finish, and record their results.
+
+        An error is left for step() to raise, unless step() has been captured in a CUDA graph and so
+        may never be called again.
+        """
         had_error = self._error is not None
         self._collect_replays(math.inf)
         self._take_in(groups, wait=True)
         if self._error and may_raise and self.tallies.has_captured:
             self._raise()
         if self._error and not had_error:
-            warn(f"step() is about to raise: {self._error}")
+            warn(f"a later call of step() will raise this error: {self._error}")
 
     def leave_state_behind(self, groups: Sequence[Group]) -> None:
-        """Note that the state is being replaced. What went wrong with the old one is void."""
+        """Drop any pending error, because the state that caused it is being replaced."""
         self._collect_replays(math.inf)
         self._take_in(groups, wait=True)
         self._error = None
         if self.tallies.has_captured:
-            warn("CUDA graphs of step() still use the state that was just replaced: capture again")
+            warn(
+                "the optimizer state was replaced, but CUDA graphs that captured step() still use "
+                "the old state: capture again"
+            )
 
     def _raise(self) -> None:
         error, self._error = self._error, None
@@ -132,7 +140,7 @@ class StepLog:
 
 
 def _delay() -> float:
-    """Return how many steps late an error comes, or inf for whenever the news has arrived."""
+    """Return how many steps late an error comes, or inf to raise once the result arrives."""
     is_distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     return _DISTRIBUTED_DELAY if is_distributed else math.inf
 

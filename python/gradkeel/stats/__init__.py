@@ -1,4 +1,4 @@
-"""Statistics of many tensors from one read."""
+"""Statistics of many tensors from one pass over their memory."""
 
 from gradkeel.stats._tensor_stats import TensorStats, tensor_stats
 

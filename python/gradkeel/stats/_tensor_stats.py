@@ -23,18 +23,22 @@ _COUNTS = ("zeros", "nonfinite")
 
 @dataclass(frozen=True, eq=False)
 class TensorStats(Result):
-    """Arrays with one entry for each tensor.
+    """The result of :func:`~gradkeel.tensor_stats`: NumPy arrays with one entry for each tensor.
+
+    For an empty tensor, ``mean``, ``std``, ``min`` and ``max`` are NaN.
 
     Attributes:
-        norm: ``sqrt(sum(x**2))``.
-        l1: ``sum(|x|)``.
-        mean: The mean, NaN for an empty tensor, like the next three.
+        norm: The L2 norm, ``sqrt(sum(x**2))``.
+        l1: The L1 norm, ``sum(|x|)``.
+        mean: The mean.
         std: The population standard deviation, as from ``torch.std(x, correction=0)``.
         min: The smallest value.
         max: The largest value.
-        entropy: ``-sum(q * ln(q))`` with ``q = |x| / l1``; 0 where ``l1`` is.
-        zeros: How many elements are zero.
-        nonfinite: How many are NaN or infinite. They spread to the other statistics as in torch.
+        entropy: ``-sum(q * ln(q))`` with ``q = |x| / l1``, or 0 if ``l1`` is 0. It is high when the
+            elements have similar magnitudes, and low when a few elements dominate.
+        zeros: The number of elements that are zero.
+        nonfinite: The number of elements that are NaN or infinite. Such elements propagate to the
+            other statistics, as they do in PyTorch.
     """
 
     norm: NDArray[np.float64]
@@ -50,14 +54,14 @@ class TensorStats(Result):
     if not TYPE_CHECKING:  # To a type checker, it would make any name a field.
 
         def __getattr__(self, name: str) -> NDArray[Any]:
-            """Make each array when it is first wanted: all nine take longer than a small read."""
+            """Build each array on first access. All nine cost more than reading a small tensor."""
             if name not in _PLACES or "_rows" not in vars(self):
                 raise AttributeError(f"TensorStats has no attribute {name!r}")
             array = self._rows[:, _PLACES[name]]
             return vars(self).setdefault(name, array.astype(np.int64) if name in _COUNTS else array)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_table" in state:  # The first release kept a row for each field.
+        if "_table" in state:  # Older pickles have a table with a row for each field.
             rows = dict(zip(_FIELDS, state.pop("_table"), strict=True))
             state |= rows | {name: rows[name].astype(np.int64) for name in _COUNTS}
         vars(self).update(state)
@@ -75,11 +79,24 @@ class TensorStats(Result):
 
 
 def tensor_stats(tensors: Iterable[Tensor]) -> TensorStats:
-    """Return nine statistics for each tensor, from one read of its memory.
+    """Compute nine statistics for each tensor, in one pass over its memory.
 
-    Dense CPU and CUDA tensors of 16 to 64 floating-point bits are read in place, in one native
-    call for each device. Others there are copied first, one at a time, and distributed ones are
-    gathered. Other devices use torch operations.
+    Dense float16, bfloat16, float32 and float64 tensors on the CPU or a CUDA device are read in
+    place, in one native call for each device. Other tensors on those devices are copied first, one
+    at a time. A DTensor is gathered first, so all its ranks must make the call. Tensors on other
+    devices are measured with torch operations.
+
+    Args:
+        tensors: The tensors to measure, such as ``[p.grad for p in model.parameters()]``. They may
+            differ in shape, dtype and device.
+
+    Returns:
+        An array for each statistic, with the entries in the order of ``tensors``.
+
+    Raises:
+        TypeError: ``tensors`` is a single tensor, or an item is not a tensor or is nested, sparse,
+            complex or quantized.
+        ValueError: A tensor is a meta or fake tensor, or its storage was freed.
 
     Example:
         >>> stats = tensor_stats([torch.tensor([3.0, -4.0, 0.0]), torch.ones(2, 2)])
@@ -89,7 +106,7 @@ def tensor_stats(tensors: Iterable[Tensor]) -> TensorStats:
         array([1, 0])
     """
     if isinstance(tensors, Tensor):
-        raise TypeError("tensor_stats takes a list of tensors, not one: pass [tensor]")
+        raise TypeError("tensor_stats takes a list of tensors, not a single tensor: pass [tensor]")
     check_isa()
     tensors = tuple(tensors)
     table, declined = measure_in_place(tensors)
@@ -107,12 +124,14 @@ def _check(index: int, tensor: object) -> None:
         hint = ": leave out parameters that have no gradient" if tensor is None else ""
         raise TypeError(f"tensors[{index}] is {type(tensor).__name__}, not a tensor{hint}")
     if tensor.is_nested:
-        raise TypeError(f"tensors[{index}] is nested: pass the parts from its unbind()")
+        raise TypeError(f"tensors[{index}] is a nested tensor: pass the tensors from its unbind()")
     if tensor.layout != torch.strided:
-        raise TypeError(f"tensors[{index}] is {tensor.layout}: pass its to_dense()")
+        raise TypeError(f"tensors[{index}] is {tensor.layout}: convert it with to_dense()")
     if tensor.is_complex():
-        raise TypeError(f"tensors[{index}] is complex: pass torch.view_as_real() of it")
+        raise TypeError(f"tensors[{index}] is complex: convert it with torch.view_as_real()")
     if tensor.is_quantized:
-        raise TypeError(f"tensors[{index}] is quantized: pass its dequantize()")
+        raise TypeError(f"tensors[{index}] is quantized: convert it with dequantize()")
     if not has_values(tensor) or is_freed(tensor):
-        raise ValueError(f"tensors[{index}] has no values: it is meta or fake, or was freed")
+        raise ValueError(
+            f"tensors[{index}] has no values: it is a meta or fake tensor, or its storage was freed"
+        )

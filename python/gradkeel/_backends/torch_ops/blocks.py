@@ -98,5 +98,5 @@ def stack(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """As ``to``, which from float16 loses the sign of a lazily negated view."""
+    """Like ``to``, but a lazily negated float16 view keeps its sign."""
     return tensor if tensor.dtype == dtype else tensor.resolve_neg().to(dtype)

@@ -1,8 +1,8 @@
 """Checkpoints under FSDP1, which gathers the state of all ranks' slices of a parameter.
 
-It takes every tensor with a dimension for a shard of one type, and demands the same step count on
-all ranks. So what does not fit moves to a top-level key, which ``FSDP.optim_state_dict`` leaves
-out and a rank's own ``state_dict()`` keeps.
+FSDP1 assumes that every state tensor with a dimension is a shard, with one dtype, and requires the
+same step count on all ranks. State that breaks those rules moves to a top-level key, which
+``FSDP.optim_state_dict`` leaves out and a rank's own ``state_dict()`` keeps.
 """
 
 from collections import Counter
@@ -22,11 +22,11 @@ _RANK_STATE = "rank_state"
 def attach(optimizer: Optimizer) -> None:
     """Warn of FSDP1's limits, and give the optimizer the hooks that its checkpoints need."""
     warn(
-        "FSDP1 flattens and splits parameters where BGEAdam cannot see it: entropy, max_grad_norm "
-        "and skips will go by each rank's own slices, not by whole tensors. Its checkpoints "
+        "FSDP1 flattens and shards parameters, so BGEAdam cannot see whole tensors. Entropy, "
+        "max_grad_norm and NaN skipping will use only each rank's own slices. FSDP1 checkpoints "
         "(FSDP.optim_state_dict) keep the moments, but cannot carry BGEAdam's entropy state or the "
-        "residuals of 16-bit weights, so a run resumes from them as from AdamW's, and not "
-        "bit-identically. Use FSDP2 (torch.distributed.fsdp.fully_shard)"
+        "rounding residuals of 16-bit weights, so resuming is like loading an AdamW checkpoint and "
+        "is not bit-identical. Use FSDP2 (torch.distributed.fsdp.fully_shard)"
     )
     hooks = _Hooks()
     optimizer.register_step_pre_hook(hooks.notice_reset)

@@ -1,4 +1,4 @@
-"""Which saved parameter and group belongs to which of the optimizer's own."""
+"""Matching the parameters and groups of a state dict to the optimizer's parameters and groups."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -38,8 +38,8 @@ def match_parameters(saved_groups: Sequence[Group], groups: Sequence[Group]) -> 
     saved_sizes, sizes = list(map(len, saved_keys)), [len(group["params"]) for group in groups]
     if saved_sizes != sizes:
         raise ValueError(
-            f"the state has parameter groups of sizes {saved_sizes}, but this optimizer has "
-            f"{sizes}: build it with the same groups as the one that was saved"
+            f"the state dict has parameter groups of sizes {saved_sizes}, but this optimizer has "
+            f"{sizes}: build the optimizer with the same groups as the saved optimizer"
         )
     return Match(saved_groups, saved_keys, _describe_reordering(saved_names, names))
 
@@ -70,38 +70,38 @@ def _match_by_name(saved_groups: Sequence[Group], groups: Sequence[Group]) -> Ma
         sources.append(votes[0][0])
         if len({saved_groups[other].get("update", "adam") for other, _ in votes}) > 1:
             raise ValueError(
-                f"the state is from a run in which Muon stepped some parameters of group {index}, "
-                "and Adam others. Build the optimizer as that run did, for example with "
-                "BGEAdam.with_muon() and the same override"
+                "in the run that saved this state dict, Muon updated some parameters of group "
+                f"{index} and Adam updated others. Build the optimizer as that run did, for "
+                "example with BGEAdam.with_muon() and the same override"
             )
         if differing := _differences(saved_groups[other] for other, _ in votes):
             warning = (
-                f"the parameters of group {index} were saved in groups that differ in "
-                f"{differing}. Each has its own moments back, but all now have the "
-                f"settings of saved group {sources[-1]}"
+                f"the parameters of group {index} were saved in groups that differ in {differing}. "
+                "Each parameter's moments were restored, but the whole group now has the settings "
+                f"of saved group {sources[-1]}"
             )
         elif differing := _differences(
             groups[i] for i, x in enumerate(sources) if x == sources[-1]
         ):
             warning = (
                 f"the parameters of saved group {sources[-1]} are now in groups that differ in "
-                f"{differing}. Each has its own moments back, but all those groups now have the "
-                "saved settings: set them again"
+                f"{differing}. Each parameter's moments were restored, but the saved settings have "
+                f"overwritten the settings of all those groups. Set {differing} again after loading"
             )
     has_scheduler = any("initial_lr" in group for group in saved_groups)
     if has_scheduler and len(groups) != len(saved_groups):
         warning = warning or (
-            f"the state had {len(saved_groups)} parameter groups, and this optimizer has "
-            f"{len(groups)}. The saved scheduler's state_dict has a rate for each saved group, so "
-            "it does not fit: make a new scheduler, and give it last_epoch"
+            f"the state dict has {len(saved_groups)} parameter groups, but this optimizer has "
+            f"{len(groups)}. The scheduler's saved state dict has one learning rate for each saved "
+            "group, so it no longer fits: make a new scheduler, and pass last_epoch to it"
         )
     if has_scheduler and sources != list(range(len(saved_groups))):
         warning = warning or (
-            "the parameter groups were saved in another order, and have been matched by their "
-            "parameters' names. A scheduler's state_dict goes by position, so loading it would "
-            "give the groups each other's learning rates: list the groups in the saved order"
+            "the parameter groups were saved in another order, and were matched by parameter name. "
+            "A scheduler's state dict is matched by position, so loading it would give the groups "
+            "each other's learning rates: list the groups in the saved order"
         )
-    # Groups that come from one must not share a learning rate that is a tensor.
+    # Groups split from one saved group must not share a learning rate that is a tensor.
     matched = [
         deepcopy(saved_groups[x]) if sources.count(x) > 1 else saved_groups[x] for x in sources
     ]
@@ -117,7 +117,7 @@ def _differences(groups: Iterable[Group]) -> str:
 
 
 def _describe_reordering(saved_names: list[str], names: list[str]) -> str | None:
-    """Return a warning if a position's saved name is the name of another position now."""
+    """Return a warning if a parameter name appears at another position than in the state dict."""
     if not saved_names or not names:
         return None
     saved, own = _without_prefixes(saved_names), _without_prefixes(names)
@@ -125,10 +125,10 @@ def _describe_reordering(saved_names: list[str], names: list[str]) -> str | None
     for index, pair in enumerate(zip(saved, own, strict=True)):
         if pair[0] != pair[1] and not known.isdisjoint(pair):
             return (
-                f"the state was loaded by position, because its parameter names cannot be matched "
-                f"one to one with this optimizer's, and the order seems to have changed: "
-                f"{names[index]!r} got the state of {saved_names[index]!r}. Give both sides the "
-                "same unique names, and they are matched by name"
+                "the state dict was loaded by position, because its parameter names do not match "
+                "this optimizer's names one to one, and the order seems to have changed: "
+                f"{names[index]!r} got the state of {saved_names[index]!r}. To match by name, give "
+                "the parameters the same unique names when saving and when loading"
             )
     return None
 

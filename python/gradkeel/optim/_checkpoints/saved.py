@@ -1,4 +1,4 @@
-"""The saved form of the state, and the way back from it or from AdamW's."""
+"""Converting the optimizer state to a state dict, and loading BGEAdam's or AdamW's state dict."""
 
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -34,8 +34,8 @@ _MIGRATIONS: list[Migration] = []
 FORMAT_VERSION = len(_MIGRATIONS) + 1
 
 # torch.distributed.checkpoint refuses a checkpoint that lacks a key of the optimizer's groups, and
-# ignores one that they lack. So these are always there, and any other only if it is not at its
-# default. Never add to them.
+# ignores a saved key that the groups lack. So every group has these settings, and has any other
+# setting only if it differs from its default. Never add to this set.
 _VERSION_1_SETTINGS = frozenset((
     "lr", "betas", "eps", "weight_decay", "entropy_mode", "entropy_scaling", "beta1_adaptation",
     "beta2_adaptation", "min_entropy", "bias_correction", "entropy_weighting",
@@ -123,12 +123,14 @@ def convert(
     version = max((group.get(VERSION_KEY, 1) for group in saved["param_groups"]), default=1)
     saved = migrate(dict(saved), version, _MIGRATIONS, "state")
     if not all("betas" in group for group in saved["param_groups"]):
-        raise ValueError("the state is not BGEAdam's or AdamW's: its groups have no 'betas'")
+        raise ValueError(
+            "the state dict is not from BGEAdam or AdamW: its parameter groups have no 'betas'"
+        )
     match = match_parameters(saved["param_groups"], groups)
     if strays := saved["state"].keys() - {key for keys in match.keys for key in keys}:
         raise ValueError(
-            f"the state has an entry {strays.pop()!r} for no parameter of its groups: its keys "
-            "must be those that the groups list under 'params'"
+            f"the state dict has an entry {strays.pop()!r} that belongs to no parameter: every key "
+            "of 'state' must be listed under 'params' in one of its parameter groups"
         )
     merged = [
         _merge_group(source, group, keys)
@@ -156,17 +158,18 @@ def convert(
 
 
 def _was_saved_by_torch(group: Group) -> bool:
-    """Whether one of torch's optimizers had this group last.
+    """Whether this group was last saved by one of torch's own optimizers.
 
-    Those keep the state that they do not know, without updating it.
+    Those optimizers keep state keys that they do not know, but do not update them.
     """
     return "differentiable" in group
 
 
 def keep_own_width(wrapper: Optimizer, saved: dict[str, Any]) -> None:
-    """A hook for ZeroRedundancyOptimizer, whose loader hands us the saved groups as they are.
+    """Keep this optimizer's ``state_bits`` when ZeroRedundancyOptimizer loads a state dict.
 
-    That loader ignores what a hook returns. It changes the caller's dict, and so must this.
+    That loader passes the saved groups on unchanged, and ignores what a hook returns. It modifies
+    the caller's dict in place, so this hook must too.
     """
     for group, own in zip(saved["param_groups"], wrapper.param_groups, strict=False):
         if "state_bits" in group.keys() | own.keys():
@@ -174,7 +177,7 @@ def keep_own_width(wrapper: Optimizer, saved: dict[str, Any]) -> None:
 
 
 def adopt(group: Group, defaults: Group, state: Mapping[Tensor, State]) -> None:
-    """Finish the work of torch's own loader, which may have brought AdamW's group."""
+    """Clean up after torch's own loader, which may have loaded a group that AdamW saved."""
     for own in filter(None, map(state.get, group["params"])):
         if _was_saved_by_torch(group):
             for key in EXTRA_KEYS:
@@ -237,10 +240,11 @@ def _merge_group(saved: Group, current: Group, keys: list[Any]) -> Group:
     )
     if saved.get("update") == "muon" and current.get("update") == "adam":
         raise ValueError(
-            "the state is from a run in which Muon stepped parameters that Adam steps here, and "
-            "Muon keeps no exp_avg_sq. Build the optimizer with the same split as that run"
+            "the state dict is from a run in which Muon updated parameters that Adam updates here, "
+            "and Muon does not keep the exp_avg_sq that Adam needs. Build the optimizer with the "
+            "same parameters under Muon as in that run"
         )
-    # The back end, these settings and the names suit this program, not the one that saved.
+    # The back end, these settings and the names come from this optimizer, not the checkpoint.
     own = {"capturable", "state_bits"}
     merged |= {"backend": current["backend"], VERSION_KEY: FORMAT_VERSION}
     merged = {name: value for name, value in merged.items() if name not in _TORCH_ONLY_KEYS | own}
@@ -251,9 +255,15 @@ def _merge_group(saved: Group, current: Group, keys: list[Any]) -> Group:
 
 def _warn_of_lost_settings(saved_groups: Sequence[Group]) -> None:
     if any(group.get("amsgrad") for group in saved_groups):
-        warn("the loaded state used amsgrad, which BGEAdam lacks: it carries on from exp_avg_sq")
+        warn(
+            "the state dict was saved with amsgrad=True, which BGEAdam does not support. Training "
+            "continues from exp_avg_sq, and max_exp_avg_sq is dropped"
+        )
     if any(
         group.get("weight_decay") and not group.get("decoupled_weight_decay", True)
         for group in saved_groups
     ):
-        warn("the loaded state used an L2 penalty: BGEAdam decouples weight_decay, as AdamW does")
+        warn(
+            "the state dict is from an optimizer that applied weight_decay as an L2 penalty. "
+            "BGEAdam will apply it as decoupled weight decay, as AdamW does"
+        )

@@ -1,4 +1,4 @@
-"""The hooks that step each parameter as soon as the backward pass has its gradient."""
+"""The hooks that update each parameter as soon as the backward pass has computed its gradient."""
 
 import contextlib
 import sys
@@ -36,7 +36,7 @@ _screens: list[Screen] = []
 
 @contextlib.contextmanager
 def screening_steps_in_backward(screen: Screen) -> Iterator[None]:
-    """Show a function each parameter that a backward pass is about to step.
+    """Call ``screen`` with each parameter that a backward pass is about to update.
 
     If it returns False, the parameter keeps its gradient, and is left for ``step()``.
     """
@@ -53,7 +53,7 @@ class BackwardHooks:
     Args:
         optimizer: The BGEAdam.
         begin: Raises if the optimizer cannot start such a step now.
-        open_step: Returns the step under way, which it opens if there is none.
+        open_step: Returns the step in progress, and opens a new step if there is none.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class BackwardHooks:
     @run_eagerly
     def __enter__(self) -> None:
         self._policy = checked_policy(self._optimizer.param_groups)
-        self._is_dry_run = is_dry_run()  # Autograd's threads would not know.
+        self._is_dry_run = is_dry_run()  # The flag is thread-local, and autograd has threads.
         with contextlib.ExitStack() as undo:
             undo.enter_context(before_loss_scaling(refuse_scaler))
             if not self._is_dry_run:
@@ -91,8 +91,9 @@ class BackwardHooks:
         step.failure = note = _describe_half_step(self._optimizer.param_groups, step)
         if "modified by an inplace operation" in str(error):
             note += (
-                " Autograd may have needed one of their old values, as it does for a second "
-                f"backward() or a detached use of a parameter. {ONE_PASS_ONLY}"
+                "Autograd may have needed the old value of an updated parameter, as it does for a "
+                "second backward() or when the model also uses a parameter detached. "
+                f"{ONE_PASS_ONLY}"
             )
         if sys.version_info >= (3, 11):
             error.add_note(note)
@@ -139,7 +140,7 @@ def _subsets_by_parameter(groups: Sequence[Group]) -> dict[int, dict[int, list[T
                 start = param.data_ptr()
                 extents.add((start, start + param.nbytes, id(param)))
     # Weights that are tied through .data are left for step(). Autograd would not notice that
-    # stepping one changes the other, which it may still need.
+    # updating one weight changes the other, whose old value it may still need.
     farthest = 0, 0
     for start, end, key in sorted(extents):
         if 0 < start < farthest[0]:
@@ -154,7 +155,7 @@ def _describe_half_step(groups: Sequence[Group], step: OpenStep) -> str:
     others = [param for param in trainable if id(param) not in step.stepped]
     stepped = list(step.stepped.values())
     return (
-        "step_in_backward() was left by an exception after it had stepped "
-        f"{len(stepped)} of {len(stepped) + len(others)} parameters, which cannot be undone. "
-        f"Stepped, in this order: {names_of(groups, stepped, _MAX_NAMES_SHOWN)}."
+        "step_in_backward() was left early because of an exception, after it had updated "
+        f"{len(stepped)} of {len(stepped) + len(others)} parameters. These updates cannot be "
+        f"undone. Updated, in this order: {names_of(groups, stepped, _MAX_NAMES_SHOWN)}."
     )

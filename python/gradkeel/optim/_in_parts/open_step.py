@@ -34,7 +34,7 @@ class OpenStep:
     """The parts of one step so far.
 
     Attributes:
-        observers: Those that want this step.
+        observers: The observers that want this step.
         stepped: The parameters that the backward pass has stepped, by id.
         failure: What to tell the user, if that pass was cut short.
     """
@@ -75,7 +75,7 @@ class OpenStep:
                 rows.applied.append(applied)
 
     def close(self, partition_peers: Peers | None) -> StepResult:
-        """Return what one call for all the parts would have found. There must be a part."""
+        """Combine the parts into the result of one step. ``take`` must have been called."""
         self.is_closed = True
         backends, rows = self._backends - {None}, list(self._rows.values())
         totals = norm, nonfinite, invalid = totals_of(self._totals, partition_peers)

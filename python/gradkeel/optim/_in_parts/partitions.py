@@ -1,7 +1,8 @@
 """Stepping one of DeepSpeed's flat partitions as the shards of parameters that it consists of.
 
 The moments stay flat, where DeepSpeed's own tools look for them. Each parameter's other state is in
-a list beside them. So are 8-bit moments, whose blocks must not span two parameters.
+a list beside them. 8-bit moments are in that list too, because a block must not span two
+parameters.
 """
 
 from collections.abc import MutableMapping
@@ -53,8 +54,9 @@ class _StandIns:
         saved: list[State] = flat_state.get(PIECES_KEY) or [{} for _ in pieces]
         if len(saved) != len(pieces):
             raise UnusableError(
-                f"the loaded state is for a partition of {len(saved)} parameters, but this one has "
-                f"{len(pieces)}: resume with the model and the groups that were saved"
+                f"the loaded optimizer state is for a DeepSpeed partition of {len(saved)} "
+                f"parameters, but this partition has {len(pieces)}: resume with the same model and "
+                "parameter groups as the run that saved it"
             )
         self._flat_state = flat_state
         self._is_flat = rule.state_bits != 8 and not any(MOMENTS[0] in own for own in saved)
@@ -79,7 +81,7 @@ class _StandIns:
         }
 
     def keep_state(self) -> None:
-        """Keep what routing has made or refitted, where ``state_dict()`` finds it."""
+        """Store the state that ``route`` created or converted where ``state_dict()`` finds it."""
         views = MOMENTS if self._is_flat else ()
         self._flat_state[PIECES_KEY] = [
             {key: local(value) for key, value in state.items() if key not in views}

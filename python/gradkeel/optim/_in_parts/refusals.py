@@ -1,4 +1,4 @@
-"""What cannot be right together with a step in the backward pass, and the remedies."""
+"""Errors for settings and wrappers that cannot work with step_in_backward()."""
 
 import weakref
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from gradkeel.optim._parameters import ParameterFault, check_parameter, describe
 from gradkeel.optim._settings import Group, Policy, read_policy, read_rule
 
 ONE_PASS_ONLY = (
-    "Add up the losses for one backward pass, and to accumulate gradients, wrap only the last "
+    "Add up the losses and call backward() once. To accumulate gradients, wrap only the last "
     "micro-batch in step_in_backward()."
 )
 _OR_ORDINARY = "or call step() without step_in_backward()"
@@ -31,13 +31,14 @@ def checked_policy(groups: Sequence[Group]) -> Policy:
     policy = read_policy(groups)
     if policy.max_grad_norm is not None:
         _refuse(
-            "max_grad_norm needs all gradients before the first update. Pass spike_clip=2.0 in "
-            f"its place, {_OR_ORDINARY}"
+            "max_grad_norm needs all gradients before the first update. Pass spike_clip=2.0 "
+            f"instead, {_OR_ORDINARY}"
         )
     if policy.skips_whole_step:
         _refuse(
             f"nonfinite={policy.nonfinite!r} needs all gradients before the first update. Pass "
-            f"nonfinite='skip_tensor', with max_consecutive_skips=1 to raise, {_OR_ORDINARY}"
+            "nonfinite='skip_tensor' (add max_consecutive_skips=1 to make step() raise on a NaN or "
+            f"inf), {_OR_ORDINARY}"
         )
     for index, group in enumerate(groups):
         read_rule(group, index, wait=False)
@@ -45,10 +46,10 @@ def checked_policy(groups: Sequence[Group]) -> Policy:
 
 
 class Surroundings:
-    """Checks what an optimizer is used with.
+    """Checks that the optimizer is not used with a wrapper that step_in_backward() cannot support.
 
-    Neither DDP nor a GradScaler leaves a mark on the parameters. Searching all objects for them is
-    slow, so that is repeated only if one has been made or a group has been added.
+    Neither DDP nor a GradScaler leaves a mark on the parameters. Searching all Python objects for
+    them is slow, so the search is repeated only after a new instance or parameter group appears.
     """
 
     def __init__(self) -> None:
@@ -73,8 +74,9 @@ def _check_parameters(groups: Sequence[Group]) -> None:
     params = [param for group in groups for param in group["params"] if param.requires_grad]
     if any(map(is_flattened_by_fsdp1, params)) or wrappers_around(params):
         _refuse(
-            "DistributedDataParallel (DDP) and FSDP1 reduce a gradient only after its parameter "
-            f"would be stepped. Use FSDP2 (torch.distributed.fsdp.fully_shard), {_OR_ORDINARY}"
+            "DistributedDataParallel (DDP) and FSDP1 would reduce a gradient across ranks only "
+            "after its parameter had been updated. Use FSDP2 (torch.distributed.fsdp.fully_shard), "
+            f"{_OR_ORDINARY}"
         )
     for param in params:
         try:
@@ -92,15 +94,19 @@ def refuse_scaler() -> NoReturn:
 
 def refuse_unclosed(step: OpenStep) -> None:
     if step.stepped:
-        _refuse(f"the last such block was not followed by optimizer.step(). {ONE_PASS_ONLY}")
+        _refuse(
+            "the previous step_in_backward() block was not followed by optimizer.step(). "
+            f"{ONE_PASS_ONLY}"
+        )
 
 
 def accumulated_twice(groups: Sequence[Group], param: Tensor) -> str:
     return (
         f"the gradient of {describe(groups, param)} was accumulated twice in one step, and "
-        f"step_in_backward() has already stepped it on the first part. {ONE_PASS_ONLY} If the "
-        "parameter is shared with a checkpointed block, pass use_reentrant=False. If an "
-        "exception cut the last backward pass short, call optimizer.step() before the next"
+        "step_in_backward() has already updated the parameter from the first contribution. "
+        f"{ONE_PASS_ONLY} If the parameter is shared with a block under activation checkpointing, "
+        "pass use_reentrant=False to checkpoint(). If an exception interrupted the last backward "
+        "pass, call optimizer.step() before the next backward pass"
     )
 
 

@@ -26,11 +26,12 @@ _MAX_NAMES_SHOWN = 24
 def divide_groups(
     model: nn.Module, groups: Sequence[Group] | None, override: Mapping[str, str] | None
 ) -> list[Group]:
-    """Return each group as one for Muon and one for Adam. By default, the model is one group."""
+    """Split each group into Muon and Adam groups. With no groups, split the whole model."""
     if not isinstance(model, nn.Module):
         raise TypeError(
-            f"with_muon takes the model, to see which layer has each parameter; got "
-            f"{type(model).__name__}. For groups of your own, give BGEAdam some with update='muon'"
+            "with_muon takes the model (an nn.Module), because it needs to know which layer each "
+            f"parameter belongs to; got {type(model).__name__}. To choose the parameters yourself, "
+            "pass BGEAdam a parameter group with update='muon'"
         )
     if lazy := next((name for name, x in model.named_parameters() if is_lazy(x)), None):
         raise ValueError(
@@ -42,8 +43,9 @@ def divide_groups(
     _apply_override(model, chosen, {} if override is None else override)
     if not override and not any(id(x) in chosen and x.requires_grad for x in model.parameters()):
         warn(
-            "with_muon found no hidden matrix that requires a gradient, so Muon steps nothing. "
-            "Name any that it missed, as in override={'encoder.weight': 'muon'}"
+            "with_muon found no hidden matrix (a hidden layer's weight) that requires a gradient, "
+            "so Muon will update nothing. If it missed some, name them, as in "
+            "override={'encoder.weight': 'muon'}"
         )
     divided = []
     for group in groups or [{"params": list(model.named_parameters())}]:
@@ -65,7 +67,8 @@ def _settings_for(param: Tensor, is_muon: bool, is_stack: bool) -> tuple[tuple[s
 def _apply_override(model: nn.Module, chosen: set[int], override: Mapping[str, str]) -> None:
     if not isinstance(override, Mapping) or not all(isinstance(key, str) for key in override):
         raise TypeError(
-            f"override maps names to 'muon' or 'adam', as in {{'fc': 'muon'}}; got {override!r}"
+            "override must be a dict that maps names to 'muon' or 'adam', such as "
+            f"{{'fc': 'muon'}}; got {override!r}"
         )
     named = list(model.named_parameters(remove_duplicate=False))
     for pattern, update in override.items():
@@ -79,8 +82,8 @@ def _apply_override(model: nn.Module, chosen: set[int], override: Mapping[str, s
         if not (matrices if is_muon else matches):
             kind = "matrix" if matches else "parameter"
             raise ValueError(
-                f"override[{pattern!r}] matches no {kind}. Give a name from "
-                "model.named_parameters() or named_modules(), in which * stands for any text"
+                f"override[{pattern!r}] matches no {kind}. Use a name from "
+                "model.named_parameters() or model.named_modules(); * is a wildcard"
             )
         if is_muon:
             chosen |= matrices
@@ -89,14 +92,14 @@ def _apply_override(model: nn.Module, chosen: set[int], override: Mapping[str, s
 
 
 def check_muon_group(groups: Sequence[Group]) -> None:
-    """Raise ValueError if the last group is one for Muon, and has a parameter that is no matrix."""
+    """Raise ValueError if the last group uses Muon and has a parameter that is not a matrix."""
     if read_rule(groups[-1], wait=False).is_muon:
         for param in groups[-1]["params"]:
             try:
                 if not is_lazy(param):
                     check_matrix(param)
             except ParameterFault as fault:
-                raise ValueError(f"cannot take {describe(groups, param)}: {fault}") from None
+                raise ValueError(f"cannot add {describe(groups, param)}: {fault}") from None
 
 
 def describe_split(groups: Sequence[Group]) -> list[str]:
@@ -114,7 +117,8 @@ def describe_split(groups: Sequence[Group]) -> list[str]:
         ]
         sizes = [0 if is_lazy(param) else param.numel() for param, _ in trained]
         names = _in_short([name for _, name in trained if name])
-        text = f"{update.title()} steps {sum(sizes):,} elements in {len(sizes)} of the parameters"
+        tensors = "tensor" if len(sizes) == 1 else "tensors"
+        text = f"{update.title()} updates {len(sizes)} {tensors} with {sum(sizes):,} elements"
         text += f": {names}" if names else ""
         paragraphs.append(
             textwrap.fill(text, 100, subsequent_indent="    ", break_long_words=False)

@@ -1,7 +1,7 @@
 """Telling a model's hidden matrices from its embeddings, heads, norms and biases.
 
-It goes by the types, names and order of the modules, and runs nothing. In doubt it leaves a
-parameter to Adam, which is never far wrong.
+It uses the types, names and order of the modules, and runs nothing. When in doubt, it leaves a
+parameter to Adam, which is the safe choice.
 """
 
 import re
@@ -43,7 +43,7 @@ def hidden_matrices(model: nn.Module) -> set[int]:
         for use in weights
         if not any(use.path[:length] in blocks for length in range(len(use.path)))
     ]
-    # A parameter that is tied to an embedding or a head is one.
+    # A parameter that is tied to an embedding or a head counts as that embedding or head.
     others = Counter(id(use.param) for use in uses) - Counter(id(use.param) for use in weights)
     # A frozen teacher, or an average of the weights, may come after the head that is trained.
     heads = {

@@ -49,7 +49,7 @@ def cost_of(shape: Sequence[int]) -> int:
 
 
 def orthogonalize(directions: Sequence[Tensor]) -> None:
-    """Orthogonalize and scale each in place. All dimensions but the first make up its columns."""
+    """Orthogonalize and scale each tensor in place, viewed as the matrix ``flatten(1)``."""
     alike = defaultdict(list)
     for direction in directions:
         alike[direction.shape, direction.dtype, direction.device].append(direction)
@@ -81,10 +81,11 @@ def _orthogonalize_batch(directions: list[Tensor]) -> None:
 
 
 def _stacked(directions: list[Tensor]) -> Tensor:
-    """Return a copy of the matrices, maybe with rows and columns of zeros or one more matrix.
+    """Stack the matrices. On a CPU, small ones are padded with zeros, and a lone one is repeated.
 
-    A CPU's rounding depends on whether a product is in a batch, and on its place in a cache line.
-    With those the same, step_in_backward() and ranks give the bits of an ordinary step.
+    A CPU's rounding depends on whether a product is in a batch, and on its alignment in a cache
+    line. Keeping both fixed makes step_in_backward() and other ranks bit-identical to an ordinary
+    step.
     """
     if not (directions[0].is_cpu and _batch_size(directions[0]) > 1):
         return torch.stack(directions).flatten(2)
@@ -132,7 +133,7 @@ def _runs_of_steps(matrices: Tensor) -> tuple[int, ...]:
 
 
 def _factor_for(gram: Tensor, steps: int) -> Tensor:
-    """Return the matrix by which these steps multiply one that has this Gram matrix."""
+    """Return F such that ``steps`` iterations turn X into F X, where ``gram`` is X Xᵀ."""
     factor = _symmetric_product(gram, gram, add=gram)
     factor.diagonal(dim1=-2, dim2=-1).add_(_A)
     if steps == 1:
@@ -142,7 +143,9 @@ def _factor_for(gram: Tensor, steps: int) -> Tensor:
 
 
 def _symmetric_product(left: Tensor, right: Tensor, add: Tensor | None = None) -> Tensor:
-    """Return ``left @ right.mT``, which must be symmetric. With ``add``, return b add + c times it.
+    """Return the product ``left @ right.mT``, which must be symmetric.
+
+    With ``add``, return ``b * add + c * product`` instead.
 
     A CPU is limited by arithmetic, so it multiplies out little more than the upper triangle.
     """

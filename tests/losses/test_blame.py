@@ -261,7 +261,7 @@ def test_a_fault_is_found_among_any_decoys(before, planted, after, row):
     fault = only_fault(suspect)
     assert (fault.op, fault.phase) == planted
     assert fault.rows in ((row,), None)
-    assert "More comes" not in fault.message
+    assert "More NaN or inf" not in fault.message
 
 
 def test_an_infinite_gradient_is_not_called_nan():

@@ -1,4 +1,4 @@
-"""Which loss term, operation and line made a gradient NaN; and terms that do not."""
+"""Trace a NaN gradient to its loss term, operation and line, and build censored likelihoods."""
 
 from gradkeel.losses._debugger.debugger import LossDebugger
 from gradkeel.losses._debugger.debugger import WatchedPass as WatchedPass

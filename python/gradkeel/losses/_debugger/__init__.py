@@ -1,3 +1,3 @@
-"""The loss debugger. Pickles of the first release look for its class here."""
+"""The loss debugger. Pickles from the first release import LossDebugger from this module."""
 
 from gradkeel.losses._debugger.debugger import LossDebugger as LossDebugger

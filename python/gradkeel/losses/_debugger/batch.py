@@ -1,4 +1,4 @@
-"""Which tensors of a run have a row for each example of the batch."""
+"""Tracks which tensors still have one row for each example of the batch."""
 
 import enum
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from gradkeel._tracing import Call, Locator, Site, StorageNotes, is_redistributi
 
 
 class Rows(NamedTuple):
-    """Some of a batch's rows. None of them means that they cannot be told apart."""
+    """A set of rows of a batch. Empty ``indices`` mean that no particular rows can be blamed."""
 
     batch_size: int
     indices: frozenset[int]
@@ -24,9 +24,11 @@ class _Content(enum.Enum):
 
 
 class BatchRows:
-    """The batch is the first dimension of the first tensor that a module is given.
+    """Follows the batch dimension through the forward pass.
 
-    Until a module is called, it is that of the first tensor that is no parameter or buffer.
+    The batch dimension is the first dimension of the first tensor that is passed to a module. Until
+    a module is called, the first tensor that is not a parameter or a buffer stands in for that
+    input.
     """
 
     def __init__(self, locator: Locator, owners: StorageNotes[str]) -> None:
@@ -40,7 +42,7 @@ class BatchRows:
 
     @property
     def reported_size(self) -> int | None:
-        """The size, unless the model has run on several slices, whose rows all count from 0."""
+        """The batch size, or None if the model ran on several slices, each with its own row 0."""
         return None if self._is_split else self.size
 
     def find_inputs(self, site: Site) -> list[Tensor]:
@@ -57,7 +59,7 @@ class BatchRows:
         return given
 
     def follow(self, call: Call, site: Site, result: object) -> None:
-        """Take in an operation of the forward pass."""
+        """Record whether the results of a forward operation still have the batch's rows."""
         data = [tensor for tensor in call.inputs if self._content(tensor) is _Content.ROWS]
         if self.size is None and data:
             self.size = len(data[0])

@@ -1,4 +1,4 @@
-"""What is to blame for each NaN and infinity in memory."""
+"""Records where each NaN and infinity in memory came from."""
 
 from __future__ import annotations
 
@@ -18,16 +18,17 @@ DATA, OTHER_RANK = "the data", "another rank"
 
 @dataclasses.dataclass(eq=False)
 class Origin:
-    """The birth of non-finite values, or the first use of ones that were given.
+    """The operation that produced non-finite values, or that first used them if they were inputs.
 
     Attributes:
-        order: Lower for those that came first.
-        source: What held the given ones.
-        cause: The intended infinity that this operation turned to NaN.
-        dtype: That of the result in which the values were born.
+        order: A counter that is lower for earlier origins.
+        source: For inputs, where the values came from: the data, a parameter, a buffer or a rank.
+        cause: The origin of an intended infinity, such as a mask, that this operation turned to
+            NaN.
+        dtype: The dtype of the result in which the values first appeared.
         has_empty_input: Whether the operation was given a tensor with no elements.
-        has_literal: Whether it was given NaN or inf as a Python number.
-        rank: Where it was, if not on this rank.
+        has_literal: Whether the operation was given NaN or inf as a Python number.
+        rank: The rank of the origin, or None for this rank.
     """
 
     site: Site
@@ -43,23 +44,23 @@ class Origin:
 
     @property
     def precedence(self) -> tuple[bool, int]:
-        """Lower for the one to blame. What another rank has sent is for that rank to report."""
+        """A sort key: the lowest origin is blamed. Origins on other ranks come last."""
         return self.source == OTHER_RANK or self.rank is not None, self.order
 
     @property
     def place(self) -> tuple[object, ...]:
-        """What the passes of a loop have in common."""
+        """A key that is the same for every iteration of a loop through this operation."""
         return self.phase, self.source, self.site.op, self.site.line, self.site.module, self.rank
 
 
 @dataclasses.dataclass(frozen=True)
 class Blame:
-    """An origin, and what has been learned on the way from it.
+    """An origin, with what the tracer has learned while following its values.
 
     Attributes:
-        is_intended: An infinity that was written or passed in, as masks and bounds are.
-        node: The autograd node within which an intended infinity was computed with.
-        became_nan: Where an infinity did so.
+        is_intended: Whether this is an infinity that the user wrote or passed in, such as a mask.
+        node: The autograd node whose backward pass is computing with an intended infinity.
+        became_nan: The operation that turned the infinity into NaN, if any did.
     """
 
     origin: Origin
@@ -107,7 +108,7 @@ def describe_values(floats: Tensor, mask: Tensor) -> str:
 
 
 class BlameMap:
-    """A blame for each element of memory. It counts only while the element is not finite."""
+    """Maps each element of a storage to a Blame, which is valid while the element is not finite."""
 
     def __init__(self) -> None:
         self._blames: list[Blame | None] = [None]

@@ -1,4 +1,4 @@
-"""LossDebugger: its two entry points, its log, and when it stops training."""
+"""LossDebugger, and the helpers through which the trainer callbacks use it."""
 
 import contextlib
 import dataclasses
@@ -45,23 +45,28 @@ from gradkeel.optim import screening_steps_in_backward
 
 
 class LossDebugger:
-    """Says which loss term, which operation and which line made a gradient NaN or infinite.
+    """Finds the loss term, the operation and the line that made a gradient NaN or infinite.
 
-    Both methods take a function that runs the forward pass and returns the loss's terms by name,
-    with None for one that is absent.
+    :meth:`check` and :meth:`backward` both take a function, ``terms``, that runs the forward pass
+    and returns a dict of scalar loss terms by name. Use None for a term that is absent from this
+    batch. A single tensor counts as one term named ``"loss"``.
 
     Args:
-        model: The gradients of its trainable parameters are checked. Put several models in a
-            ``ModuleDict``.
-        keep_grads: Keep copies of the gradients and of the model's outputs in ``logs``.
-        stop_on_nonfinite: Have ``backward`` raise after its diagnosis.
-        verbose: Print each report that has a fault.
-        scaler: ``backward`` scales the loss with it, and leaves an ordinary overflow to it.
-        max_logs: How many entries ``logs`` keeps.
+        model: The model whose trainable parameters are checked. To check several models, put them
+            in a ``ModuleDict``.
+        keep_grads: If True, keep CPU copies of the gradients and of the model's outputs in
+            ``logs``.
+        stop_on_nonfinite: If True, ``backward`` raises after it has diagnosed a NaN or inf
+            gradient. If False, it only reports the fault, and leaves the gradient in ``.grad``.
+        verbose: If True, print each report that has a fault.
+        scaler: The ``GradScaler`` of the training loop, if there is one. ``backward`` scales the
+            loss with it, and does not report an overflow that a lower loss scale would avoid.
+        max_logs: How many of the most recent entries ``logs`` keeps.
 
     Attributes:
-        logs: A :class:`~gradkeel.losses.LogEntry` for each of the last calls.
-        last_report: That of the last diagnosis.
+        logs: One :class:`~gradkeel.losses.LogEntry` for each recent call of ``check`` or
+            ``backward``.
+        last_report: The report of the most recent diagnosis, or None if there has been none.
 
     Example:
         >>> model = torch.nn.Linear(2, 1, bias=False)
@@ -85,7 +90,7 @@ class LossDebugger:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
         if next(model.parameters(), None) is None:
-            raise ValueError("the model has no parameters")
+            raise ValueError("the model has no parameters, so there are no gradients to check")
         if not (scaler is None or isinstance(scaler, GradScaler)):
             raise TypeError(f"scaler must be a torch.amp.GradScaler; got {type(scaler).__name__}")
         check_flag("keep_grads", keep_grads)
@@ -102,13 +107,22 @@ class LossDebugger:
     def check(
         self, terms: TermsFunction, *, step: int | None = None, epoch: int | None = None
     ) -> LossReport:
-        """Diagnose one batch. A fault raises nothing.
+        """Diagnose one batch and return the report, without raising if there is a fault.
 
-        If the model is sharded, all ranks must call this together, and they get the same faults.
-        Otherwise no other rank need take part.
+        Whatever ``terms`` changes is restored afterwards, including ``.grad`` and the random state.
+        A warning names anything that cannot be restored.
 
-        ``terms`` is called once. What it changes is put back, ``.grad`` and random state included,
-        and a warning names what cannot be. ``step`` and ``epoch`` label the entry in ``logs``.
+        If the model is sharded, all ranks must call this together, and they all get the same
+        faults. Otherwise one rank may call it alone.
+
+        Args:
+            terms: A function that runs the forward pass and returns the loss terms by name. It is
+                called once.
+            step: The step number for the entry in ``logs``. By default, the previous one plus 1.
+            epoch: The epoch number for the entry in ``logs``.
+
+        Returns:
+            A :class:`~gradkeel.losses.LossReport` with the faults and each term's statistics.
         """
         return self._check(terms, step, epoch, sharing_ranks(self._model))
 
@@ -116,15 +130,27 @@ class LossDebugger:
     def backward(
         self, terms: TermsFunction, *, step: int | None = None, epoch: int | None = None
     ) -> Tensor:
-        """Add the gradient of the terms' sum to ``.grad``, and return that sum, detached.
+        """Run the forward and backward passes, and diagnose them if anything is not finite.
 
-        Only if a gradient or a term is then not finite is ``terms`` called again, from the same
-        random state, for a diagnosis. Under DDP, FSDP2 or tensor parallelism, all ranks must call
-        this together. It may be called inside ``BGEAdam.step_in_backward()``.
+        Use this in place of ``loss.backward()``: it adds the gradient of the sum of the terms to
+        ``.grad``. Under DDP, FSDP2 or tensor parallelism, all ranks must call it together. It may
+        be called inside ``BGEAdam.step_in_backward()``.
+
+        Args:
+            terms: A function that runs the forward pass and returns the loss terms by name. If a
+                gradient or a term is not finite, it is called again from the same random state, so
+                it must not fetch a new batch.
+            step: The step number for the entry in ``logs``. By default, the previous one plus 1.
+            epoch: The epoch number for the entry in ``logs``.
+
+        Returns:
+            The sum of the terms, detached.
 
         Raises:
-            NonFiniteGradientError: With the diagnosis as its ``report``, on every rank. A term
-                that is NaN or inf with a finite gradient is reported, and raises nothing.
+            NonFiniteGradientError: On every rank, if a gradient has NaN or inf and
+                ``stop_on_nonfinite`` is True. Its ``report`` is the diagnosis. A term whose value
+                is NaN or inf but whose gradient is finite is reported, and does not raise.
+            ValueError: If no term requires a gradient.
         """
         _check_arguments(terms, step, epoch)
         start = Snapshot(self._model)
@@ -132,8 +158,8 @@ class LossDebugger:
             evaluated = evaluate(terms)
         if (loss := evaluated.total()) is None:
             raise ValueError(
-                "no term has a gradient: each is None, or is cut from the graph, or autograd is "
-                "off. LossDebugger.check() tells which"
+                "no term has a gradient: every term is None or detached from the autograd graph, "
+                "or gradients are disabled. Call LossDebugger.check(terms) to see which"
             )
         early = EarlySteps(self._model, evaluated, self._keep_grads)
         with screening_steps_in_backward(early.may_step):
@@ -178,14 +204,14 @@ class LossDebugger:
         self._record(entry, diagnosis, kept, outputs, peers)
         if diagnosis:
             if self._stops and has_bad_gradient(diagnosis.report):
-                # zero_grad() would miss these, and they would spoil the next step.
+                # zero_grad() does not reach FSDP2's unreduced gradients, so the NaN would stay.
                 drop_unreduced_gradients(self._model)
             self._stop_at(diagnosis.report)
 
     def _read_gradients(
         self, early: EarlySteps, has_bad_value: bool
     ) -> tuple[float, bool, Peers | None]:
-        """Return their norm, whether any rank has a fault, and the ranks that were asked."""
+        """Return the gradient norm, whether any rank has a fault, and the ranks that took part."""
         if peers := sharing_ranks(self._model):
             grads = finish_reductions([grad for _, grad in held_gradients(self._model)])
             norms = [*zip(grads, norms_of(grads).tolist(), strict=True), *early.norms()]
@@ -194,7 +220,8 @@ class LossDebugger:
             return *norm_and_verdict(share, has_bad_value, peers), peers
         grads = [param.grad for param in self._model.parameters() if param.grad is not None]
         norm = total_norm([*norms_of(grads).tolist(), *(own for _, own in early.norms())])
-        # The search is slow. A model that was wrapped since then fails on all ranks at once.
+        # Searching for DDP wrappers is slow, so search again only after a bad gradient. If the
+        # model has been wrapped since the first search, all ranks see that gradient together.
         if self._wrappers is None or not (self._wrappers or math.isfinite(norm)):
             self._wrappers = find_wrappers(self._model)
         peers = peers_of(self._wrappers)
@@ -216,7 +243,7 @@ class LossDebugger:
         norm = total_norm(whole_norms(list(total.values())).tolist())
         report = diagnosis.report
         if not has_bad_gradient(report):
-            why = "Each term's is finite, but their sum overflows."
+            why = "Each term's gradient is finite, but the sum of these gradients overflows."
             overflow = unattributed_fault(total.items(), why, SUM_OVERFLOWS)
             report = dataclasses.replace(report, faults=overflow + report.faults)
         diagnosis = diagnosis._replace(report=shared_report(report, peers))
@@ -256,7 +283,10 @@ class LossDebugger:
 
 
 class WatchedPass:
-    """``LossDebugger.backward`` for passes that a trainer runs. Make it before the forward pass."""
+    """Does the work of ``LossDebugger.backward`` when a trainer runs the passes itself.
+
+    Create it before the forward pass, and call ``review`` after the backward pass.
+    """
 
     def __init__(self, debugger: LossDebugger, terms: TermsFunction) -> None:
         self._debugger, self._terms, self._start = debugger, terms, Snapshot(debugger._model)

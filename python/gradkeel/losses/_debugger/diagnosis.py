@@ -47,11 +47,13 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(model: nn.Module, terms: TermsFunction, *, is_replay: bool = False) -> Diagnosis:
-    """Return what each term does to the gradient, and leave everything as it was.
+    """Return each term's gradients and faults, and restore whatever the passes changed.
 
-    A replay puts back only the model: the real pass has already changed what ``terms`` refers to.
-    All ranks must diagnose a sharded model together. If one fails, so do all, except that a replay
-    which can do without that rank goes on.
+    A replay restores only the model, because the real pass has already changed the other objects
+    that ``terms`` refers to.
+
+    All ranks must diagnose a sharded model together. If one rank raises, all do, except that in a
+    replay the ranks that do not need the failed rank continue.
     """
     with (
         running_on_shards(model, terms) as shards,
@@ -64,7 +66,7 @@ def diagnose(model: nn.Module, terms: TermsFunction, *, is_replay: bool = False)
 
 
 def shared_faults(model: nn.Module, terms: TermsFunction) -> list[Fault]:
-    """Return the faults of a diagnosis: if the model is sharded, those of all ranks."""
+    """Run a diagnosis and return its faults, from all ranks if the model is sharded."""
     return shared_report(diagnose(model, terms).report, sharing_ranks(model)).faults
 
 
@@ -83,7 +85,7 @@ def is_finite_at(scale: float, model: nn.Module, terms: TermsFunction) -> bool:
 
 
 def unattributed_fault(grads: Collection[tuple[str, Tensor]], why: str, fix: str) -> list[Fault]:
-    """Return a fault if any of these gradients, each after its name, is not finite."""
+    """Return a fault that names no term, if any of these (name, gradient) pairs is not finite."""
     norms = zip(grads, norms_of([grad for _, grad in grads]).tolist(), strict=True)
     bad = {name: norm for (name, _), norm in norms if not math.isfinite(norm)}
     kind = _kind_of(list(bad.values()))
@@ -119,7 +121,7 @@ class _TracedPasses:
         tracked = {name: x for name, x in tensors.items() if x.requires_grad}
         grads = self._term_gradients(tracked)
         grads |= {name: {} for name in terms.present if name not in grads}
-        # A term that only another rank has may still have spoilt this one's gradients.
+        # A term that only another rank has may still have put NaN in this rank's gradients.
         values = dict.fromkeys(grads, 0.0) | terms.values()
         health = _health(values, grads)
         faults = []
@@ -168,7 +170,11 @@ class _TracedPasses:
             return self._shards.gradients(term, self._params, self._journal.leaves, reentrant)
 
     def _cuts_behind(self, term: Tensor | float, value: float) -> dict[str, Cut]:
-        """A plain zero stands for a term that is switched off, and comes from no read."""
+        """Return where each parameter's path to the term was cut.
+
+        A nonzero term with no known cut may come from ``.item()`` or a similar read. A constant
+        zero is taken for a term that is switched off.
+        """
         if not (cuts := self._lineage.cuts_behind(term)) and value:
             cuts = self._lineage.cuts_to_the_host()
         return {name: cuts[name] for name in self._params if name in cuts}
@@ -176,10 +182,10 @@ class _TracedPasses:
     def _nonfinite_fault(
         self, name: str, term: Tensor | float, health: TermHealth, grads: Gradients
     ) -> Fault | None:
-        """Trace the term's gradient if that is not finite, or else its value if that is not."""
+        """Return a fault if the term's gradient is not finite, or else if its value is not."""
         bad = {key: norm for key, norm in health.param_norms.items() if not math.isfinite(norm)}
         tensors = [grads[key] for key in bad]
-        # If only other ranks hold bad shards, it is for them to tell why.
+        # If only other ranks hold bad shards, those ranks report the cause.
         if not all(map(math.isfinite, norms_of(tensors))):
             kind = _kind_of(list(bad.values()))
         elif isinstance(term, Tensor) and not math.isfinite(health.value):
@@ -192,7 +198,8 @@ class _TracedPasses:
 
     def _notes(self, terms: Terms, unreached: tuple[str, ...]) -> tuple[str, ...]:
         notes = [
-            f"Term {name!r} is the Python number {term}. Return a tensor to have it traced."
+            f"Term {name!r} is the Python number {term}, which cannot be traced. Return a tensor "
+            "to find out where the value came from."
             for name, term in terms.present.items()
             if isinstance(term, float) and not math.isfinite(term)
         ]
@@ -204,7 +211,10 @@ class _TracedPasses:
             if cut := cuts.get(name):
                 by_cut[cut.cause, cut.site.user_line].append(name)
         for (cause, line), names in by_cut.items():
-            notes.append(f"Used without a gradient, because of {cause} ({line}): {some_of(names)}.")
+            notes.append(
+                f"These parameters are used, but get no gradient because of {cause} ({line}): "
+                f"{some_of(names)}."
+            )
         return tuple(notes)
 
 

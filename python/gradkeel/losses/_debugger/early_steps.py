@@ -11,13 +11,13 @@ from gradkeel.losses._debugger.terms import Terms
 
 
 class EarlySteps:
-    """Reads each gradient that is about to be freed, and stops the stepping at the first fault.
+    """Reads each gradient before it is freed, and stops further updates at the first fault.
 
-    So the replay finds the weights that led to the fault as they were. The optimizer's ``step()``
-    takes the parameters that were held back, with the same result.
+    The replay then sees the weights that caused the fault unchanged. ``optimizer.step()`` later
+    updates the parameters that were held back, with the same result.
 
     Attributes:
-        grads: Those that were freed, by name, if they are to be kept.
+        grads: With ``keeps_grads``, the gradients that the optimizer has freed, by parameter name.
     """
 
     def __init__(self, model: nn.Module, terms: Terms, keeps_grads: bool) -> None:
@@ -32,7 +32,7 @@ class EarlySteps:
         if self._may_hold_back and (self._has_fault or self._has_bad_term):
             return False
         readings = read_norms([param.grad])
-        # Asking a GPU about each gradient would stall the backward pass.
+        # On a GPU, reading each norm here would synchronize and stall the backward pass.
         if self._may_hold_back and param.is_cpu and not math.isfinite(norms_in(readings)[0]):
             self._has_fault = True
             return False
@@ -62,5 +62,5 @@ class EarlySteps:
 
     @functools.cached_property
     def _may_hold_back(self) -> bool:
-        """Ranks must step their shards together, and one rank's fault is unknown to the others."""
+        """False for a sharded model: ranks must step together, and cannot see others' faults."""
         return sharing_ranks(self._model) is None

@@ -1,4 +1,4 @@
-"""From blames and cuts to faults, in words."""
+"""Builds each Fault and its message from what the tracer found."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,27 +19,27 @@ def nonfinite_fault(
     blames: Sequence[Blame],
     batch_size: int | None,
 ) -> Fault:
-    """Return the fault of the first blame to be born. The message mentions the others."""
+    """Return a fault that blames the earliest origin. Its message lists the other origins."""
     by_place: dict[object, Blame] = {}
     for blame in blames:
         by_place[blame.origin.place] = blame.merge(by_place.get(blame.origin.place, blame))
     if not by_place:
-        message = "Its values could not be traced."
+        message = "The debugger could not trace where the NaN or inf came from."
         return Fault(term, kind, tuple(params), message=message, fix=UNTRACED)
     first, *others = sorted(by_place.values(), key=lambda x: x.origin.precedence)
     origin = first.origin
     sentences = [_describe_origin(origin)]
     if cause := origin.cause:
-        held = f"in {cause.source}" if cause.source else f"written by {cause.site.op}"
-        sentences.append(f"It was given the {cause.value} {held}{_at(cause.site)}.")
+        held = f"from {cause.source}" if cause.source else f"written by {cause.site.op}"
+        sentences.append(f"That operation's input had {cause.value} {held}{_at(cause.site)}.")
     if first.became_nan and origin.value.lstrip("-") == "inf":
         where = "" if first.became_nan.user_line == origin.site.user_line else _at(first.became_nan)
-        sentences.append(f"That became NaN in {_operation(first.became_nan)}{where}.")
+        sentences.append(f"The infinity became NaN in {_operation(first.became_nan)}{where}.")
     if (site := origin.site).line != site.user_line:
         sentences.append(f"The operation itself is at {site.line}.")
     if others:
         rest = [_mention(x.origin) for x in others]
-        sentences.append(f"More comes from {some_of(rest, 3)}.")
+        sentences.append(f"More NaN or inf values come from {some_of(rest, 3)}.")
     rows = first.rows.indices if first.rows and first.rows.batch_size == batch_size else ()
     return Fault(
         term,
@@ -61,17 +61,18 @@ def kind_of_value(value: float) -> Kind:
 
 def cut_fault(term: str, cuts: Mapping[str, Cut]) -> Fault:
     if cut := next(iter(cuts.values()), None):
-        message, place = f"It was cut from the graph by {cut.cause}.", _place(cut.site)
+        message = f"The term was cut from the autograd graph by {cut.cause}."
+        place = _place(cut.site)
     else:
-        message, place = "It is not computed from any trainable parameter of the model.", {}
+        message, place = "The term does not depend on any trainable parameter of the model.", {}
     return Fault(term, "no_grad", tuple(cuts), phase="graph", message=message, fix=CUT, **place)
 
 
 def _describe_origin(origin: Origin) -> str:
     if origin.phase != "input":
-        return f"{origin.value} was born in {_operation(origin.site)}."
-    used = f", and {origin.site.op} is the first to use it" if origin.site.op else ""
-    return f"{origin.value} came in with {origin.source}{used}."
+        return f"{origin.value} first appeared in {_operation(origin.site)}."
+    used = f", and was first used by {origin.site.op}" if origin.site.op else ""
+    return f"{origin.value} came from {origin.source}{used}."
 
 
 def _mention(origin: Origin) -> str:

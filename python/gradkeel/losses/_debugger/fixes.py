@@ -1,4 +1,4 @@
-"""What to do about a fault. Names of operations choose the advice, and never the blame."""
+"""Advice for each fault. The operation's name selects the advice, but never affects the blame."""
 
 import torch
 
@@ -10,22 +10,25 @@ _DIVISION = (
     "Keep the divisor away from zero: d.clamp_min(1e-12), count.clamp_min(1) for the number of "
     "selected elements, or F.normalize for a norm."
 )
-_SPREAD = "It needs two or more values that differ. Use (x.var(correction=0) + 1e-12).sqrt()."
+_SPREAD = (
+    "std and var need at least two values, and std has no finite derivative if all values are "
+    "equal. Use (x.var(correction=0) + 1e-12).sqrt()."
+)
 _SOFTMAX = (
-    "A row has no finite score, as when every position is masked. Leave one position of such "
-    "rows open, or mask with torch.finfo(dtype).min in place of -inf."
+    "A row has no finite score, as when every position is masked. Leave one position of such rows "
+    "unmasked, or mask with torch.finfo(dtype).min in place of -inf."
 )
 _SPECTRUM = (
-    "Its derivative divides by the gaps between eigenvalues or singular values. Use eigvalsh or "
+    "The derivative divides by the gaps between eigenvalues or singular values. Use eigvalsh or "
     "svdvals if the vectors are not needed, or add a little noise to separate repeated values."
 )
 _SINGULAR = "The matrix is singular or not positive definite. Add a small multiple of the identity."
 _EXP = (
-    "It overflows. Stay in logarithms with logsumexp, log_softmax, softplus or logsigmoid, or "
-    "clamp the exponent."
+    "The exponential overflows. Stay in log space with logsumexp, log_softmax, softplus or "
+    "logsigmoid, or clamp the exponent."
 )
 _LOG = (
-    "Its argument has reached zero or below. Compute the logarithm directly (log_softmax, "
+    "The argument is zero or negative. Compute the logarithm directly (log_softmax, "
     "logsigmoid, log1p, torch.special.log_ndtr, or gradkeel.likelihood_terms for a censored "
     "row), or use x.clamp_min(1e-12).log()."
 )
@@ -47,11 +50,17 @@ _PRODUCT = "The product overflows. Add logarithms in place of multiplying."
 _NORMALIZATION = (
     "The variance is zero or overflows. Use an eps above zero, and scale very large inputs down."
 )
-_GAMMA = "It has poles at 0, -1, -2 and so on. Keep the argument positive: F.softplus(x) + 1e-6."
-_AT_ORIGIN = "It has no slope at (0, 0). Replace such points before the call, with torch.where."
+_GAMMA = (
+    "The function has poles at 0, -1, -2 and so on. Keep the argument positive: F.softplus(x) + "
+    "1e-6."
+)
+_AT_ORIGIN = (
+    "The function has no derivative at (0, 0). Replace such points with torch.where before the "
+    "call."
+)
 _NORM = (
-    "A norm overflows if its elements are very large, and one of an order below 1 has no slope "
-    "at zero. Scale the input down, or use an order of 1 or more."
+    "A norm overflows if its elements are very large, and a p-norm with p < 1 has no finite "
+    "derivative at zero. Scale the input down, or use p >= 1."
 )
 
 _ARITHMETIC = "add", "sub", "rsub", "mul", "sum", "mean", "cumsum", "addcmul", "mse_loss"
@@ -78,12 +87,12 @@ _BY_OPERATION = {
     **dict.fromkeys(("atan2", "hypot"), _AT_ORIGIN),
     **dict.fromkeys(("linalg_vector_norm", "cdist", "pdist"), _NORM),
     "weight_norm_interface": "A row of the weight is all zeros. Initialize it with other values.",
-    "pow": "A power below 1 has no slope at zero, and a fractional one no value below it; a large "
-    "one may overflow. Clamp the base: x.clamp_min(1e-12) ** p.",
+    "pow": "x ** p has no finite derivative at x = 0 if p < 1, is NaN for x < 0 if p is not an "
+    "integer, and may overflow if p is large. Clamp the base: x.clamp_min(1e-12) ** p.",
     "acosh": "Keep the argument above 1: x.clamp_min(1 + 1e-6).",
     "logit": "Keep the argument inside (0, 1): torch.logit(p, eps=1e-6).",
     "special_ndtri": "Keep the argument inside (0, 1): p.clamp(1e-6, 1 - 1e-6).",
-    "to_copy": "The values do not fit the narrower type. Use bfloat16 or float32 for this part.",
+    "to_copy": "The values do not fit the target dtype. Use bfloat16 or float32 for this part.",
     "empty": "torch.empty leaves its memory uninitialized. Fill all of it, or use torch.zeros.",
 }
 _ANY_VALUE = (
@@ -95,38 +104,44 @@ _ANY_SLOPE = (
     "clamp or torch.where before the call. In a backward() of your own, guard each division."
 )
 _EMPTY = (
-    "It was given an empty tensor, and the mean of no elements is NaN. Return None for a term "
-    "that has no rows, or use x.sum() / max(x.numel(), 1)."
+    "The operation was given an empty tensor, and the mean of no elements is NaN. Return None for "
+    "a term that has no rows, or use x.sum() / max(x.numel(), 1)."
 )
 _FLOAT16 = (
     "This ran in float16, which overflows above 65504 and rounds values below 3e-8 to zero. Use "
     "bfloat16, or run this part in float32: call .float() on its inputs inside "
     "torch.autocast(device_type, enabled=False)."
 )
-_AT_ZERO = _ROOT + " For a distance use torch.linalg.vector_norm or cdist, whose slope at 0 is 0."
+_AT_ZERO = (
+    f"{_ROOT} For a distance, use torch.linalg.vector_norm or cdist, whose gradient at 0 is 0."
+)
 _DISCARDED = (
-    "Discarding the result afterwards does not help, since 0 x NaN is NaN: mask the argument, "
-    "as in f(torch.where(keep, x, 1.0))."
+    "Masking the result afterwards does not help, because the backward pass computes 0 * NaN, "
+    "which is NaN. Mask the argument instead, as in f(torch.where(keep, x, 1.0))."
 )
 _BOUND = (
-    "An infinite bound or mask meets a zero, and 0 x inf is NaN. Put a finite stand-in in its "
-    "place with torch.where before this line, and the limit after it. gradkeel.likelihood_terms "
-    "does so for censoring and truncation. If the infinity is not meant to be there, remove it."
+    "An infinite bound or mask is multiplied by zero, and 0 * inf is NaN. Before this line, "
+    "replace the infinity with a finite value, using torch.where. After it, use torch.where again "
+    "to put in the result that the infinity should give. gradkeel.likelihood_terms does this for "
+    "censoring and truncation. If the infinity is not meant to be there, remove it."
 )
 _MASK = (
     "If this infinity is a mask, leave the masked positions out of the loss: no label may point "
-    "to one, and label smoothing counts them all. Otherwise remove it, or use a finite value."
+    "to a masked position, and label smoothing includes every position, masked or not. If it is "
+    "not a mask, remove it or use a finite value."
 )
 _WRITTEN_NAN = "This line writes the NaN itself. Use a finite value, or None for an absent term."
 _BAD_DATA = (
     "Drop or fill the bad values before anything is computed from them, as in "
-    "loss(pred[known], target[known]). A mask on the result comes too late: 0 x NaN is NaN."
+    "loss(pred[known], target[known]). Masking the result is too late: 0 * NaN is NaN."
 )
 _BAD_STATE = (
-    "An earlier step did the damage, so go back to a checkpoint. LossDebugger.backward stops "
-    "before such a step, and BGEAdam skips it."
+    "An earlier step corrupted this tensor, so resume from a checkpoint. To prevent that, use "
+    "LossDebugger.backward, which stops before such a step, or BGEAdam, which skips it."
 )
-_FROM_OTHER_RANK = "Run LossDebugger on every rank, and fix the fault of the one that sent it."
+_FROM_OTHER_RANK = (
+    "Run LossDebugger on every rank, and fix the fault on the rank that sent the values."
+)
 CUT = (
     "Compute the term from tensors that are still in the graph, and detach only what is logged. "
     "Return None for a term that is absent."

@@ -16,7 +16,7 @@ _MAX_KEPT_BYTES = 1 << 30
 
 
 def add_entry(logs: list[LogEntry], entry: LogEntry, max_logs: int) -> None:
-    """Append an entry. The oldest go, and past a gigabyte the older ones lose their tensors."""
+    """Append an entry and keep the last ``max_logs``. Past 1 GiB, older ones lose their tensors."""
     logs.append(entry)
     del logs[:-max_logs]
     if entry.grads is None:

@@ -18,17 +18,17 @@ from gradkeel._distributed import (
 )
 
 _NORM, _NONFINITE = COLUMNS.index("norm"), COLUMNS.index("nonfinite")
-# Some gradients' places with their table, for the host and for each GPU.
+# For each device: the indices of its gradients, and the table of their statistics.
 Readings = list[tuple[list[int], Tensor]]
 
 
 def norms_of(grads: Sequence[Tensor]) -> NDArray[np.float64]:
-    """Return each norm from one native read: NaN or inf just where an element is."""
+    """Return each gradient's norm, which is NaN or inf only if an element of the gradient is."""
     return norms_in(read_norms(grads))
 
 
 def whole_norms(grads: Sequence[Tensor]) -> NDArray[np.float64]:
-    """As ``norms_of``, but over all shards. The ranks that hold those must call this together."""
+    """Like ``norms_of``, but over all shards. All ranks that hold a shard must call it together."""
     norms = norms_of(grads)
     spread = {index: grad for index, grad in enumerate(grads) if is_distributed(grad)}
     if spread:
@@ -47,7 +47,7 @@ def share_of(norm: float, tensor: Tensor, ranks: int) -> float:
 
 
 def read_norms(grads: Sequence[Tensor]) -> Readings:
-    """Start that read, without waiting for a GPU."""
+    """Start measuring the gradients, without synchronizing with a GPU."""
     return measure(tuple(map(local, grads)))
 
 
@@ -68,9 +68,9 @@ def total_norm(norms: Sequence[float]) -> float:
 def cosine(
     first: Mapping[str, Tensor], second: Mapping[str, Tensor], norms: tuple[float, float]
 ) -> float | None:
-    """Ranks that share a gradient's shards must call this together."""
+    """Return the cosine between two gradients. Ranks that hold shards must call it together."""
     pairs = [(grad, shard_like(grad, second[key])) for key, grad in first.items() if key in second]
-    # One rank's copy of a replicated gradient may be bad, and the others then wait for it below.
+    # Do not return early: if only this rank's replica is bad, the others would wait for it below.
     is_defined = all(0 < norm < math.inf for norm in norms)
     products = [
         (_unit(local(x), norms[0]) * _unit(y, norms[1]).conj()).sum().item().real

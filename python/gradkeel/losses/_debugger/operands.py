@@ -1,7 +1,7 @@
-"""Which of an operation's non-finite operands made each non-finite element of its results.
+"""Finds which non-finite operand caused each non-finite element of an operation's results.
 
-With one suspect that is plain. With several, the operation is run again with all but one of them
-replaced by ordinary numbers. So no operator needs a rule of its own.
+With one suspect, there is nothing to decide. With several, the operation runs again for each
+suspect, with the others replaced by a finite number. So no operator needs a rule of its own.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from gradkeel._tracing import Call
 from gradkeel.losses._debugger.blame import Blame, BlamedElements, nonfinite_mask, real_values
 
 _FINITE_VALUE = 0.5
-# Each takes a run. The elements that later suspects made go to the first of those.
+# Each trial runs the operation again. The first untried suspect is blamed for all untried ones.
 _MAX_TRIALS = 6
 
 
@@ -95,7 +95,7 @@ class NonFiniteOperands:
 
     def _run_with(self, kept: _Suspect | None) -> list[Tensor | None] | None:
         operator = self._call.operator
-        # Others may have effects that copies of their arguments do not contain.
+        # Random and custom operators may have side effects, so they are not run again.
         if self._call.is_random or operator.namespace != "aten":
             return None
         if any(tensor.layout != torch.strided for tensor in self._call.inputs):

@@ -34,13 +34,14 @@ from gradkeel.losses._debugger.terms import TermsFunction
 _SMALL_SCALE = 2.0**-10
 
 _NOT_REPEATED = (
-    "Each term's gradient was finite in the replay. Either .grad was bad before this call, or "
-    "only the sum overflows, or compiled code differs from eager, or terms() does not repeat "
-    "itself: it must not draw a new batch, or use a random generator of its own."
+    "Each term's gradient was finite in the replay of this batch. There are four possible causes: "
+    ".grad already had NaN or inf before this call; only the sum of the gradients overflows; "
+    "compiled code differs from eager code; or terms() does not repeat the same computation, "
+    "because it fetches a new batch or uses a random generator of its own."
 )
 _VALUE_NOT_REPEATED = (
-    "The replay gave another result. Either compiled code differs from eager, or terms() does not "
-    "repeat itself."
+    "The term had a different value in the replay of this batch. Either compiled code differs "
+    "from eager code, or terms() does not repeat the same computation on every call."
 )
 
 
@@ -92,7 +93,7 @@ def explain_failure(
             return None
     if not any(fault.term is None for fault in faults):
         explained, why = {fault.term for fault in faults}, failure or _VALUE_NOT_REPEATED
-        if faults:  # A trainer tells only of the sum of the terms that the replay has seen.
+        if faults:  # A trainer reports only the total loss, which the terms' faults explain.
             explained |= bad_values.keys() - diagnosis.report.terms.keys()
         faults = faults + [
             Fault(name, kind_of_value(value), (), message=why, fix=UNTRACED)
@@ -117,9 +118,12 @@ def _is_bad_at_any_scale(model: nn.Module, terms: TermsFunction, peers: Peers | 
         is_bad, failure = False, _failed(error)
     if on_any_rank(is_bad, peers):
         return True
-    # A warning may be an error, so all ranks give it, after the last collective.
+    # A warnings filter may turn this into an error, so all ranks warn, after the last collective.
     if failure := first_of_any_rank(failure, peers):
-        warn(f"a gradient that is not finite was left to the GradScaler. {failure}")
+        warn(
+            "a gradient has NaN or inf, and LossDebugger could not check whether the loss scale "
+            f"caused it, so the step was left to the GradScaler. {failure}"
+        )
     return False
 
 
@@ -138,7 +142,8 @@ def _without_nans(buffers: dict[str, Tensor]) -> Iterator[tuple[str, ...]]:
         for name, mask in masks.items():
             floats[name].masked_fill_(mask, 0)
         note = (
-            f"The replay took the NaNs in {some_of(list(masks))} as 0: they may be from this step."
+            f"The replay treated the NaNs in {some_of(list(masks))} as 0. These buffers were too "
+            "large to copy before the forward pass, which may have written the NaNs itself."
         )
         yield (note,) if masks else ()
     finally:

@@ -1,4 +1,4 @@
-"""What the loss debugger tells."""
+"""The result types of the loss debugger."""
 
 import dataclasses
 import math
@@ -25,23 +25,28 @@ _MAX_PRINTED_ROWS = 30
 
 @dataclass(frozen=True)
 class Fault(Result):
-    """What is wrong with one term. A field that cannot be told is None.
+    """What is wrong with one loss term. A field is None if the debugger could not determine it.
 
     Attributes:
-        term: None if the gradient was bad and no single term could be shown to be.
-        kind: ``"nan"`` if any NaN lands in a parameter's gradient, else ``"inf"``;
-            ``"nan_value"`` or ``"inf_value"`` if only the term's own value is not finite; or
-            ``"no_grad"`` for a term that is cut from the graph.
-        params: Those with a bad gradient. For ``"no_grad"``, those the term was computed from.
-        op: Where the value that did the harm was born. None if it came in with the data.
-        phase: ``"forward"``, ``"backward"`` or ``"input"``; ``"graph"`` for ``"no_grad"``.
-        file: The user's file with that operation, with the data's first use, or with the cut.
-        line: The line in it.
-        module: The innermost module around that line: "" for the model itself.
-        rows: Indices into the batch.
-        message: What happened, in words.
-        fix: What to do about it.
-        rank: Where it began, in a report that several ranks share: whose batch or shard it was.
+        term: The term's name. None if the gradient had NaN or inf but no single term could be shown
+            to cause it.
+        kind: ``"nan"`` if a parameter's gradient has a NaN, and ``"inf"`` if it has only
+            infinities. ``"nan_value"`` or ``"inf_value"`` if the term's value is not finite but its
+            gradient is. ``"no_grad"`` if the term is cut from the autograd graph.
+        params: The names of the parameters whose gradient has NaN or inf. For ``"no_grad"``, the
+            parameters that the term was computed from.
+        op: The operation in which the NaN or inf first appeared. None if the value was already in
+            the data, a parameter or a buffer, and for ``"no_grad"``.
+        phase: ``"forward"`` or ``"backward"`` for the pass in which the value first appeared,
+            ``"input"`` if it was there before, or ``"graph"`` for ``"no_grad"``.
+        file: The file in your code that calls the operation, first uses the bad input, or cuts the
+            graph.
+        line: The line number in that file.
+        module: The name of the innermost module that was running, or ``""`` for the model itself.
+        rows: The indices of the examples in the batch that caused the fault.
+        message: A description of what happened.
+        fix: Advice on how to fix it.
+        rank: In a report that several ranks share, the rank whose batch or shard caused the fault.
     """
 
     term: str | None
@@ -79,13 +84,14 @@ class Fault(Result):
 
 @dataclass(frozen=True)
 class TermHealth(Result):
-    """One term, by itself.
+    """The value and the gradient statistics of one loss term.
 
     Attributes:
-        value: The term's own.
-        grad_norm: Over all parameters.
-        param_norms: By name, for the parameters that it reaches.
-        cosines: Between its gradient and each other term's. None if either is zero or not finite.
+        value: The term's value.
+        grad_norm: The L2 norm of the term's gradient over all parameters.
+        param_norms: The L2 norm of the term's gradient for each parameter that gets one, by name.
+        cosines: The cosine similarity between this term's gradient and each other term's gradient,
+            by that term's name. None if either gradient is zero or not finite.
     """
 
     value: float
@@ -99,11 +105,12 @@ class LossReport(ReportableResult):
     """The diagnosis of one batch.
 
     Attributes:
-        faults: One for each faulty term. Those with only a bad value come last.
-        terms: By name, without the absent ones.
-        absent: The terms that were None.
-        unreached: The trainable parameters that no term gives a gradient.
-        notes: What else is known, such as why those are unreached.
+        faults: One :class:`Fault` for each faulty term. Terms whose value is not finite but whose
+            gradient is finite come last.
+        terms: A :class:`TermHealth` for each term that was not None, by name.
+        absent: The names of the terms that were None.
+        unreached: The names of the trainable parameters that get no gradient from any term.
+        notes: Further information, such as why a parameter is in ``unreached``.
     """
 
     faults: list[Fault]
@@ -133,9 +140,9 @@ class LossReport(ReportableResult):
         return "\n\n".join(filter(None, parts))
 
     def _remarks(self) -> list[str]:
-        remarks = [f"Absent terms: {some_of(self.absent)}"] if self.absent else []
+        remarks = [f"Terms that were None: {some_of(self.absent)}"] if self.absent else []
         if self.unreached:
-            remarks.append(f"No term reaches: {some_of(self.unreached, 10)}")
+            remarks.append(f"Parameters that get no gradient: {some_of(self.unreached, 10)}")
         return [*remarks, *self.notes]
 
     def _term_rows(self) -> list[list[str]]:
@@ -162,17 +169,19 @@ class LossReport(ReportableResult):
 
 @dataclass(frozen=True, eq=False)
 class LogEntry(Result):
-    """One call of ``check`` or ``backward``. Its tensors are copies on the CPU.
+    """The record of one call of ``check`` or ``backward``. Its tensors are copies on the CPU.
 
     Attributes:
-        step: As given, or else one more than the last.
-        epoch: As given.
-        values: Each term's.
-        grad_norm: That of the terms' sum. After ``backward``, of all that ``.grad`` holds.
-        report: The diagnosis. A healthy ``backward`` makes none.
-        grads: With ``keep_grads``, that gradient by parameter.
-        term_grads: With ``keep_grads`` and a diagnosis, the same for each term.
-        outputs: With ``keep_grads``, what the model last returned.
+        step: The ``step`` argument of the call, or else the previous entry's step plus 1.
+        epoch: The ``epoch`` argument of the call.
+        values: The value of each term, by name.
+        grad_norm: The L2 norm of the gradient of the sum of the terms. After ``backward`` this is
+            the norm of ``.grad``, so it includes gradients accumulated by earlier calls.
+        report: The diagnosis. None if ``backward`` found nothing to diagnose.
+        grads: With ``keep_grads``, the gradient that ``grad_norm`` measures, by parameter name.
+        term_grads: With ``keep_grads`` and a diagnosis, each term's gradient, by term name and then
+            by parameter name.
+        outputs: With ``keep_grads``, what the model's last forward call returned.
     """
 
     step: int

@@ -1,7 +1,8 @@
-"""Keeping apart terms that are picked out of one vector, such as a stack of losses.
+"""Separates the gradients of terms that are elements of one vector, such as a stack of losses.
 
-Autograd sends each term's neighbours a gradient of zero, and 0 x inf would blame it for theirs.
-So a zero that another term makes non-zero is taken to mean "not mine", and yields zero.
+When one element is differentiated, autograd sends the other elements a gradient of zero. If another
+element has an infinite derivative, 0 * inf gives NaN, and the wrong term would be blamed. So where
+this term's gradient is zero and another term's is not, the result is forced to zero.
 """
 
 import contextlib
@@ -71,7 +72,7 @@ def _zero_foreign(
 
 
 def keep_zero(results: _Grads, grads: _Grads) -> _Grads:
-    """A hook for a node of another term, whose infinite slope would turn a zero into NaN."""
+    """A hook for another term's node, which keeps a zero gradient from becoming 0 * inf = NaN."""
     if not _are_zero(grads):
         return results
     return tuple(None if result is None else _cleared(result, True) for result in results)
@@ -82,7 +83,7 @@ def _are_zero(grads: _Grads) -> bool:
 
 
 def _cleared(grad: Tensor, where: Tensor | bool) -> Tensor:
-    """Return a copy with zeros for NaN and inf. It takes no collective, which others might not."""
+    """Return a copy with NaN and inf set to zero. Other ranks may not call this: no collectives."""
     if grad.is_sparse:
         return grad
     values = local(copy := grad.clone())

@@ -25,12 +25,12 @@ class Terms(NamedTuple):
         }
 
     def as_plain_tensors(self) -> "Terms":
-        """Return them with the whole of each DTensor, which may take a collective."""
+        """Return the terms with each DTensor gathered into a plain tensor. May run a collective."""
         plain = {name: whole(x) if is_distributed(x) else x for name, x in self.present.items()}
         return Terms(plain, self.absent)
 
     def total(self) -> Tensor | None:
-        """Return their sum, if it has a gradient."""
+        """Return the sum of the terms, or None if it does not require a gradient."""
         tensors = [x for x in self.present.values() if isinstance(x, Tensor)]
         # A DTensor can be added neither to a plain tensor nor to one of another mesh.
         meshes = {x.device_mesh if is_distributed(x) else None for x in tensors}

@@ -1,4 +1,4 @@
-"""Following each NaN and infinity from where it is born, through both passes."""
+"""Follows each NaN and infinity from where it first appears, through both passes."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -116,7 +116,7 @@ class NonFiniteTracer:
         return [blame for blame, _ in self._parts(local(tensor), Site("", node=-1))]
 
     def _run_collective(self, call: Call, site: Site, run: Callable[[Call], Any]) -> Any:
-        """Its results may arrive later, so the blame is laid without a look at them."""
+        """Run a collective. It may be asynchronous, so assign blame without reading its results."""
         parts: Mapping[int, list[BlamedElements]] = {}
         if self._transfers and (ranks := ranks_in(call)):
             unsent = set(map(id, only_filled_by(call)))
@@ -158,7 +158,7 @@ class NonFiniteTracer:
             if blame is None:
                 parts += self._input_parts(tensor, floats, own, user)
             elif blame.is_intended and blame.node not in (None, user.node):
-                # It has left its node, so it is part of a gradient and no mere bound.
+                # The infinity has left its autograd node, so it is now part of a gradient.
                 parts.append((replace(blame, is_intended=False, node=None), own))
             else:
                 parts.append((blame, own))
@@ -219,7 +219,10 @@ class NonFiniteTracer:
         return [(self._with_rows(output, blame, mask), mask)]
 
     def _is_bad_input(self, output: _NonFiniteResult, blame: Blame, makes_nan: bool) -> bool:
-        """Whether a given infinity is no mask or bound: it enters a layer, or spoils the data."""
+        """Whether an infinite input is bad data, and not a mask or a bound.
+
+        It is bad data if it enters a layer, or if it becomes NaN where no gradient is tracked.
+        """
         site = output.site
         if blame.origin.phase != "input":
             return False
@@ -254,12 +257,12 @@ class NonFiniteTracer:
         rows = self.batch.rows_in(mask)
         if known:  # Some rows' values may just have been discarded.
             rows = rows if rows.indices <= known.indices else known
-        elif len(rows.indices) == rows.batch_size > 1:  # Born of something that all rows share.
+        elif len(rows.indices) == rows.batch_size > 1:  # The cause is shared by all rows.
             rows = Rows(rows.batch_size, frozenset())
         return replace(blame, rows=rows)
 
     def _expect_outside_writes(self, call: Call, site: Site, result: object) -> None:
-        """Say who is to blame if this memory turns out bad, since a raw kernel may fill it."""
+        """Assign blame for new memory in advance, since a custom kernel may fill it unobserved."""
         given = self._locator.function_inputs()
         if given is None and call.operator.name == "lift_fresh":
             # Data from numpy or Python. A single number may be a term that nothing else uses.
@@ -284,7 +287,7 @@ class NonFiniteTracer:
     def _origin(
         self, site: Site, phase: Phase, value: str = "NaN or inf", source: str | None = None
     ) -> Origin:
-        # What a rank receives was born before all that it finds afterwards.
+        # Origins received in a collective must sort before any that this rank finds after it.
         rounds = self._lockstep.rounds if self._lockstep else 0
         return Origin(site, phase, rounds * _ORDERS_PER_ROUND + next(self._orders), value, source)
 

@@ -1,4 +1,4 @@
-"""The families that stay finite far in their tails."""
+"""Distributions with closed-form log probabilities, which stay finite far into the tails."""
 
 import math
 from collections.abc import Callable

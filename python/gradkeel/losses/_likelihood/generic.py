@@ -64,7 +64,7 @@ class Likelihood:
     @functools.cached_property
     @torch.no_grad()
     def _placeholder(self) -> Tensor:
-        """An ordinary value for each row, which is computed with and then dropped."""
+        """A value inside the support for each row, which stands in for rows that are not used."""
         dist, zeros = self._dist, torch.zeros_like(self._like)
         found = zeros + math.nan
         for guess in (
@@ -85,7 +85,7 @@ class Likelihood:
         except NotImplementedError:
             raise ValueError(
                 f"{name} has no cdf, which censored and truncated rows need: "
-                "choose another distribution, or subclass it and add one"
+                "choose another distribution, or subclass it and define cdf()"
             ) from None
         limit = torch.where(inside, plain, (bound > self._placeholder).to(plain.dtype))
         # Where the cdf is flat at 0 or 1, its slope may well be 0 x inf.
@@ -102,10 +102,11 @@ class Likelihood:
             torch.autograd.grad(cdf.sum(), learned, retain_graph=True, allow_unused=True)
         except (NotImplementedError, RuntimeError) as error:
             if cdf.requires_grad and "not implemented" not in str(error):
-                return  # A reentrant checkpoint, for one, refuses this trial and not backward().
+                return  # A reentrant checkpoint rejects autograd.grad(), but backward() works.
             raise ValueError(
                 f"the cdf of {type(self._dist).__name__} is not differentiable in its parameters "
-                f"({error}), which censored and truncated rows need"
+                f"({error}). Censored and truncated rows need that gradient: choose another "
+                "distribution, or do not learn the parameter that lacks a derivative"
             ) from None
 
 

@@ -26,27 +26,35 @@ def likelihood_terms(
     tmin: Bound = None,
     tmax: Bound = None,
 ) -> dict[str, Tensor | None]:
-    """Return the terms of the mean negative log-likelihood of censored and truncated rows.
+    """Return the terms of the mean negative log-likelihood of censored and truncated data.
 
-    Each is a sum over its own rows, divided by the number of all rows, or None if it has none::
+    A row is censored if only an interval around its value is known. A row is truncated if it
+    could enter the data only because its value lies in some interval. Each term is a sum over the
+    rows that it applies to, divided by the total number of rows::
 
         dens  = -log p(x)                    where x is observed
         cens  = -log P(xmin < X <= xmax)     where x is NaN
         trunc = +log P(tmin < X <= tmax)     where tmin or tmax is finite
 
-    A censored row is in the data, so it lies within its truncation: (xmin, xmax] is clipped to
-    (tmin, tmax].
+    Every row in the data lies within its truncation interval, so (xmin, xmax] is clipped to
+    (tmin, tmax]. Each bound is a number, or a tensor with a value for each row. None or NaN means
+    no bound, as does -inf for a lower bound and inf for an upper bound.
 
     Args:
-        dist: Univariate, with a batch shape that broadcasts to the shape of ``x``.
+        dist: A univariate distribution whose batch shape broadcasts to the shape of ``x``.
         x: The observations, with NaN for a censored row.
-        xmin: Like the other bounds, a number or one for each row. None, NaN and -inf leave it open.
-        xmax: With ``xmin``, the interval that a censored row lies in. Other rows ignore both.
-        tmin: The row would not be in the data if X were this or less.
-        tmax: Nor if X were more than this.
+        xmin: The lower end of the interval that a censored row lies in. Observed rows ignore it.
+        xmax: The upper end of that interval. Observed rows ignore it.
+        tmin: The lower truncation bound: the row would not be in the data if X <= tmin.
+        tmax: The upper truncation bound: the row would not be in the data if X > tmax.
+
+    Returns:
+        A dict with the keys ``"dens"``, ``"cens"`` and ``"trunc"``. A term is None if it applies
+        to no row. The loss is the sum of the other terms.
 
     Raises:
-        ValueError: For impossible rows, and if a cdf is needed and is not differentiable.
+        ValueError: If a row is impossible, such as a value outside its truncation interval, or if
+            the distribution's ``cdf`` is needed but is missing or not differentiable.
 
     Example:
         >>> dist = torch.distributions.Exponential(torch.tensor(2.0))
@@ -57,7 +65,7 @@ def likelihood_terms(
     censored = x.isnan()
     xmin, xmax = _bound("xmin", xmin, x), _bound("xmax", xmax, x)
     is_unbounded = xmin.isnan() & xmax.isnan()
-    _reject_rows(censored & is_unbounded, "x is NaN, but neither xmin nor xmax says where it lies")
+    _reject_rows(censored & is_unbounded, "x is NaN (censored), but neither xmin nor xmax is given")
     censoring = _interval(xmin, xmax)
     truncation = _interval(_bound("tmin", tmin, x), _bound("tmax", tmax, x))
     truncated = truncation[0].isfinite() | truncation[1].isfinite()
@@ -81,8 +89,8 @@ def _observations(dist: Distribution, given: Any, bounds: tuple[Bound, ...]) -> 
         raise TypeError(f"dist must be a torch.distributions object; got {type(dist).__name__}")
     if dist.event_shape:
         raise ValueError(
-            f"{type(dist).__name__} has events of shape {tuple(dist.event_shape)}, and only "
-            "single numbers can be censored or truncated"
+            f"{type(dist).__name__} has events of shape {tuple(dist.event_shape)}, but only "
+            "a univariate distribution can be censored or truncated"
         )
     params = reachable_tensors(dist)
     dtypes = [param.dtype for param in params if param.is_floating_point()]
@@ -110,7 +118,10 @@ def _as_tensor(name: str, given: Any, dtype: torch.dtype, device: torch.device |
 def _bound(name: str, given: Bound, x: Tensor) -> Tensor:
     bound = _as_tensor(name, math.nan if given is None else given, x.dtype, x.device)
     if not _broadcasts_to(bound.shape, x.shape):
-        raise ValueError(f"{name} has shape {tuple(bound.shape)}, and x has {tuple(x.shape)}")
+        raise ValueError(
+            f"{name} has shape {tuple(bound.shape)}, which does not broadcast to the shape of x, "
+            f"{tuple(x.shape)}: pass a number, or one value for each row"
+        )
     return bound.expand(x.shape)
 
 
@@ -132,9 +143,9 @@ def _check_rows(
     truncation: tuple[Tensor, Tensor],
 ) -> None:
     (xmin, xmax), (tmin, tmax), censored = censoring, truncation, x.isnan()
-    _reject_rows(x.isinf(), "x is infinite (a censored row has NaN)")
+    _reject_rows(x.isinf(), "x is infinite (use NaN to mark a censored row)")
     _reject_rows(censored & (xmin > xmax), "xmin > xmax")
-    _reject_rows(censored & (xmin == xmax), "(xmin, xmax] is empty (an exact value goes in x)")
+    _reject_rows(censored & (xmin == xmax), "(xmin, xmax] is empty (pass an exact value as x)")
     _reject_rows(tmin >= tmax, "tmin >= tmax")
     _reject_rows((x <= tmin) | (x > tmax), "x is outside its truncation (tmin, tmax]")
     is_apart = (xmax <= tmin) | (xmin >= tmax)

@@ -1,1 +1,1 @@
-"""What a diagnosis does about the other ranks."""
+"""The parts of a diagnosis that involve other ranks."""

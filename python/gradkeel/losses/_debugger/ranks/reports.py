@@ -1,4 +1,4 @@
-"""One verdict and one report for all ranks."""
+"""Combines the results of all ranks, so that they decide alike and share one report."""
 
 import dataclasses
 import math
@@ -32,7 +32,7 @@ def first_of_any_rank(message: str | None, peers: Peers | None) -> str | None:
 
 
 def norm_and_verdict(share: float, has_bad_value: bool, peers: Peers) -> tuple[float, bool]:
-    """Return the norm of all ranks' shares, and whether any has a fault, from one collective."""
+    """Return the total gradient norm and whether any rank has a fault, with one all_gather."""
     own = torch.tensor([share, has_bad_value], dtype=torch.float64, device=peers.device)
     rows = [torch.empty_like(own) for _ in range(dist.get_world_size(peers.group))]
     dist.all_gather(rows, own, group=peers.group)
@@ -49,15 +49,15 @@ def shared_report(report: LossReport, peers: Peers | None) -> LossReport:
     dist.all_gather_object(reports, report, group=peers.group)
     faults = _by_origin(dict(zip(dist.get_process_group_ranks(peers.group), reports, strict=True)))
     # A rank that only received the bad values is not the one to look at.
-    faults = [x for x in faults if f"came in with {OTHER_RANK}" not in x[1].message] or faults
+    faults = [x for x in faults if f"came from {OTHER_RANK}" not in x[1].message] or faults
     witness, _ = min(faults, key=lambda x: (not x[1]._has_bad_gradient, x[1].kind == "no_grad"))
     shown = reports[dist.get_group_rank(peers.group, witness)]
-    notes = (*shown.notes, f"The figures are those of rank {witness}.")
+    notes = (*shown.notes, f"The values and gradient norms shown are from rank {witness}.")
     return dataclasses.replace(shown, faults=[fault for _, fault in faults], notes=notes)
 
 
 def _by_origin(reports: dict[int, LossReport]) -> list[tuple[int, Fault]]:
-    """Return one fault for each term and rank where one began, after the rank that has seen it."""
+    """Return one (reporting rank, fault) pair for each term and each rank of origin."""
     seen: dict[tuple[int, str | None], list[tuple[int, Fault]]] = {}
     for witness, report in reports.items():
         for fault in report.faults:
@@ -68,7 +68,7 @@ def _by_origin(reports: dict[int, LossReport]) -> list[tuple[int, Fault]]:
 
 
 def _best_account(accounts: Sequence[tuple[int, Fault]]) -> tuple[int, Fault]:
-    """The rank where it began knows most, unless only another's gradient has suffered."""
+    """Prefer a fault with a bad gradient, and then the one reported by the rank of origin."""
     return min(accounts, key=lambda x: (not x[1]._has_bad_gradient, x[0] != x[1].rank))
 
 

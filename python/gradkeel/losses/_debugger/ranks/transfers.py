@@ -1,4 +1,4 @@
-"""Sending the blame for a NaN or an infinity along with it, through a collective."""
+"""Carries the origin of a NaN or an infinity to the ranks that receive it in a collective."""
 
 import copy
 import dataclasses
@@ -18,16 +18,17 @@ from gradkeel.losses._debugger.blame import (
     real_values,
 )
 
-# Each takes one more collective. The elements that later suspects made go to the first.
+# Each trial costs one more collective. Elements from untried suspects are blamed on the first.
 _MAX_TRIALS = 6
 
 
 class Received(NamedTuple):
-    """Who is to blame for what a collective delivers.
+    """The blame for the non-finite values that a collective delivers.
 
     Attributes:
-        first: For all that is not among the parts. None if all that was sent is finite.
-        parts: For each tensor that is received, if there are several suspects.
+        first: The blame for every element that ``parts`` does not cover. None if every rank sent
+            only finite values.
+        parts: If there are several suspects, the elements due to each, by index of received tensor.
     """
 
     first: Blame | None
@@ -35,7 +36,7 @@ class Received(NamedTuple):
 
 
 class Transfers:
-    """As with any operator, several suspects are told apart by running it with one at a time."""
+    """Exchanges blames, and separates several suspects by repeating the collective for each."""
 
     def __init__(self, lockstep: Lockstep) -> None:
         self._lockstep = lockstep
@@ -45,7 +46,10 @@ class Transfers:
     def announce(
         self, call: Call, ranks: tuple[int, ...], sent: dict[int, list[BlamedElements]]
     ) -> Received:
-        """Take the non-finite parts of each operand, by its id, just before all make the call."""
+        """Exchange blames just before all ranks run the collective.
+
+        ``sent`` has the non-finite elements of each operand, by the operand's id.
+        """
         own = list(dict.fromkeys(blame for parts in sent.values() for blame, _ in parts))
         by_rank = self._lockstep.announce(call, ranks, list(map(self._packed, own)))
         suspects = [
@@ -89,7 +93,7 @@ class Transfers:
         origin = blame.origin
         assert origin.rank is not None
         origin = self._origins.setdefault((origin.rank, origin.order), origin)
-        if origin.rank == self._lockstep.rank:  # Another rank has met what this one's shard holds.
+        if origin.rank == self._lockstep.rank:  # The values are from this rank's own shard.
             origin.rank = None
         return dataclasses.replace(blame, origin=origin)
 

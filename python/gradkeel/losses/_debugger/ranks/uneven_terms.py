@@ -1,7 +1,8 @@
-"""Differentiating a term that the ranks of a tensor-parallel model do not all have.
+"""Differentiates a term that only some ranks of a tensor-parallel model have.
 
-Each backward pass takes the collectives of the layers that it goes through. So if the ranks' terms
-differ, every pass goes through all terms, with a gradient of zero for all but one.
+A backward pass runs the collectives of the layers that it goes through, and all ranks must run the
+same ones. So if the ranks have different terms, every pass goes through all terms, with an incoming
+gradient of zero for all but the term being measured.
 """
 
 import contextlib
@@ -15,11 +16,11 @@ from gradkeel.losses._debugger.stacked_terms import keep_zero
 
 
 class UnevenTerms:
-    """All ranks that share a batch must make this together.
+    """Compares the terms of the ranks that share a batch, which must all create it together.
 
     Attributes:
-        names: The terms that have a gradient on any of them, in an order that all share.
-        is_needed: Whether their terms differ in their names, order or parameters.
+        names: The terms that have a gradient on any of these ranks, in the same order on all.
+        is_needed: Whether the ranks' terms differ in their names, order or parameters.
     """
 
     def __init__(self, terms: Mapping[str, Tensor], params: Mapping[str, Tensor], shards: Shards):

@@ -310,7 +310,7 @@ WRONG = {
             X,
         ),
     },
-    "a tensor of its own for each call": {
+    "a separate tensor for each call": {
         "on the class": (KeepsOnTheClass.apply, X),
         "on the module": (KeepsOnTheModule(5, 2), X),
         "a saved buffer": (saving(lambda x: x), X),

@@ -39,7 +39,7 @@ def test_a_sound_function_stays_sound(name):
         ("works in blocks", "only the first block", "all blocks"),
         ("custom_fwd", "undecorated", "decorated"),
         (
-            "a tensor of its own for each call",
+            "a separate tensor for each call",
             "a buffer behind autograd's back",
             "copies its buffer",
         ),

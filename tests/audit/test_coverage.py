@@ -33,7 +33,7 @@ def test_totals_coverage_and_look_ups(report):
     assert report.coverage == 1.5 / 5
     assert [audit.name for audit in report.by_status("missing")] == ["detach"]
     assert [audit.name for audit in report.by_category("sound")] == ["add", "half"]
-    assert "refuses its examples" in str(report["misfit"])
+    assert "fails on its example inputs" in report["misfit"].failures[0].message
     assert "coverage 30.0%" in report.summary()
     assert "\x1b" not in f"{report}{report[HOSTILE]}"
 

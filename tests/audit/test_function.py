@@ -156,7 +156,7 @@ def test_the_pytest_form_gives_the_evidence():
     [
         ((3, torch.ones(2)), None, "fn must be a function"),
         ((torch.sin,), None, "needs example inputs"),
-        ((torch.mm, torch.ones(2, 3), torch.ones(2, 3)), None, "refuses its examples"),
+        ((torch.mm, torch.ones(2, 3), torch.ones(2, 3)), None, "fails on its example inputs"),
         ((torch.sin, torch.ones(2, device="meta")), None, "must have values"),
         ((torch.sin, torch.ones(2)), {"dtypes": [torch.int32]}, "dtypes must be"),
         ((torch.sin, torch.ones(2)), {"shapes": (2, 3)}, "shapes must be"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gradkeel import GradientAuditor, LossDebugger, audit_function, audit_model
-from gradkeel.audit import AuditReport, FunctionAudit
+from gradkeel.audit import AuditReport, Failure, FunctionAudit
 from tests.audit.backwards import function
 
 QUICK = {"shapes": [()], "dtypes": ["float64"], "second_order": False}
@@ -31,13 +31,20 @@ def scaled_sine(factor):
 )
 def test_a_message_says_how_wrong_the_gradient_is(fn, words):
     audit = audit_function(fn, torch.randn(4, 5), config=QUICK)
-    assert str(audit).splitlines()[1].startswith(f"  values   The gradient of input 0 {words}")
+    assert str(audit).splitlines()[1].startswith(f"  values  The gradient of input 0 {words}")
 
 
 def test_a_factor_is_found_in_float32_too():
     fn = function(lambda x: x.float().sin(), lambda grad, x: 1.05 * grad * x.cos())
     audit = audit_function(fn, torch.randn(4, 5), config=QUICK)
     assert "is 5% too large" in audit.failures[0].message
+
+
+@pytest.mark.parametrize("subject", ["The gradient", "That tensor", "It"])
+def test_the_banner_leaves_out_the_advice_of_new_and_saved_messages(subject):
+    message = f"The backward pass overwrites input 0. {subject} is still needed"
+    failure = Failure("overwrite", "", message, "")
+    assert failure._gist() == "The backward pass overwrites input 0"
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Which gradients are missing or wrong: in a function, in a model, or in all of torch."""
+"""Find missing or wrong gradients in a function, in a model, or in torch's own operators."""
 
 from gradkeel.audit._catalogs.auditor import GradientAuditor, get_auditor
 from gradkeel.audit._catalogs.catalogs import BUILT_IN as BUILT_IN

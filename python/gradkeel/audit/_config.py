@@ -17,18 +17,22 @@ _SKIPPABLE = ("repeated_indices", "small_values", "ties", "autocast", "shared_st
 
 @dataclass(frozen=True, kw_only=True)
 class AuditConfig:
-    """What an audit tries.
+    """The settings of a function audit: which cases it runs, and how strict it is.
 
     Attributes:
-        dtypes: Some of float64, float32, bfloat16 and float16.
-        shapes: Those to try besides the example's: tuples, ``"broadcast"``, and ``"blocks"`` for
-            sizes of several blocks of a kernel.
-        check_numerical: Compare the values with finite differences.
-        second_order: Check the gradient's own gradient. False declares it absent.
-        tolerance: The relative error that is allowed in float64. Other types allow at least this.
-        seed: For the values that are drawn, and for the function's own random numbers.
-        skip: The cases that the function is not meant for: some of ``"repeated_indices"``,
-            ``"small_values"``, ``"ties"``, ``"autocast"`` and ``"shared_state"``.
+        dtypes: The dtypes to test, from float64, float32, bfloat16 and float16.
+        shapes: The input shapes to test besides the example's. Each is a tuple of sizes,
+            ``"broadcast"`` for inputs that broadcast against each other, or ``"blocks"`` for sizes
+            large enough to span several blocks of a kernel.
+        check_numerical: If True, compare the gradients with finite differences.
+        second_order: If True, also check double backward. Set it to False if the function is not
+            meant to support double backward.
+        tolerance: The relative error allowed in float64. Other dtypes allow this much too, but at
+            least 1e-3 in float32, 1e-2 in float16 and 4e-2 in bfloat16.
+        seed: The seed for the test values, and for any random numbers that the function draws.
+        skip: The special cases to leave out because the function is not meant to handle them, from
+            ``"repeated_indices"``, ``"small_values"``, ``"ties"``, ``"autocast"`` and
+            ``"shared_state"``.
     """
 
     dtypes: Sequence[torch.dtype] = DTYPES

@@ -1,4 +1,4 @@
-"""What the audit of a function tells, and the report of many such audits."""
+"""The result of auditing one function, and the report that collects many such results."""
 
 import re
 import reprlib
@@ -29,7 +29,7 @@ FORMAT = JsonFormat("audit report", "gradkeel-audit", max_bytes=64 << 20)
 _DID_NOT_FINISH = ("error", "crash", "timeout")
 _MAX_PRINTED_FAULTS = 60
 _MAX_NAMED = 3
-# What is said of one operation, and of several.
+# Each verdict in the singular and the plural.
 _VERDICTS = {
     "wrong": ("has a wrong gradient", "have wrong gradients"),
     "missing": ("lacks a gradient", "lack gradients"),
@@ -37,7 +37,7 @@ _VERDICTS = {
     "partial": ("lacks a gradient in some cases", "lack gradients in some cases"),
     "inconclusive": ("could not be judged", "could not be judged"),
 }
-# From the gravest.
+# The most serious status comes first.
 _COLOURS = {
     "wrong": "critical",
     "missing": "critical",
@@ -50,16 +50,18 @@ _COLOURS = {
 
 @dataclass(frozen=True)
 class Failure(Result):
-    """One check that failed, in the smallest case where it did.
+    """A check that failed, shown in the simplest case in which it failed.
 
     Attributes:
-        check: ``"values"``, ``"dtype"``, ``"layout"``, ``"incoming_gradient"``, ``"overwrite"``,
-            ``"shared_state"``, ``"finite"`` or ``"second_order"``; ``"raises"`` or ``"dropped"``
-            for a missing gradient; ``"crash"`` or ``"timeout"``.
-        case: The dtype, the shapes and whatever else is special about it.
-        message: What is wrong, then the evidence, and the likely fix if the case points to one.
-        reproducer: A script in plain torch that fails in the same way. If it cannot import the
-            function, it says what to paste.
+        check: Which check failed. For a wrong gradient: ``"values"``, ``"dtype"``, ``"layout"``,
+            ``"incoming_gradient"``, ``"overwrite"``, ``"shared_state"``, ``"finite"`` or
+            ``"second_order"``. For a missing gradient: ``"raises"`` or ``"dropped"``. For an audit
+            that did not finish: ``"error"``, ``"crash"`` or ``"timeout"``.
+        case: A description of the inputs: their dtype, their shapes and anything else that is
+            special about them.
+        message: What is wrong, then the evidence, and the likely fix if the case suggests one.
+        reproducer: The source of a Python script that fails in the same way. If the script cannot
+            import the audited function, it says which definition to paste into it.
     """
 
     check: str
@@ -68,30 +70,40 @@ class Failure(Result):
     reproducer: str = field(repr=False)
 
     def reproduce(self) -> None:
-        """Run the reproducer, which raises for as long as the fault is there."""
+        """Run the reproducer, which raises until the fault is fixed.
+
+        This executes the text in ``reproducer``, so read that first if it came from a file.
+        """
         exec(compile(self.reproducer, "<reproducer>", "exec"), {})
 
     def __str__(self) -> str:
         return f"{self.message} ({self.case})" if self.case else self.message
 
     def _gist(self) -> str:
-        """Return the message without the slopes and the advice behind it."""
-        return re.split(r"\. Along |, but finite |\. It is ", self.message)[0]
+        """Return the message without its evidence and advice. Saved reports may say "It is"."""
+        details = r"\. Along |, but finite |\. (?:It|The gradient|That tensor) is "
+        return re.split(details, self.message)[0]
 
 
 @dataclass(frozen=True)
 class FunctionAudit(ReportableResult):
-    """The verdict on one function.
+    """The result of auditing one function.
 
     Attributes:
-        status: ``"implemented"``, ``"partial"``, ``"wrong"``, ``"missing"``, ``"not_applicable"``
-            or ``"inconclusive"``.
-        supported_dtypes: Those with a backward pass, in some shape at least.
-        missing_dtypes: Those that the forward pass takes, and the backward pass does not.
-        passing_shapes: Of the first input, or ``"broadcast"``.
-        failing_shapes: Those with any failure.
-        cases: How many ran.
-        coverage: The share of them that passed. None if there is nothing to differentiate.
+        name: The function's name, or the name under which it was registered.
+        status: ``"implemented"`` if no check failed. ``"partial"`` if the gradient is missing in
+            some cases, and ``"missing"`` if some input never gets one. ``"wrong"`` if any other
+            check failed. ``"not_applicable"`` if there is nothing to differentiate.
+            ``"inconclusive"`` if the audit could not decide.
+        category: The category under which the function was registered.
+        supported_dtypes: The dtypes in which the backward pass runs, for at least one shape.
+        missing_dtypes: The dtypes that the forward pass accepts, but that get no gradient.
+        passing_shapes: The shapes of the first input that passed, including ``"broadcast"``.
+        failing_shapes: The shapes for which any check failed.
+        cases: How many cases ran. A case is one choice of dtype, shapes, strides and values.
+        coverage: The fraction of the cases that passed. None if there is nothing to differentiate.
+        failures: One :class:`Failure` for each failed check, input and likely cause.
+        notes: Observations that are not failures, such as why a case could not be judged.
     """
 
     name: str
@@ -115,14 +127,14 @@ class FunctionAudit(ReportableResult):
         headline = f"{self.name}: {self.status}"
         if self.coverage is not None:
             headline += f", {self.coverage:.0%} of {self.cases} cases pass"
-        lists = {
-            "dtypes": self.supported_dtypes,
-            "lacking": self.missing_dtypes,
-            "shapes": self.passing_shapes,
-            "failing": self.failing_shapes,
-        }
+        lists = [
+            ("dtypes", "The backward pass runs in", self.supported_dtypes),
+            ("dtypes", "The gradient is missing in", self.missing_dtypes),
+            ("shapes", "The checks pass for", self.passing_shapes),
+            ("shapes", "A check fails for", self.failing_shapes),
+        ]
         rows = [(failure.check, str(failure)) for failure in self.failures]
-        rows += [(key, ", ".join(map(dtype_name, x))) for key, x in lists.items() if x]
+        rows += [(key, f"{text} {', '.join(map(dtype_name, x))}") for key, text, x in lists if x]
         rows += [("note", note) for note in self.notes]
         width = max((len(label) for label, _ in rows), default=0)
         lines = [x for key, text in rows for x in wrapped(text, f"  {key:<{width}}  ")]
@@ -134,11 +146,14 @@ class FunctionAudit(ReportableResult):
 
 @dataclass(frozen=True, repr=False)
 class AuditReport(ReportableResult):
-    """The audits of many operations. ``report[name]`` gives one, and iterating gives each.
+    """The audits of many operations.
+
+    ``report[name]`` returns one operation's :class:`FunctionAudit`, and iterating over the report
+    yields all of them.
 
     Attributes:
-        operations: By name.
-        torch_version: That which they ran on.
+        operations: Each operation's audit, by name.
+        torch_version: The version of torch that the audits ran on.
     """
 
     operations: dict[str, FunctionAudit]
@@ -146,32 +161,43 @@ class AuditReport(ReportableResult):
 
     @property
     def totals(self) -> dict[str, int]:
-        """How many have each status."""
+        """The number of operations with each status."""
         return dict.fromkeys(STATUSES, 0) | Counter(audit.status for audit in self)
 
     @property
     def coverage(self) -> float | None:
-        """The share that is implemented. Partial counts half, and not applicable is left out."""
+        """The fraction of operations that are implemented, or None if none can be counted.
+
+        A ``"partial"`` operation counts as half, and a ``"not_applicable"`` one is left out.
+        """
         totals = self.totals
         counted = len(self) - totals["not_applicable"]
         return (totals["implemented"] + totals["partial"] / 2) / counted if counted else None
 
     @property
     def ok(self) -> bool:
-        """Whether none is wrong or missing, and all ran."""
+        """Whether every audit finished, and no operation is ``"wrong"`` or ``"missing"``."""
         return not self._faulty()
 
     def by_status(self, status: str) -> list[FunctionAudit]:
-        """Return those with one status."""
+        """Return the audits that have the given status, such as ``"wrong"``."""
         check_choice("status", status, STATUSES)
         return [audit for audit in self if audit.status == status]
 
     def by_category(self, category: str) -> list[FunctionAudit]:
-        """Return those in one category."""
+        """Return the audits of the operations that were registered in the given category."""
         return [audit for audit in self if audit.category == category]
 
     def regressions(self, baseline: "AuditReport") -> list[FunctionAudit]:
-        """Return those that are worse than in an earlier report, or are new and not ok."""
+        """Return the audits that are worse than in an earlier report.
+
+        An operation is worse if it fails a check that it did not fail before, or if a dtype or a
+        shape that worked no longer does. A new operation counts if it is ``"wrong"`` or
+        ``"missing"``, or if its audit did not finish.
+
+        Args:
+            baseline: The earlier report, for example from :meth:`load`.
+        """
         return [x for x in self if _is_worse(x, baseline.operations.get(x.name))]
 
     def summary(self) -> str:
@@ -197,13 +223,13 @@ class AuditReport(ReportableResult):
         return FORMAT.stamped(derived | super().to_dict())
 
     def save(self, path: PathLike) -> None:
-        """Write the report as JSON, whole or not at all."""
+        """Write the report to ``path`` as JSON. The write is atomic."""
         FORMAT.save(path, self.to_json())
 
     @classmethod
     @reading_saved_data()
     def from_json(cls, text: str | bytes) -> "AuditReport":
-        """Return the report that :meth:`to_json` gave."""
+        """Return the report in ``text``, which is the output of :meth:`to_json`."""
         data, operations = FORMAT.parse(text), {}
         for name, given in read_value(dict, data.get("operations"), "operations").items():
             label = f"operation {reprlib.repr(name)}"
@@ -214,7 +240,7 @@ class AuditReport(ReportableResult):
 
     @classmethod
     def load(cls, path: PathLike) -> "AuditReport":
-        """Return the report that :meth:`save` wrote. A file over 64 MiB is refused."""
+        """Read a report that :meth:`save` wrote to ``path``. A file over 64 MiB is refused."""
         return FORMAT.load(path, cls.from_json)
 
     def __getitem__(self, name: str) -> FunctionAudit:
@@ -236,7 +262,7 @@ class AuditReport(ReportableResult):
         return f"<AuditReport: {self._headline()}>"
 
     def _verdict(self) -> str:
-        """Name the operations that are faulty, or else those that are in doubt."""
+        """Name the faulty operations or, if there are none, the partial and inconclusive ones."""
         names: dict[str, list[str]] = defaultdict(list)
         for audit in self._faulty() or self._doubtful():
             is_broken = _is_faulty(audit) and audit.status not in ("wrong", "missing")

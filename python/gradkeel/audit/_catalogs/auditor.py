@@ -15,11 +15,12 @@ from gradkeel.audit._results import AuditReport, Failure, FunctionAudit
 
 
 class GradientAuditor:
-    """Audits named operations: torch's common ones, and those that you register.
+    """Audits a collection of named operations: torch's common ones, and any that you register.
 
     Args:
-        config: An :class:`~gradkeel.audit.AuditConfig`, or a dict of its fields.
-        built_ins: Start with torch's common operations.
+        config: The default settings for every audit: an :class:`~gradkeel.audit.AuditConfig`, or a
+            dict of its fields.
+        built_ins: If True, start with torch's common operations. If False, start empty.
 
     Example:
         >>> auditor = GradientAuditor(built_ins=False)
@@ -43,14 +44,16 @@ class GradientAuditor:
         *,
         config: Config = None,
     ) -> None:
-        """Add an operation, or replace the one of this name.
+        """Add an operation, replacing any that has the same name.
 
         Args:
-            name: What to call it.
-            fn: As for :func:`~gradkeel.audit_function`.
-            samples: A list of tuples of its arguments, or a function that returns one.
-            category: Any text.
-            config: Its own, in place of the auditor's.
+            name: The operation's name in reports.
+            fn: A function, an ``autograd.Function`` or a module, as for
+                :func:`~gradkeel.audit_function`.
+            samples: Example inputs: a list with one tuple of arguments for each call, or a function
+                that returns such a list.
+            category: A label of your choice, by which the report groups operations.
+            config: Settings for this operation, which replace the auditor's.
         """
         _check_names(name, category)
         if not callable(fn):
@@ -60,13 +63,20 @@ class GradientAuditor:
         self._registered[name] = Operation(name, category, fn, samples, own)
 
     def register_non_differentiable(self, name: str, category: str | None = None) -> None:
-        """Declare that an operation has no gradient by design, so that it does not count."""
+        """Declare that an operation has no gradient by design.
+
+        It is then not run, has the status ``"not_applicable"``, and is left out of the coverage.
+
+        Args:
+            name: The operation's name. It need not have been registered.
+            category: Its category. By default, the one that it already has, or else ``"custom"``.
+        """
         known = self._operations.get(name) if isinstance(name, str) else None
         _check_names(name, category := category or (known.category if known else "custom"))
         self._registered[name] = Operation(name, category)
 
     def audit_operation(self, name: str) -> FunctionAudit:
-        """Run one operation's audit. An unknown name is a ValueError."""
+        """Audit the operation called ``name``. Raises ValueError if there is no such operation."""
         if name not in (operations := self._operations):
             near = difflib.get_close_matches(str(name), operations)
             hint = f"did you mean {some_of(near)}?" if near else "register it first"
@@ -74,13 +84,19 @@ class GradientAuditor:
         return operations[name].audit(self._config)
 
     def has_gradient(self, name: str) -> bool:
-        """Whether running it gives a gradient, in some dtype, that no check finds wrong."""
+        """Return whether the operation called ``name`` has a gradient that no check finds wrong.
+
+        This runs the operation's audit. A gradient in at least one dtype is enough.
+        """
         audit = self.audit_operation(name)
         runs_unchecked = audit.status == "inconclusive" and bool(audit.supported_dtypes)
         return audit.status in ("implemented", "partial") or runs_unchecked
 
     def audit_all(self) -> AuditReport:
-        """Run every audit. An operation whose samples do not run is inconclusive, and says why."""
+        """Audit every operation, and return the report.
+
+        An operation that raises on its samples is ``"inconclusive"``, with a failure that says why.
+        """
         audits = (
             audit_or_error(x.name, x.category, functools.partial(x.audit, self._config))
             for x in self._operations.values()
@@ -99,15 +115,15 @@ def get_auditor() -> GradientAuditor:
 
 
 def audit_or_error(name: str, category: str, audit: Callable[[], FunctionAudit]) -> FunctionAudit:
-    """One operation's error must not cost the others their results."""
+    """Run an audit, and turn an exception into a result so that the other audits continue."""
     try:
         return audit()
     except Exception as error:
-        failure = Failure("error", "", f"It could not be run: {describe(error)}", "")
+        failure = Failure("error", "", f"The operation could not be run: {describe(error)}", "")
         return FunctionAudit(name, "inconclusive", category, failures=(failure,))
 
 
 def _check_names(name: object, category: object) -> None:
     for label, text in (("name", name), ("category", category)):
         if not (isinstance(text, str) and text):
-            raise ValueError(f"{label} must be some text; got {text!r}")
+            raise ValueError(f"{label} must be a non-empty string; got {text!r}")

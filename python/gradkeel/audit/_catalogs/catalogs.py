@@ -30,7 +30,7 @@ def catalog_of(origin: str, seed: int | None = None) -> "_OpDb | _Registered":
 
 
 class _Registered:
-    """What a module registers, with the shared auditor or with one among its globals."""
+    """The operations that a module registers with get_auditor() or with a global auditor."""
 
     def __init__(self, origin: str, seed: int | None) -> None:
         self._origin = origin
@@ -78,10 +78,10 @@ class _OpDb:
     def audit(self, name: str) -> FunctionAudit:
         category = self.categories[name]
         if op_db.returns_garbage(name):
-            note = "Its result is uninitialized memory."
+            note = "The operation returns uninitialized memory, so there is no gradient to check."
             return FunctionAudit(name, "not_applicable", category, notes=(note,))
         if not (samples := self.subjects(name)):
-            note = "Torch has no sample of it for the CPU."
+            note = "Torch's op_db has no sample inputs for this operation on the CPU."
             return FunctionAudit(name, "inconclusive", category, notes=(note,))
         audit = audit_samples(name, samples, self._config, in_depth=1)
         return replace(audit, category=category)

@@ -21,8 +21,8 @@ class Operation:
     """A registered function.
 
     Attributes:
-        fn: None if it is declared not to be differentiable.
-        config: Its own, if it has one.
+        fn: The function, or None if it was registered as non-differentiable.
+        config: Settings that replace the auditor's, if any.
     """
 
     name: str
@@ -34,7 +34,7 @@ class Operation:
     def audit(self, config: AuditConfig, origin: str | None = None) -> FunctionAudit:
         """``origin`` is the module that registers it, for reproducers in other processes."""
         if self.fn is None:
-            note = "It is declared not to be differentiable, and was not run."
+            note = "The operation was registered as non-differentiable, so it was not run."
             return FunctionAudit(self.name, "not_applicable", self.category, notes=(note,))
         config = self.config or config
         samples = self.sample_calls(config.seed)
@@ -73,7 +73,7 @@ def calls_in(samples: object) -> list[tuple[Any, ...]]:
     if isinstance(samples, tuple) and not all(isinstance(x, tuple | list) for x in samples):
         return [samples]
     if not (calls := [tuple(x) if isinstance(x, tuple | list) else (x,) for x in samples]):
-        raise ValueError("samples is empty: there is nothing to run")
+        raise ValueError("samples is empty: pass at least one tuple of arguments, as in [(x, y)]")
     return calls
 
 

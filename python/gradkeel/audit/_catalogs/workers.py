@@ -1,4 +1,4 @@
-"""Auditing a catalog in other processes, so that a crash or a hang costs one operation.
+"""Audits a catalog in worker processes, so that a crash or a hang affects only one operation.
 
 The pool is our own. ``concurrent.futures`` and loky cannot end a task that hangs, and fail every
 pending task after a crash. pebble can, but is under the LGPL.
@@ -109,7 +109,7 @@ class _Worker:
     def load(self) -> dict[str, str]:
         try:
             if not self.connection.poll(max(self.deadline - time.monotonic(), 0)):
-                raise LoadingError("did not end")
+                raise LoadingError("timed out")
             loaded: dict[str, str] | str = self.connection.recv()
         except (EOFError, OSError):
             raise LoadingError(f"failed: its process {self._exit_reason()}") from None
@@ -133,13 +133,13 @@ class _Worker:
             self.load()
             return None
         name, self.name = str(self.name), None
-        check, message = "timeout", f"It did not end in {self._job.timeout:g} s"
+        check, message = "timeout", f"The audit did not finish within {self._job.timeout:g} s"
         if has_answer:
             try:
                 audit: FunctionAudit = self.connection.recv()
                 return audit
             except (EOFError, OSError):
-                check, message = "crash", f"Its process {self._exit_reason()}"
+                check, message = "crash", f"The process that ran the audit {self._exit_reason()}"
         self.end()
         script = _RERUN.format(origin=self._job.origin, seed=self._job.seed, name=name)
         failure = Failure(check, "", message, script)
@@ -164,7 +164,7 @@ def serve(descriptor: int) -> None:
     torch.set_num_threads(1)
     connection = Connection(descriptor)
     job: Job = connection.recv()
-    # The first fault makes torch import for seconds, which must not count against a timeout.
+    # The first failing audit triggers slow imports in torch. Do them before any timeout starts.
     audit_function(lambda x: x * x.detach(), torch.ones(1), config={"shapes": []})
     try:
         catalog = catalog_of(job.origin, job.seed)

@@ -17,24 +17,30 @@ from gradkeel.audit._results import FunctionAudit
 
 
 class RefusedExamples(ValueError):
-    """The forward pass takes none of them."""
+    """The forward pass raised an exception for every example."""
 
 
 def audit_function(
     fn: Callable[..., Any], *example_inputs: Any, config: Config = None
 ) -> FunctionAudit:
-    """Run a function's backward pass in many ways, and say whether it is there and right.
+    """Check that a function's gradient exists and is correct, in many dtypes, shapes and layouts.
 
-    Each call starts from the same state, and whatever the function changes is put back.
+    Each call of the function starts from the same state, and whatever it changes is restored.
 
     Args:
-        fn: A function, an ``autograd.Function`` or a module, with one output or several.
-        *example_inputs: Arguments that it takes, with values inside its domain. The gradients of
-            all floating-point tensors are checked, or of those that have ``requires_grad``.
+        fn: A function, an ``autograd.Function`` or a module. It may return several outputs. A
+            module's trainable parameters are checked too.
+        *example_inputs: Arguments for ``fn``, with values inside its domain. If some tensors have
+            ``requires_grad``, only their gradients are checked. Otherwise the gradients of all
+            floating-point tensors are checked.
         config: An :class:`~gradkeel.audit.AuditConfig`, or a dict of its fields.
 
+    Returns:
+        A :class:`~gradkeel.audit.FunctionAudit` with the status, and a script that reproduces each
+            failure.
+
     Raises:
-        ValueError: If the function refuses the examples themselves.
+        ValueError: If the forward pass raises for the example inputs themselves.
 
     Example:
         >>> audit_function(torch.tanh, torch.randn(4, 5)).status
@@ -44,14 +50,29 @@ def audit_function(
     """
     sample = SampleCall(fn, example_inputs)
     if not example_inputs:
-        raise ValueError("audit_function needs example inputs, as in (fn, torch.randn(4, 5))")
+        raise ValueError(
+            "audit_function needs example inputs, as in audit_function(fn, torch.randn(4, 5))"
+        )
     return audit_samples(name_of(sample.fn), [sample], as_config(AuditConfig, config))
 
 
 def assert_gradients(
     fn: Callable[..., Any], *example_inputs: Any, config: Config = None
 ) -> FunctionAudit:
-    """As :func:`audit_function`, but raise AssertionError unless the status is "implemented"."""
+    """Run :func:`audit_function`, and raise unless the status is ``"implemented"``. For tests.
+
+    Args:
+        fn: A function, an ``autograd.Function`` or a module.
+        *example_inputs: Arguments for ``fn``, with values inside its domain.
+        config: An :class:`~gradkeel.audit.AuditConfig`, or a dict of its fields.
+
+    Returns:
+        The :class:`~gradkeel.audit.FunctionAudit`, if it passed.
+
+    Raises:
+        AssertionError: For any other status. The message has the audit and, unless it is very long,
+            a script that reproduces the first failure.
+    """
     __tracebackhide__ = True
     audit = audit_function(fn, *example_inputs, config=config)
     if not audit.ok:
@@ -69,7 +90,7 @@ def name_of(fn: object) -> str:
 def audit_samples(
     name: str, samples: Sequence[SampleCall], config: AuditConfig, in_depth: int | None = None
 ) -> FunctionAudit:
-    """Audit several examples of one function: the first ``in_depth`` through the whole matrix."""
+    """Audit several examples of one function. Only the first ``in_depth`` get all the cases."""
     sample_results: SampleResults = []
     for index, sample in enumerate(samples):
         with sample.borrowed(), _quietly():
@@ -78,14 +99,16 @@ def audit_samples(
         sample_results += [(sample, result) for result in results]
     accepted = [pair for pair in sample_results if not pair[1].rejection]
     if not accepted and (error := sample_results[-1][1].rejection):
-        raise RefusedExamples(f"{name} refuses its examples, with {describe(error)}") from error
+        raise RefusedExamples(
+            f"the forward pass of {name} fails on its example inputs, with {describe(error)}"
+        ) from error
     with _quietly():
         return summarize(name, accepted, config)
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The cases are meant to overflow and to misfit, which is not the caller's to hear of."""
+    """Enable autograd, and silence the warnings of cases that overflow or misfit on purpose."""
     with (
         warnings.catch_warnings(),
         np.errstate(all="ignore"),

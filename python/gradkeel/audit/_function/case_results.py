@@ -14,14 +14,17 @@ MISSING_CHECKS = ("raises", "dropped")
 
 
 class Expected(NamedTuple):
-    """The gradient of a wider type or of a lone call, and how far rounding could lead from it."""
+    """A reference gradient, and how far from it rounding alone could move the result.
+
+    The reference comes from a wider dtype, or from a call that no other call overlaps.
+    """
 
     gradient: Tensor
     allowed: float
 
 
 class Defect(NamedTuple):
-    """With slopes as its evidence, its message is only a subject that ``message_of`` completes."""
+    """A failed check. If ``evidence`` is Slopes, ``message`` is only the sentence's subject."""
 
     check: str
     message: str
@@ -36,11 +39,12 @@ class CaseResult:
     """The result of the checks on one case.
 
     Attributes:
-        rejection: Why the forward pass did not take it.
-        with_gradient: The inputs that got a gradient.
-        confirmed: Those of them whose gradient matched finite differences.
-        doubt: Why a check gave no answer.
-        needs_own_indices: Whether it showed that the function is not meant for repeated indices.
+        rejection: The exception that the forward pass raised, if it did not accept the case.
+        with_gradient: The indices of the inputs that got a gradient.
+        confirmed: The indices of the inputs whose gradient matched finite differences.
+        doubt: Why a check could not decide, if one could not.
+        needs_own_indices: Whether the case showed that the function is not meant for repeated
+            indices.
     """
 
     case: Case

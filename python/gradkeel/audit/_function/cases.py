@@ -1,4 +1,4 @@
-"""The cases that an example gives: other dtypes, shapes, memory layouts and values."""
+"""The cases derived from an example: other dtypes, shapes, memory layouts and values."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from gradkeel.audit._results import ShapeName
 
 CONTIGUOUS, TRANSPOSED, STRIDED, EXPANDED = "contiguous", "transposed", "strided", "expanded"
 CHANNELS_LAST = "channels_last"
-# The gradients of sum(-1) and sum(). EXPANDED is that of sum(0).
+# The layouts of the gradients that sum(-1) and sum() pass back. sum(0) passes back EXPANDED.
 EXPANDED_ROWS, EXPANDED_WHOLLY = "expanded along rows", "expanded from one"
 
 
@@ -23,7 +23,7 @@ def fitted(values: Tensor, layout: str) -> Tensor:
 
 
 # Reproducers include this function's source, so it may use nothing but torch. Each storage has
-# room for all elements, so a kernel that ignores strides is wrong and no worse.
+# room for all elements, so a kernel that ignores strides gets wrong values but stays in bounds.
 def lay_out(x: torch.Tensor, layout: str) -> torch.Tensor:
     """Return a copy in this layout."""
     if layout == "contiguous" or not (x.dim() and x.numel()):
@@ -47,18 +47,18 @@ _COMPLEX = {torch.float64: torch.complex128, torch.float32: torch.complex64}
 
 @dataclass(frozen=True)
 class Case:
-    """Inputs, and how to hand them and the incoming gradients over.
+    """One set of inputs to test, with the memory layouts of the inputs and the incoming gradients.
 
     Attributes:
-        tensors: Contiguous, and never given out themselves.
-        wanted: The indices of those that require a gradient.
-        dtype: That of the real ones. None if they are as the user gave them.
-        layouts: Each input's in turn, over and over.
-        only_output: The one that gets a gradient, if not all do.
-        autocast: The dtype that the forward pass is cast to, if any.
-        advice: What a failure of this case points to.
-        shown: The inputs whose shapes describe it, if not the wanted ones.
-        draw: Which incoming gradients it has.
+        tensors: The inputs, contiguous. The function gets only copies of them.
+        wanted: The indices of the inputs that require a gradient.
+        dtype: The dtype of the floating-point inputs. None if they keep the user's dtypes.
+        layouts: The layout of each input. The tuple repeats if there are more inputs.
+        only_output: The index of the only output that gets a gradient. None if all outputs do.
+        autocast: The autocast dtype of the forward pass, if any.
+        advice: The likely cause and fix, for the message if this case fails.
+        shown: The inputs whose shapes describe the case. By default, those in ``wanted``.
+        draw: A number that selects the random incoming gradients.
     """
 
     tensors: tuple[Tensor, ...]
@@ -94,7 +94,7 @@ class Case:
         return replace(self, tensors=tuple(changes.get(i, x) for i, x in enumerate(self.tensors)))
 
     def jittered(self, draw: int) -> "Case":
-        """Return a case nearby, where rounding falls otherwise. No value grows."""
+        """Return the case with slightly smaller values, which round differently."""
         generator = torch.Generator().manual_seed(draw)
         return replace(self.scaled(lambda x: 1 - uniform(x, generator) / 16), draw=draw)
 
@@ -126,7 +126,7 @@ def example_of(sample: SampleCall) -> Case:
 
 
 def with_constants(case: Case, sample: SampleCall) -> Case:
-    """Return it with tensors that stand for the sample's constants, so that those can vary."""
+    """Return the case with a tensor for each of the sample's constants, so that they can vary."""
     return replace(case, tensors=(*case.tensors, *(x for _, x in sample.constants)))
 
 
@@ -163,7 +163,10 @@ def _broadcasts(shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple
 
 
 def _following(tensor: Tensor, first: Tensor, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    """A bias has the last sizes of the first input, and a label has its first."""
+    """Return a tensor's new shape when the first input gets ``shape``, or None to keep it.
+
+    A bias matches the trailing dimensions of the first input, and labels match the leading ones.
+    """
     if tensor.shape == first.shape:
         return shape
     if not tensor.dim():
@@ -191,7 +194,11 @@ def resampled(
 
 
 def layouts_of(case: Case, *, with_repeats: bool) -> Iterator[Case]:
-    """An expanded input has ties, so it is tried only where finite differences can judge."""
+    """Yield the case in each non-contiguous layout of the inputs and the incoming gradients.
+
+    An expanded input has tied values, which only finite differences can judge. So it is included
+    only ``with_repeats``.
+    """
     dims = max(tensor.dim() for tensor in case.tensors)
     applies: dict[tuple[str, ...], bool] = {
         (STRIDED,): dims > 0,
@@ -205,7 +212,8 @@ def layouts_of(case: Case, *, with_repeats: bool) -> Iterator[Case]:
         remark = f"{' and '.join(layouts)} inputs"
         yield replace(case, tensors=tensors, layouts=layouts, remark=remark)
     for layout in (STRIDED, TRANSPOSED, EXPANDED, EXPANDED_ROWS, EXPANDED_WHOLLY):
-        yield replace(case, grad_layout=layout, remark=f"incoming gradient {layout}")
+        words = f"{layout} element" if layout == EXPANDED_WHOLLY else layout
+        yield replace(case, grad_layout=layout, remark=f"incoming gradient {words}")
 
 
 def enlarged(case: Case, factor: int) -> Case:
@@ -213,7 +221,7 @@ def enlarged(case: Case, factor: int) -> Case:
 
 
 def with_zeros(case: Case) -> Case:
-    """Return it with a zero in each input that has values on both sides of zero."""
+    """Return the case with a zero in each input that has both positive and negative values."""
     tensors = list(case.tensors)
     for index in case.wanted:
         if not (x := tensors[index]).is_complex() and (x < 0).any() and (x > 0).any():
@@ -223,7 +231,10 @@ def with_zeros(case: Case) -> Case:
 
 
 def subsets_of(case: Case, outputs: Sequence[int], names: Sequence[str]) -> Iterator[Case]:
-    """A backward pass often has a branch for the gradients that are not needed, or not given."""
+    """Yield cases in which only one input requires a gradient, or only one output is used.
+
+    A backward pass often has separate branches for these.
+    """
     for index in case.wanted[:4] if len(case.wanted) > 1 else ():
         yield replace(case, wanted=(index,), remark=f"only {names[index]} requires a gradient")
     for index in outputs[:4] if len(outputs) > 1 else ():

@@ -1,4 +1,4 @@
-"""The checks on one case, and on the backward pass of its backward pass."""
+"""The checks on one case, including double backward."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,10 +27,10 @@ from gradkeel.audit._function.samples import FlatFunction
 # Rounding can land on a kink or an edge by chance, but not in each of so many further draws.
 _REDRAWS = 3
 LOSS_SCALE = -1024
-_WORK_ON_A_COPY = "It is still needed afterwards: compute out of place, or clone it first"
+_WORK_ON_A_COPY = "That tensor is still needed afterwards: compute out of place, or clone it first"
 _NEEDED_AGAIN = (
-    "It is right the first time, and not when it runs again with retain_graph=True: compute out "
-    "of place, and clear any buffer that it adds to"
+    "The gradient is right the first time, but wrong when the backward pass runs again with "
+    "retain_graph=True. Compute out of place, and clear any buffer that the backward pass adds to"
 )
 
 
@@ -67,7 +67,8 @@ class Checker:
                 result.rejection = error
             else:
                 if result.case.has_plain_layout:
-                    result.fail("raises", f"With gradients required, it raises {describe(error)}")
+                    message = f"With requires_grad=True, the forward pass raises {describe(error)}"
+                    result.fail("raises", message)
                 else:  # Autograd refuses to write into some views.
                     result.rejection = error
         return result.run
@@ -96,7 +97,7 @@ class Checker:
         return grads
 
     def _check_repeat(self, result: CaseResult, run: Pass, grads: Gradients) -> None:
-        """Another backward pass, from a multiple of the gradient, must give that of the result."""
+        """Check that scaling the incoming gradient scales the result, in a second backward pass."""
         is_narrow = any(run.precision(index).itemsize == 2 for index in grads)
         try:
             index = self._first_unequal(grads, run, -2 if is_narrow else LOSS_SCALE)
@@ -109,11 +110,14 @@ class Checker:
                 return
             index, is_repeatable = run.case.wanted[0], False
         if is_repeatable:
-            if not is_narrow:  # There it may be rounding, and other checks will tell.
-                message = f"The gradient of {self._names[index]} does not follow the incoming one"
+            if not is_narrow:  # In 16 bits, rounding may be the cause. Other checks cover that.
+                name = self._names[index]
+                message = f"The gradient of {name} is not proportional to the incoming gradient"
                 result.fail("incoming_gradient", message, index)
         elif self._first_unequal(grads, Pass(self._function, run.case, run.seed), 1) is None:
-            message = f"The backward pass overwrites what it saved. {_NEEDED_AGAIN}"
+            message = (
+                f"The backward pass overwrites a tensor that was saved for it. {_NEEDED_AGAIN}"
+            )
             result.fail("overwrite", message, index)
         else:
             result.doubt = "the gradient differs from call to call"
@@ -138,10 +142,12 @@ class Checker:
             name = self._names[index]
             if grad is not None and run.is_finite and not (finite := grad.isfinite()).all():
                 if FiniteDifferences(run, index, self._config).has_slope(~finite):
-                    message = f"The gradient of {name} is not finite, though the output is"
+                    message = (
+                        f"The gradient of {name} has NaN or inf, although the output is finite"
+                    )
                     result.fail("finite", message, index)
                 else:
-                    result.doubt = "the gradient is not finite at a kink or an edge of the domain"
+                    result.doubt = "the gradient has NaN or inf where the function is not smooth"
                 continue
             if grad is not None and not self._config.check_numerical and check == "values":
                 continue
@@ -152,7 +158,10 @@ class Checker:
             elif slopes:
                 result.fail(check, f"The gradient of {name}", index, slopes)
             elif not is_settled:
-                result.doubt = "finite differences do not settle: a kink, an edge or noise"
+                result.doubt = (
+                    "finite differences do not converge, because the function is noisy, not "
+                    "smooth at these inputs, or near the edge of its domain"
+                )
             elif grad is not None:
                 result.confirmed.add(index)
 
@@ -180,7 +189,7 @@ class Checker:
 
 
 class BackwardFunction:
-    """A pass's gradients, from its inputs followed by its incoming gradients."""
+    """A backward pass as a function: takes the inputs, then the incoming gradients."""
 
     def __init__(self, run: Pass) -> None:
         self.first = run
@@ -211,14 +220,15 @@ def check_second_order(first: Pass, names: Sequence[str], config: AuditConfig) -
             )
         grads = run.gradients(run.incoming_copies())
     except Exception as error:
-        return CaseResult(case, note=f"There is no second order: it raises {describe(error)}")
+        note = f"Second derivatives were not checked: double backward raises {describe(error)}"
+        return CaseResult(case, note=note)
 
     result = CaseResult(case, run, with_gradient={x for x in case.wanted if grads[x] is not None})
     for index, grad in grads.items():
         is_settled, slopes = compare_with_differences(run, index, grad, config)
         if slopes:
-            subject = f"The second-order gradient of {names[index]}"
+            subject = f"In double backward, the gradient of {names[index]}"
             result.fail("second_order", subject, index, slopes)
         elif not is_settled:
-            result.doubt = "finite differences of the gradient do not settle"
+            result.doubt = "finite differences do not converge for double backward"
     return result

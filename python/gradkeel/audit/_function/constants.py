@@ -1,6 +1,6 @@
-"""The arguments that are no tensors of a call, but that some cases vary all the same.
+"""Arguments that are not tensor inputs, but that some cases vary too.
 
-These are indices in a list, a tuple or an array, and plain floats. Each is held as a tensor.
+These are indices in a list, a tuple or an array, and Python floats. Each is held as a tensor.
 """
 
 from collections.abc import Callable

@@ -15,8 +15,9 @@ from gradkeel.audit._config import AuditConfig
 from gradkeel.audit._function.interception import casts_made_by
 from gradkeel.audit._function.passes import Pass, Vector, as_vector, l2_norm, typical_size
 
-# Steps are 2^-n of the input's size: the one to try first, those that can fail a gradient, and
-# finer ones. Those may be lost in a function that rounds to float32 inside, so they only pass one.
+# A step is 2^-n times the input's typical magnitude. Each entry has the n to try first, those that
+# can fail a gradient, and finer ones. A function that rounds to float32 inside may lose the finer
+# steps, so they can pass a gradient but never fail it.
 _STEP_EXPONENTS = {
     torch.float64: (19, (4, 7, 10, 13, 16, 19, 22), (25, 28, 31, 34)),
     torch.float32: (9, (3, 5, 7, 9, 11), (13,)),
@@ -29,7 +30,7 @@ _LEAST_TOLERANCE = {
     torch.float16: 1e-2,
     torch.bfloat16: 4e-2,
 }
-# How many error bars away a gradient must be.
+# How many error bars away from finite differences a gradient must be to fail.
 _MARGIN = 4
 # An error this much smaller than the incoming gradient may be the forward pass's own rounding:
 # anywhere, and where the function is flat.
@@ -83,7 +84,7 @@ class Comparison(NamedTuple):
 class _Estimate(NamedTuple):
     step: float
     slope: float
-    size: float  # Of the slope's terms, since their sum may be small by chance.
+    size: float  # The norm of the slope's terms, since their sum may be small by chance.
     curvature: Vector  # Each output's slope on one side, less that on the other.
 
 
@@ -132,7 +133,7 @@ class _Line:
         return min(found, key=lambda pair: pair[1], default=None)
 
     def is_backed_by_a_long_step(self, plateau: _Estimate) -> bool:
-        """A function that rounds coarsely is flat up close, and has the claimed slope from afar."""
+        """Whether a longer step agrees with autograd, as for a function that rounds coarsely."""
         estimates = filter(None, map(self.estimate, self.differences.exponents[1]))
         gap = abs(plateau.slope - self.claimed)
         longer = (x for x in estimates if x.step > plateau.step)
@@ -207,7 +208,10 @@ class FiniteDifferences:
         )
 
     def _linear_plateaus(self, lines: list[_Line], tolerance: float) -> list[_Plateau]:
-        """The third direction is the sum of the others. At a tie, the slopes may not add up."""
+        """Return the three directions' slopes, or nothing if they do not add up, as at a tie.
+
+        The third direction is the sum of the other two.
+        """
         again = self.weighted(torch.zeros_like(self._point))
         if again is None:
             return []
@@ -228,7 +232,7 @@ class FiniteDifferences:
 def compare_with_differences(
     run: Pass, index: int, gradient: Tensor | None, config: AuditConfig
 ) -> Comparison:
-    """A function that computes in a narrower type is held to that type's standard."""
+    """Compare a gradient with finite differences, at the lowest precision the function uses."""
     differences = FiniteDifferences(run, index, config)
     comparison = differences.compare(gradient)
     if gradient is None or comparison == Comparison(True):

@@ -1,4 +1,4 @@
-"""What happens inside a function, seen by running it again under a mode."""
+"""Observes or perturbs the operators inside a function, by running it under a torch mode."""
 
 import contextlib
 import math
@@ -23,7 +23,7 @@ _ELEMENTS_PER_OPERATOR, _LOOP_STEPS_PER_OPERATOR = 1000, 10
 
 
 def casts_made_by(run: Callable[[], object]) -> set[torch.dtype]:
-    """Return the floating-point types, of 16 bits or more, that it converts others to."""
+    """Return the floating-point dtypes, of 16 bits or more, that ``run`` casts other floats to."""
     found = set()
 
     def handle(call: Call) -> Any:
@@ -38,10 +38,10 @@ def casts_made_by(run: Callable[[], object]) -> set[torch.dtype]:
 
 
 def silently_untracked(run: Callable[[], list[Tensor]]) -> list[int]:
-    """Return the outputs that an operation took out of the graph, without anyone's saying so.
+    """Return the indices of the outputs that an operation dropped from the graph unasked.
 
-    ``detach``, ``no_grad`` and ``mark_non_differentiable`` say so, and so does an operation whose
-    other results are tracked.
+    ``detach``, ``no_grad`` and ``mark_non_differentiable`` are deliberate, and do not count. Nor
+    does an operation whose other results require a gradient.
     """
     dropped: dict[int, Tensor] = {}
 
@@ -58,9 +58,10 @@ def silently_untracked(run: Callable[[], list[Tensor]]) -> list[int]:
 
 
 def clamps_out_of_sight(run: Callable[[], object], *, has_custom_backward: bool) -> bool:
-    """Whether it clamps under ``no_grad``, so that the gradient ignores the clamp on purpose.
+    """Whether ``run`` clamps under ``no_grad``, so that the gradient ignores it on purpose.
 
-    A Function's whole forward pass runs that way. Beside one, only a write into the graph counts.
+    The whole forward pass of an autograd Function runs under ``no_grad``. So with a custom backward
+    pass, only a clamp that writes to a tensor that requires a gradient counts.
     """
     found: list[bool] = []
 
@@ -127,7 +128,7 @@ def with_rounding_errors(generator: torch.Generator) -> AbstractContextManager[N
 
 
 def with_nan_in_empty_tensors() -> AbstractContextManager[None]:
-    """Memory that was never written may hold the right values by chance."""
+    """Fill the results of ``empty`` with NaN, since unwritten memory may look right by chance."""
     return _changing_results(lambda call, x: x * math.nan if "empty" in call.operator.name else x)
 
 

@@ -1,4 +1,4 @@
-"""Which cases are run for one example, and the audit that their results add up to."""
+"""Chooses the cases for one example, and combines their results into an audit."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -32,7 +32,7 @@ class CaseMatrix:
         self._check = Checker(sample, sample.names, config).check
 
     def run(self, in_depth: bool) -> list[CaseResult]:
-        """Run all of it, or else the example alone, in the widest dtype."""
+        """Run every case if ``in_depth``, or else only the example in the widest dtype."""
         sample, config = self._sample, self._config
         if not sample.wanted:
             return [self._check(Case(tuple(sample.tensors), (), ()), None)]
@@ -61,7 +61,7 @@ class CaseMatrix:
         return not (is_skipped or any(result.needs_own_indices for result in results))
 
     def _trials(self, groups: list[list[CaseResult]]) -> list[CaseResult]:
-        """Each says what its failure points to, which holds only if the example is right."""
+        """Run the special cases if the example passes, which their advice assumes."""
         sample, config = self._sample, self._config
         reference, *others = map(_reference_among, groups)
         if not reference or reference.defects:
@@ -76,7 +76,7 @@ class CaseMatrix:
             runs["repeated_indices"] = try_repeated_indices
             runs |= {"small_values": try_small_values, "ties": try_ties}
         results = [x for name, run in runs.items() if name not in config.skip for x in run(trials)]
-        # A larger input has repeated indices too, and would take the blame for them.
+        # Larger inputs repeat indices too, so an index fault would be reported as a size fault.
         if (
             config.check_numerical
             and BLOCKS in config.shapes
@@ -91,7 +91,7 @@ class CaseMatrix:
         is_real = any(case.tensors[index].is_floating_point() for index in case.wanted)
         for dtype in DTYPES if is_real else DTYPES[:2]:
             reference = _reference_among(results)
-            if dtype.itemsize == 2:  # Too coarse to tell by itself that a derivative was dropped.
+            if dtype.itemsize == 2:  # 16 bits are too coarse to detect a dropped derivative.
                 reference = reference or next((x for x in results if x.is_missing and x.run), None)
             if dtype in dtypes:
                 results.append(self._check(case.in_dtype(dtype), reference))
@@ -107,7 +107,7 @@ class CaseMatrix:
             return []
         results = []
         for result in (x for x in group if x.has_backward):
-            if not result.defects:  # They would show again in every layout.
+            if not result.defects:  # The same defects would show again in every layout.
                 layouts = cases.layouts_of(result.case, with_repeats=result is reference)
                 if run.has_sparse_gradient:  # Autograd cannot pass one on to a view.
                     layouts = (case for case in layouts if case.layouts == (CONTIGUOUS,))
@@ -133,13 +133,13 @@ class CaseMatrix:
 
 
 def _is_unfair(result: CaseResult, example: Case) -> bool:
-    """Whether it finds fault with indices that the function is not meant for."""
+    """Whether a case failed with indices that the function is not meant to handle."""
     is_blamed = result.defects or (result.note and not result.needs_own_indices)
     return bool(is_blamed) and has_other_indices(result.case, example)
 
 
 def _allowing_float16_overflow(result: CaseResult) -> CaseResult:
-    """At the largest values, any square overflows float16, even one that autograd made."""
+    """Turn a float16 failure at the largest values into a note, since any square overflows."""
     if result.defects and result.case.dtype == torch.float16 and result.case.factor > 100:
         return CaseResult(result.case, note=f"{message_of(result.defects[0])} ({result.case}).")
     return result
@@ -167,7 +167,7 @@ def summarize(name: str, sample_results: SampleResults, config: AuditConfig) -> 
     working = {x.case.dtype for x in counted if x.has_backward}
     lacking = {x.case.dtype for x in counted if x.is_missing} - working
     failing = dict.fromkeys(x.case.shape for x in counted if x.defects)
-    # To agree with a reference whose values are wrong is no pass.
+    # A case does not pass merely because it agrees with a reference that is itself wrong.
     wrong = (x.case for x in counted if any(y.check == "values" for y in x.defects))
     wrong_shapes = {case.shape for case in wrong if not case.remark}
     passed = [x for x in counted if not (x.defects or x.doubt or x.case.shape in wrong_shapes)]
@@ -203,13 +203,16 @@ def _complexity(case: Case) -> tuple[bool, int]:
 
 def _notes(results: list[CaseResult], counted: list[CaseResult]) -> Iterator[str]:
     for doubt, count in Counter(x.doubt for x in counted if x.doubt).items():
-        yield f"No verdict in {count} of the cases: {doubt}."
+        yield f"{count} of the cases could not be judged: {doubt}."
     yield from dict.fromkeys(x.note for x in results if x.note)
     runs = (x.run for x in counted if x.run and x.with_gradient and x.case.only_output is None)
     if any(run.has_unused_outputs for run in runs):
-        yield "Some floating-point outputs do not require a gradient, and are left out."
+        yield "Some floating-point outputs do not require a gradient, so they were not checked."
     if not counted:
-        yield "No floating-point output has a slope in a floating-point input."
+        yield (
+            "There is nothing to differentiate: no floating-point output has a nonzero derivative "
+            "with respect to a floating-point input."
+        )
 
 
 def _status(results: list[CaseResult], config: AuditConfig) -> Status:

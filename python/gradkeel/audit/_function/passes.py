@@ -64,10 +64,12 @@ class Pass:
     """A forward pass that has run, and incoming gradients for it.
 
     Attributes:
-        used: The indices of the outputs that count: those with a gradient, or else all.
-        incoming: A gradient for each of them, which is zero where the output is not finite.
-        has_inner_backward: Whether the backward pass wrote to ``.grad`` by running one of its own.
-        returned: The last gradients as autograd gave them, in memory that may be the function's.
+        used: The indices of the outputs that require a gradient, or of all outputs if none does.
+        incoming: A gradient for each used output, which is zero where the output is not finite.
+        has_inner_backward: Whether the backward pass wrote to ``.grad`` by calling ``backward()``
+            itself.
+        returned: The last gradients as autograd returned them, which may alias the function's
+            buffers.
     """
 
     def __init__(
@@ -108,7 +110,7 @@ class Pass:
         return {node for output in self.outputs for node in nodes_behind(output.grad_fn)}
 
     def gradients(self, incoming: Sequence[Tensor]) -> Gradients:
-        """Return each wanted input's, and keep the graph."""
+        """Return the gradient of each input in ``case.wanted``, and retain the graph."""
         pairs = [pair for pair in zip(self.outputs, incoming, strict=True) if pair[0].requires_grad]
         if not pairs:
             return dict.fromkeys(self.case.wanted)

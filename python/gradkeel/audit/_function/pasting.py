@@ -21,11 +21,11 @@ def what_to_paste(fn: Any) -> str:
     if place := _place_of(defined):
         phrase += f" from {place}"
     needed = [x for x in dict.fromkeys(_names_used_by(defined)) if x not in (name, *_AT_HAND)]
-    return phrase + (f", with what it uses ({some_of(needed, 10)})" if needed else "")
+    return phrase + (f", with the names that it uses ({some_of(needed, 10)})" if needed else "")
 
 
 def is_torchs(fn: Any) -> bool:
-    """Whether torch defines it, so that it needs to be made but not pasted."""
+    """Whether torch defines ``fn``, so that a reproducer needs no definition pasted in."""
     return _is_foreign(_definition_of(fn))
 
 

@@ -77,7 +77,9 @@ def discrepancy(
         both = np.isfinite(actual) & np.isfinite(exact)
         has_sound_output = run.is_finite and forward_error < 0.1
         if not both.all() and has_sound_output and np.abs(exact).max() < limits.max / 16:
-            message = f"{label} is not finite, though the output is, and so is that in {kind}"
+            message = (
+                f"{label} has NaN or inf, although the output and the {kind} gradient are finite"
+            )
             return Defect("finite", message, case, run, index)
         error, scale = l2_norm(actual[both] - exact[both]), l2_norm(exact[both])
         allowed = (tolerance_for(run.precision(index), config) + 8 * forward_error) * scale
@@ -86,7 +88,7 @@ def discrepancy(
             continue
         allowed += _rounding_error(reference, index, wide_grad, limits.eps)
         if error > allowed:
-            message = f"{label} is {error / (scale or error):.1%} away from that in {kind}"
+            message = f"{label} differs from the {kind} gradient by {error / (scale or error):.1%}"
             check = "dtype" if case.has_plain_layout else "layout"
             return Defect(check, message, case, run, index, Expected(wide_grad, allowed))
     return None
@@ -99,7 +101,7 @@ def _ordinary_size(reference: Pass, index: int) -> float:
 
 
 def _rounding_error(reference: Pass, index: int, grad: Tensor, eps: float) -> float:
-    """Return what errors of ``eps`` in the inputs, and in each intermediate result, can do."""
+    """Return how far errors of ``eps`` in the inputs and intermediates can move the gradient."""
     generator, case, largest = torch.Generator().manual_seed(0), reference.case, 0.0
     for _ in range(_ROUNDINGS):
         nearby = case.scaled(lambda x: 1 + eps * (2 * uniform(x, generator) - 1))
@@ -109,6 +111,6 @@ def _rounding_error(reference: Pass, index: int, grad: Tensor, eps: float) -> fl
             return np.inf
         shift = vector_of(moved[1][index], grad) - as_vector([grad])
         largest = max(largest, l2_norm(shift[np.isfinite(shift)]))
-    # Terms that cancel inside one kernel are out of sight. This takes their slopes as 1 at most.
+    # Cancellation inside one kernel cannot be observed. Allow for it, assuming slopes of at most 1.
     slopes = np.fmin(np.abs(reference.values) / typical_size(case.tensors[index]), 1)
     return 3 * largest + 2 * eps * l2_norm(as_vector(reference.incoming) * slopes)

@@ -96,9 +96,9 @@ assert abs(claimed - measured) <= {allowed:.6g}, f"autograd: {{claimed}}, differ
 _EXPECTED = """\
 expected = {expected}  # {origin}
 error = (gradient(incoming) - expected).abs(){selection}.norm().item()
-assert error <= {allowed:.6g}, f"the gradient is off by {{error}}, in {{expected.norm().item()}}"
+assert error <= {allowed:.6g}, f"the gradient is off by {{error}} (norm {{expected.norm():g}})"
 """
-_WIDER = "contiguous tensors of a wider type"
+_WIDER = "contiguous tensors of a wider dtype"
 _ENDINGS = {
     "dropped": 'assert gradient(incoming) is not None, "there is no gradient"\n',
     "finite": "grad = gradient(incoming)\nassert grad.isfinite().all(), grad\n",

@@ -1,4 +1,4 @@
-"""A function under audit, as one from a flat list of tensors to a flat list of tensors."""
+"""Wraps the audited function so that it takes and returns flat lists of tensors."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ FlatFunction = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 def is_continuous(tensor: Tensor) -> bool:
-    """Types of 8 bits or fewer have too few values to be moved by a small step."""
+    """Whether finite differences apply: the dtype is complex, or a float of more than 8 bits."""
     return (tensor.is_floating_point() and tensor.itemsize > 1) or tensor.is_complex()
 
 
@@ -50,14 +50,14 @@ class SampleCall:
     """A function and one example of its arguments.
 
     Attributes:
-        tensors: The dense ones among the arguments, then a module's parameters and buffers.
-        given: How many of those are arguments.
-        names: For each, a phrase.
-        wanted: The indices of those whose gradient is checked.
-        constants: With their names, the floats and the indices that are not among ``tensors``. A
-            call may append a tensor for each of them, to take its place.
-        source: Code that defines ``fn``, for one that cannot be found by its name.
-        address: Its catalog, name and index, by which another process can find it.
+        tensors: The dense tensors among the arguments, then a module's parameters and buffers.
+        given: How many of ``tensors`` are arguments.
+        names: The name of each tensor in messages, such as "input 0".
+        wanted: The indices of the tensors whose gradient is checked.
+        constants: (name, tensor) pairs for the floats and indices that are not among ``tensors``. A
+            caller may append a tensor for each constant, to replace it.
+        source: Code that defines ``fn``, if it cannot be imported by name.
+        address: The catalog, name and index by which another process can find this sample.
     """
 
     def __init__(
@@ -86,7 +86,10 @@ class SampleCall:
             found |= dict(fn.named_parameters()) | dict(fn.named_buffers())
             marked += [name for name, param in fn.named_parameters() if param.requires_grad]
         if not all(map(has_values, found.values())):
-            raise ValueError("the examples must have values: meta and fake tensors have none")
+            raise ValueError(
+                "the example inputs and a module's parameters must have values, which meta and "
+                "fake tensors lack: create them on a real device"
+            )
         self.names = list(found)
         self.tensors = [tensor.detach() for tensor in found.values()]
         self.wanted = tuple(self.names.index(name) for name in marked)
@@ -173,7 +176,7 @@ class SampleCall:
             self._swap.enter_context(swapping_tensors(self._module, lambda x: given.get(id(x), x)))
 
     def resume(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Call it in the state that earlier calls left, and with the module's tensors of those."""
+        """Call the function without resetting its state or swapping in the module's tensors."""
         args, kwargs = self.arguments(tensors)
         outputs = self.fn(*args, **kwargs)
         found = tensors_in(outputs) or reachable_tensors(outputs)

@@ -39,7 +39,7 @@ _RECALL = """\
 
 # PASTE HERE
 
-if {is_blank}:  # Only the process that ran the audit can do without.
+if {is_blank}:  # Nothing was pasted. This works only in the process that ran the audit.
     from gradkeel.audit._function.source_code import recall
 
     fn = recall(
@@ -113,7 +113,10 @@ def _catalog_source(address: tuple[str, str, int]) -> str:
 
 
 def _blanks_source(sample: SampleCall, *, is_flat: bool) -> str:
-    """Leave blanks for what has no code. The process that ran the audit fills them by itself."""
+    """Return code with blanks for what cannot be imported or written as a literal.
+
+    In the process that ran the audit, the script fills the blanks through ``recall``.
+    """
     definition, blanks, steps = _import_source(sample.fn, allows_main=False), [], []
     if definition is None or isinstance(sample.fn, nn.Module):
         blanks.append("fn")
@@ -142,7 +145,7 @@ def _blanks_source(sample: SampleCall, *, is_flat: bool) -> str:
 
 def _what_was_audited(fn: Any) -> str:
     if isinstance(fn, nn.Module):
-        return f"a {type(fn).__name__} that is made like the audited one"
+        return f"a {type(fn).__name__} constructed like the audited module"
     if isinstance(owner := getattr(fn, "__self__", None), type):
         return f"{owner.__name__}.{fn.__name__}"
     return "the audited function"
@@ -181,13 +184,13 @@ def _import_source(fn: Any, *, allows_main: bool = True) -> str | None:
 
 
 def _main_source(fn: Any, path: str) -> str:
-    """To the reproducer, ``__main__`` is itself. In a notebook it has the latest definition."""
+    """Return code that takes ``fn`` from ``__main__``: the script itself, or a notebook."""
     advice = f"This script is not complete. Where it says PASTE HERE, paste {what_to_paste(fn)}."
     return _FROM_MAIN.format(name=path.partition(".")[0], advice=_string_source(advice), path=path)
 
 
 def _is_importable(module: str) -> bool:
-    """A module that was made in memory, or loaded from a file of another name, is not."""
+    """Whether ``import`` finds the module. Not so if it was made in memory, or renamed on load."""
     parts = module.split(".")
     top = sys.modules.get(parts[0])
     if not all(map(str.isidentifier, parts)) or getattr(top, "__spec__", None) is None:
@@ -197,7 +200,7 @@ def _is_importable(module: str) -> bool:
 
 
 def _sys_path_source(module: str) -> str:
-    """A module that is not installed is found only through its folder."""
+    """Return code that adds the module's folder to ``sys.path``, unless it is installed."""
     top = sys.modules.get(module.partition(".")[0])
     file = getattr(top, "__file__", None)
     if not file or "-packages" in file:

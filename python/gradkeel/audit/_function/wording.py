@@ -8,13 +8,17 @@ from gradkeel.audit._function.differences import Reading, Slopes
 
 # Two factors that are this close, relative to how wrong they are, read alike in a message.
 _SAME_FACTOR = 0.02
-_REMEDY = "If there is to be none, say so with once_differentiable or second_order=False"
+_REMEDY = (
+    "If the function is not meant to support double backward, decorate backward with "
+    'once_differentiable, or pass config={"second_order": False}'
+)
 
 
 def message_of(defect: Defect, alike: Iterable[Defect] = ()) -> str:
-    """Word a defect in the light of the others of its check and input.
+    """Return the message for a defect. ``alike`` are others of the same check and input.
 
-    On a scalar any wrong gradient is off by some factor. Only other cases show if it is constant.
+    For a scalar, any wrong gradient is off by some factor. Only the other cases can show whether
+    that factor is constant.
     """
     remedy = _REMEDY if defect.check == "second_order" else defect.case.advice
     remedy = remedy and f". {remedy}"

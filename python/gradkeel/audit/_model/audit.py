@@ -21,10 +21,15 @@ from gradkeel.losses import TermsFunction, shared_faults
 _MAX_ROUNDS, _STEP = 8, 1e-2
 
 _IN_THE_GRAPH = "Keep the value as a tensor, and combine tensors with torch.stack or arithmetic."
-_STRAIGHT_THROUGH = "Use a smooth stand-in, or a straight-through form: x + (f(x) - x).detach()."
-_REMOVE = "Remove it, or freeze these parameters if they are not meant to learn."
-_ZERO_FOR_NOW = "Zero for now, but not once the parameters that start at zero move"
-_CUT = "The path to the loss is cut by {phrase}."
+_STRAIGHT_THROUGH = (
+    "Use a smooth approximation, or a straight-through estimator: x + (f(x) - x).detach()."
+)
+_REMOVE = "Remove the cut, or freeze these parameters if they are not meant to learn."
+_ZERO_FOR_NOW = (
+    "These parameters have a zero gradient only until other parameters that start at zero are "
+    "updated, as in LoRA, which is not a fault"
+)
+_CUT = "The autograd path from these parameters to the loss is cut by {phrase}."
 # For each kind of reason: its cause, if that is not the operation, then the message and the fix.
 _REASONS: dict[str, tuple[str | None, str, str | None]] = {
     "detach": ("detach", _CUT, _REMOVE),
@@ -37,34 +42,48 @@ _REASONS: dict[str, tuple[str | None, str, str | None]] = {
     "no_graph": ("no_graph", _CUT, "Pass create_graph=True to torch.autograd.grad."),
     "cast": ("integer_cast", _CUT, _STRAIGHT_THROUGH),
     "discrete": (None, _CUT, _STRAIGHT_THROUGH),
-    "dropped": (None, _CUT, "Give it a backward pass with an autograd Function."),
+    "dropped": (None, _CUT, "Wrap the operation in an autograd Function that has a backward."),
     "function": (None, _CUT, "Pass the parameters to apply(), and return their gradients."),
     "checkpoint": (
         "checkpoint",
-        "They are used in a reentrant checkpoint, none of whose inputs requires a gradient.",
+        "These parameters are used inside a reentrant checkpoint, which runs no backward pass "
+        "because none of its inputs requires a gradient.",
         "Pass use_reentrant=False.",
     ),
-    "zeros": (None, "The backward pass of {op} gets a gradient, and passes on zeros.", None),
-    "nothing": (None, "The backward pass of {op} gets a gradient, and returns None.", None),
+    "zeros": (None, "The backward pass of {op} gets a nonzero gradient, but returns zeros.", None),
+    "nothing": (None, "The backward pass of {op} gets a gradient, but returns None.", None),
     "raises": (None, "The backward pass of {op} raises {phrase}", None),
-    "discarded": ("unused", "They are used, but the result does not reach the loss.", None),
-    "unused": ("unused", "The forward pass does not use them.", "Use, freeze or remove them."),
-    "unknown": (None, "No gradient reaches the operations that use them.", None),
+    "discarded": (
+        "unused",
+        "These parameters are used, but the result does not reach the loss.",
+        None,
+    ),
+    "unused": (
+        "unused",
+        "The forward pass does not use these parameters.",
+        "Use, freeze or remove them.",
+    ),
+    "unknown": (None, "No gradient reaches the operations that use these parameters.", None),
 }
 
 
 @run_eagerly
 def audit_model(model: nn.Module, loss: Callable[[], Any], optimizer: Any = None) -> ModelAudit:
-    """Name the trainable parameters that will not learn, and the line that is to blame.
+    """Find the trainable parameters that will not learn, and the line of code responsible.
 
-    The model runs in its present mode. Whatever ``loss`` changes is put back, and a warning names
-    what cannot be. If the model is sharded, all ranks must call this together.
+    The model stays in its current train or eval mode. Whatever ``loss`` changes is restored
+    afterwards, and a warning names anything that cannot be restored. If the model is sharded, all
+    ranks must call this together.
 
     Args:
-        model: Put several models in a ``ModuleDict``.
-        loss: Runs the forward pass, and returns the loss or a dict of its terms. It is called
-            again if a gradient is zero or not finite.
-        optimizer: One, or a list of them, which should hold every trainable parameter.
+        model: The model to audit. To audit several models, put them in a ``ModuleDict``.
+        loss: A function without arguments that runs the forward pass, and returns the loss or a
+            dict of loss terms. It may be called again if a gradient is zero or not finite.
+        optimizer: An optimizer, or a list of optimizers. If given, the audit also reports the
+            trainable parameters that none of them holds.
+
+    Returns:
+        A :class:`~gradkeel.audit.ModelAudit`, with one finding for each cause.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
@@ -115,7 +134,10 @@ def _as_terms(loss: Callable[[], Any]) -> TermsFunction:
 def _lasting_zeros(
     model: nn.Module, terms: TermsFunction, first: ParamsByGradient
 ) -> dict[str, Reason]:
-    """LoRA's first matrix has a zero gradient only until the second has taken a step."""
+    """Return the gradients that stay zero after the all-zero parameters take a small step.
+
+    For example, LoRA's first matrix has a zero gradient only until the second has been updated.
+    """
     zero, latest = first.zero, first
     shifts: dict[str, Tensor] = {}
     for _ in range(_MAX_ROUNDS):
@@ -141,7 +163,7 @@ def _grouped(kind: Kind, reasons: dict[str, Reason]) -> Iterator[ModelFinding]:
         message = message.format(phrase=phrase, op=op or "an operation")
         if ranks:
             message += (
-                f" That is so only on {_named(ranks)}, but all ranks need the same gradients."
+                f" This happens only on {_named(ranks)}, but all ranks need the same gradients."
             )
         yield ModelFinding(
             kind, tuple(names), cause or op, file, line, site.module if site else None, message, fix
@@ -155,7 +177,7 @@ def _named(ranks: Sequence[int]) -> str:
 def _nonfinite(model: nn.Module, terms: TermsFunction, names: list[str]) -> Iterator[ModelFinding]:
     if not (rest := dict.fromkeys(names)):
         return
-    alike = defaultdict(list)  # What has begun in the same way on several ranks is one finding.
+    alike = defaultdict(list)  # The same fault on several ranks makes one finding.
     for fault in shared_faults(model, terms):
         if fault.kind != "no_grad":
             alike[fault.term, fault.op, fault.file, fault.line, fault.module].append(fault)
@@ -167,7 +189,8 @@ def _nonfinite(model: nn.Module, terms: TermsFunction, names: list[str]) -> Iter
         place = x.file, x.line, x.module
         yield ModelFinding("nonfinite", params, x.op or "input", *place, message, x.fix)
     if rest:
-        yield ModelFinding("nonfinite", tuple(rest), message="Each term's is finite by itself.")
+        message = "Each term's gradient is finite by itself, but the gradient of their sum is not."
+        yield ModelFinding("nonfinite", tuple(rest), message=message)
 
 
 def _held_by_optimizers(optimizer: Any) -> set[int]:
@@ -183,8 +206,11 @@ def _not_optimized(
     model: nn.Module, params: dict[str, Tensor], held: set[int]
 ) -> Iterator[ModelFinding]:
     if names := tuple(name for name, param in params.items() if id(param) not in held):
-        message = "The optimizer does not hold them."
+        message = "The optimizer does not hold these parameters, so it will never update them."
         if foreign := len(held - set(map(id, optimized_params(model).values()))):
-            message += f" It holds {foreign} that the model does not: were they replaced?"
-        fix = "Make the optimizer after the last change to the model, or use add_param_group()."
+            message += (
+                f" The model lacks {foreign} of the optimizer's parameters, so some may have been "
+                "replaced after the optimizer was created."
+            )
+        fix = "Create the optimizer after the last change to the model, or use add_param_group()."
         yield ModelFinding("not_optimized", names, "optimizer", message=message, fix=fix)

@@ -35,8 +35,9 @@ def unaveraged_findings(
     called: list[DistributedDataParallel],
     callers: dict[str, Line | None],
 ) -> Iterator[ModelFinding]:
-    """One call has DDP average all of a wrapper's gradients, whichever way they came about.
+    """Yield a finding for the parameters of DDP wrappers that the loss never called.
 
+    One call of a wrapper makes DDP average all of its gradients, however they were computed.
     ``callers`` has, for each parameter with a gradient, the line that ran its module.
     """
     skipped = _ids_in(wrappers) - _ids_in(called)

@@ -1,4 +1,4 @@
-"""What a traced pass has found of each gradient, and what follows from those of several ranks."""
+"""The state of each gradient after a traced pass, and how the ranks' results are combined."""
 
 import math
 from collections.abc import Mapping
@@ -8,11 +8,11 @@ from gradkeel._tracing import Site
 
 
 class Reason(NamedTuple):
-    """Why a gradient is absent or zero. The kind is that of a cut, or one in audit.py.
+    """Why a gradient is absent or zero. ``kind`` is a key of ``_REASONS`` in audit.py.
 
     Attributes:
-        ranks: Where it holds, if only on some of those that share the model.
-        distance: The number of autograd's nodes from the parameter to where its gradient stops.
+        ranks: The ranks where the reason applies. Empty if it applies on all of them.
+        distance: The number of autograd nodes between the parameter and where its gradient stops.
     """
 
     kind: str
@@ -53,6 +53,6 @@ def of_whole_tensors(names: list[str], by_rank: Mapping[int, Verdicts]) -> Verdi
         elif any(name in own.nonzero for own in every):
             whole.nonzero.add(name)
         elif reasons := [own.zero[name] for own in every if name in own.zero]:
-            # A stop that is further away has let some rank's gradient through.
+            # Blame the stop nearest the parameter: on that rank, the gradient passed the others.
             whole.zero[name] = min(reasons, key=lambda reason: reason.distance)
     return whole

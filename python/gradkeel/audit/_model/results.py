@@ -1,4 +1,4 @@
-"""What the audit of a model tells."""
+"""The result types of audit_model."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,24 +13,30 @@ _HEADLINES = {
     "absent": "No gradient",
     "zero": "A gradient of all zeros",
     "nonfinite": "A gradient with NaN or inf",
-    "not_optimized": "No place in the optimizer",
+    "not_optimized": "No optimizer update",
     "not_averaged": "No averaging over the ranks",
 }
 
 
 @dataclass(frozen=True)
 class ModelFinding(Result):
-    """Trainable parameters that will not learn, for one reason. What cannot be told is None.
+    """A group of trainable parameters that will not learn, all for the same reason.
+
+    A field is None if the audit could not determine it.
 
     Attributes:
-        kind: ``"absent"``, ``"zero"``, ``"nonfinite"``, ``"not_optimized"`` or ``"not_averaged"``.
-        params: Their names.
-        cause: Such as ``"detach"``, ``"no_grad"`` or ``"unused"``, or else an operation's name.
-        file: With ``line``, the user's code that caused it.
-        line: The number of that line.
-        module: The innermost module around that line: "" for the model itself.
-        message: What happened, in words.
-        fix: Advice.
+        kind: ``"absent"`` if the parameters get no gradient, ``"zero"`` if it is all zeros, and
+            ``"nonfinite"`` if it has NaN or inf. ``"not_optimized"`` if the optimizer does not hold
+            them or the model has not registered them. ``"not_averaged"`` if DDP never averages
+            their gradients.
+        params: The names of the parameters.
+        cause: A keyword such as ``"detach"``, ``"no_grad"`` or ``"unused"``, or the name of the
+            operation responsible.
+        file: The file in your code that caused the problem.
+        line: The line number in that file.
+        module: The name of the innermost module that was running, or ``""`` for the model itself.
+        message: A description of what happened.
+        fix: Advice on how to fix it.
     """
 
     kind: Kind
@@ -53,12 +59,13 @@ class ModelFinding(Result):
 
 @dataclass(frozen=True)
 class ModelAudit(ReportableResult):
-    """The audit of one forward and backward pass.
+    """The result of auditing one forward and backward pass of a model.
 
     Attributes:
-        findings: Empty for a healthy model.
-        checked: How many trainable parameters there are, as tensors.
-        notes: What looks like a fault and is none.
+        findings: One :class:`ModelFinding` for each problem. Empty for a healthy model.
+        checked: The number of trainable parameter tensors that were checked.
+        notes: Observations that are not findings, such as a gradient that is zero only at the start
+            of training.
     """
 
     findings: list[ModelFinding]
@@ -70,8 +77,12 @@ class ModelAudit(ReportableResult):
         """Whether there is no finding."""
         return not self.findings
 
+    def _all_clear(self) -> str:
+        noun = "tensor" if self.checked == 1 else "tensors"
+        return f"No problem found in {self.checked:,} trainable parameter {noun}"
+
     def __str__(self) -> str:
-        healthy = f"No finding among {self.checked:,} trainable parameters."
+        healthy = f"{self._all_clear()}."
         notes = ["\n".join(wrapped(note)) for note in self.notes]
         return "\n\n".join([*(list(map(str, self.findings)) or [healthy]), *notes])
 

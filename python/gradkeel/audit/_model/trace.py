@@ -56,9 +56,9 @@ class ParamsByGradient(NamedTuple):
     """The names of the parameters with each kind of gradient.
 
     Attributes:
-        zero_param_signs: For each parameter that is all zeros and has a gradient, the sign of that.
+        zero_param_signs: For each all-zero parameter with a nonzero gradient, that gradient's sign.
         unregistered: The trainable tensors that are not among the parameters.
-        callers: For each parameter with a gradient, the user's line that ran the model for it.
+        callers: For each parameter with a gradient, the line of user code that called the model.
     """
 
     absent: dict[str, Reason]
@@ -105,7 +105,8 @@ class _Trace:
         self._is_forward = True
         self._last_site: Site | None = None
         self._unnumbered: dict[Node, Site | None] = {}  # Such as that of a missing derivative.
-        # If the backward pass raises: why, for those behind that node, and None for the others.
+        # If the backward pass raises: by leaf id, the reason if the leaf is behind the node that
+        # raised, and otherwise None.
         self._failures: dict[int, Reason | None] = {}
 
     def run(self, shifts: Mapping[str, Tensor]) -> ParamsByGradient:
@@ -135,7 +136,7 @@ class _Trace:
         )
 
     def _judge(self, grads: dict[str, Tensor], cuts: dict[str, Cut]) -> Verdicts:
-        """Go by this rank's shards and batch."""
+        """Classify each parameter's gradient, from this rank's shards and batch only."""
         uses = self._lineage.first_uses()
         at_zero = {name for name, param in self._params.items() if is_zero(param)}
         found = Verdicts({}, {}, [], at_zero, set())
@@ -230,7 +231,7 @@ class Stop(NamedTuple):
 
 
 def is_zero(grad: Tensor) -> bool:
-    """Whether all of it is that this rank holds."""
+    """Whether every element that this rank holds is zero."""
     own = local(grad)
     values = stored_values(own)
     return not (own.to_dense() if values is None else values).any()

@@ -23,21 +23,21 @@ _UNSEEN = "so parameters() and state_dict() leave them out."
 # For each origin: the message and the fix.
 _ORIGINS = {
     "attribute": (
-        f"The loss uses them, but the model has not registered them, {_UNSEEN}",
+        f"The loss uses these tensors, but the model has not registered them, {_UNSEEN}",
         "Keep layers in an nn.ModuleList or nn.ModuleDict, and tensors in an nn.Parameter or an "
         "nn.ParameterList.",
     ),
     "computed": (
-        f"They are the results of an operation on a parameter, such as to(), {_UNSEEN}",
+        f"These tensors come from an operation on a parameter, such as to(), {_UNSEEN}",
         "Apply the operation first, as in nn.Parameter(tensor.to(dtype)).",
     ),
     "created": (
-        "They are created during the forward pass, after the optimizer was made.",
+        "These parameters are created during the forward pass, after the optimizer was created.",
         "Create them in __init__.",
     ),
     "outside": (
-        "The loss uses them, but they belong neither to the model nor to the optimizer.",
-        "Give them to the optimizer, or freeze them if they are not meant to learn.",
+        "The loss uses these parameters, but neither the model nor the optimizer has them.",
+        "Add them to the optimizer, or freeze them if they are not meant to learn.",
     ),
 }
 
@@ -72,7 +72,7 @@ def _registered_in(model: nn.Module) -> set[Tensor]:
 
 
 class UnregisteredFinder:
-    """Make it before the forward pass, and show it each operator."""
+    """Finds unregistered tensors. Create it before the forward pass, and pass it each operator."""
 
     def __init__(self, model: nn.Module, loss: object, locator: Locator) -> None:
         self._locator = locator
@@ -98,12 +98,15 @@ class UnregisteredFinder:
                     self._inputs.add(tensor)
 
     def among(self, leaves: list[Tensor], made_here: set[Tensor]) -> list[Unregistered]:
-        """Take the leaves of the loss's graph, and those that the forward pass has made."""
+        """Return the unregistered tensors among ``leaves``, the leaves of the loss's graph.
+
+        ``made_here`` has the leaves that the forward pass created.
+        """
         found: dict[Tensor, Unregistered] = {}
         for tensor, name in self._held.items():
             if tensor in self._first_uses and tensor not in self._inputs:
                 behind = [tensor] if tensor.is_leaf else leaves_among(nodes_behind(tensor.grad_fn))
-                # A kept activation comes from the model's parameters, and is none itself.
+                # Skip a stored activation, which is computed from registered parameters.
                 if self._registered.isdisjoint(behind):
                     origin = "attribute" if tensor.is_leaf else "computed"
                     site = self._first_uses[tensor]
@@ -132,8 +135,13 @@ def unregistered_findings(
         elif optimized is not None or not is_outside:
             by_origin[each.origin].append(each)
     notes = {
-        "optimized": "The optimizer holds these, but the model's state_dict() will not save them",
-        "other_model": "The loss uses parameters of another module, which the optimizer lacks",
+        "optimized": (
+            "The optimizer holds these tensors, but the model has not registered them, so "
+            "state_dict() will not save them"
+        ),
+        "other_model": (
+            "The loss uses these parameters of another module, but the optimizer does not hold them"
+        ),
     }
     return list(_findings(by_origin)), [
         f"{text}: {some_of([x.name for x in by_origin[origin]])}."

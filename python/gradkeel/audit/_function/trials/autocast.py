@@ -11,14 +11,15 @@ from gradkeel.audit._function.checks import Checker
 from gradkeel.audit._function.trials.trial import Trials
 
 _ADVICE = (
-    "It is right in float32, but not when the forward pass runs under autocast. Decorate forward "
-    "with torch.amp.custom_fwd and backward with torch.amp.custom_bwd, so that both compute in the "
-    'same types. If it never runs under autocast, pass skip=["autocast"]'
+    "The gradient is right in float32, but not when the forward pass runs under autocast. "
+    "Decorate forward with torch.amp.custom_fwd and backward with torch.amp.custom_bwd, so that "
+    "both compute in the same dtypes. If the function never runs under autocast, pass "
+    'config={"skip": ["autocast"]}'
 )
 
 
 def try_autocast(trials: Trials, in_each_dtype: Sequence[CaseResult]) -> list[CaseResult]:
-    """A dtype that fails by itself would only show the same fault again."""
+    """Try autocast to each 16-bit dtype, except one that already fails without autocast."""
     by_dtype = {result.case.dtype: result for result in in_each_dtype}
     single = by_dtype.get(torch.float32)
     if not (single and single.has_backward) or single.defects:

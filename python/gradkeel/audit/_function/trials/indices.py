@@ -20,22 +20,23 @@ _MAX_CASES = 8
 # How many wrong elements are looked into, before the fault counts as one of the backward pass.
 _SEARCHES = 4
 _ADVICE = (
-    "It is right for the example's indices, and wrong once one of them is repeated. The backward "
-    "pass probably assigns where it should add: use index_add_, scatter_add_ or index_put_ with "
-    "accumulate=True. If the indices are always distinct, have the forward pass check that, or "
-    'pass skip=["repeated_indices"]'
+    "The gradient is right for the example's indices, but wrong when an index is repeated. The "
+    "backward pass probably assigns where it should add: use index_add_, scatter_add_ or "
+    "index_put_ with accumulate=True. If the indices are always distinct, have the forward pass "
+    'check that, or pass config={"skip": ["repeated_indices"]}'
 )
 _NEEDS_PERMUTATION = (
-    "It is taken to need a permutation, since its gradient is right only for that. "
-    "If it should take other indices, give an example of those."
+    "The function is assumed to need a permutation as its indices, because its gradient is right "
+    "only for a permutation. If it should accept other indices, use such indices in the example."
 )
 _NEEDS_DISTINCT = (
-    "It is taken to need distinct indices. With repeated ones, a value that the forward pass "
-    "overwrites or leaves out still gets a gradient."
+    "The function is assumed to need distinct indices, like a scatter. With repeated indices, a "
+    "value that the forward pass overwrites or leaves out still gets a gradient."
 )
 _BY_TORCH = (
-    "With repeated indices the gradient is not the slope. All of it comes from torch's own "
-    "operators, some of which are defined that way."
+    "With repeated indices, the gradient differs from finite differences. This is not counted as "
+    "a failure, because the backward pass consists only of torch's own operators, some of which "
+    "are defined that way."
 )
 
 
@@ -70,12 +71,16 @@ def has_other_indices(case: Case, example: Case) -> bool:
 
 
 def with_a_repeat(tensor: Tensor) -> Tensor:
-    """Return indices that are as valid as these, as far as one can tell, but not the same."""
+    """Return a copy of the indices with one repeated, keeping them in range and in order."""
     return next(_repeats_in([tensor]))[0]
 
 
 def _repetitions(trials: Trials, example: Case) -> Iterator[tuple[list[int], Case]]:
-    """Rows and columns repeat a place only together, so tensors of one shape change as one too."""
+    """Yield cases with a repeated index, each with the positions of the changed inputs.
+
+    Row and column indices name the same element twice only if both repeat. So index tensors of the
+    same shape are changed together, and then one at a time.
+    """
     by_shape = defaultdict(list)
     for index, tensor in enumerate(example.tensors):
         if may_be_indices(tensor):
@@ -92,7 +97,7 @@ def _repetitions(trials: Trials, example: Case) -> Iterator[tuple[list[int], Cas
 
 
 def _repeats_in(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Only the example's values are used, and what was sorted stays so, as offsets must."""
+    """Yield copies with a repeated index. They use only the example's values, and stay sorted."""
     first = tensors[0]
     if first.dim() == 1:
         yield [torch.cat([x[:-2], x[-1:], x[-1:]]) for x in tensors]
@@ -113,7 +118,7 @@ def is_sorted(tensor: Tensor) -> bool:
 
 
 def _keeps_shapes(run: Pass, reference: Pass) -> bool:
-    """A list of integers that changes the shape of an output holds sizes, and not indices."""
+    """Whether the output shapes are unchanged. If not, the integers were sizes, not indices."""
     return [x.shape for x in run.outputs] == [x.shape for x in reference.outputs]
 
 
@@ -126,7 +131,10 @@ def _permuted_dim(tensor: Tensor) -> int | None:
 
 
 def _needs_permutation(trials: Trials, example: Case, group: Sequence[int]) -> bool:
-    """A gather may be given a permutation by chance. It is then right for a part of one, too."""
+    """Whether the function needs a permutation, or is a gather that got one by chance.
+
+    A gather also has the right gradient for a permutation with one index removed.
+    """
     sizes = {size for index in example.wanted for size in example.tensors[index].shape}
     dims = (_permuted_dim(example.tensors[index]) for index in group)
     dim = next((dim for dim in dims if dim is not None), None)

@@ -25,19 +25,22 @@ from gradkeel.audit._function.trials.trial import Trials
 
 _CHECK = "shared_state"
 _KEEP_IN_CTX = (
-    "It is right when each backward pass follows its own forward pass. Something that it needs is "
-    "probably kept on the class, on the module, in a global or in a reused buffer: keep a tensor "
-    "of its own for each call, with ctx.save_for_backward"
+    "The gradient is right only when each backward pass directly follows its own forward pass. "
+    "Something that the backward pass needs is probably kept on the class, on the module, in a "
+    "global or in a reused buffer: save a separate tensor for each call, with "
+    "ctx.save_for_backward"
 )
-_RETURN_A_COPY = "It is probably a buffer that every call writes to: return a new tensor instead"
+_RETURN_A_COPY = (
+    "That tensor is probably a buffer that every call writes to: return a new tensor instead"
+)
 
 
 class OverlappingFunction:
-    """A call, with another one just before or after it that shares the module's tensors.
+    """Runs the function with a second call just before or after it, on the same module tensors.
 
     Attributes:
-        other: The tensors of that call.
-        other_outputs: What it last returned, or None if it was refused.
+        other: The inputs of the second call.
+        other_outputs: The latest outputs of the second call, or None if it raised.
     """
 
     def __init__(self, sample: SampleCall, other: Case, *, comes_first: bool) -> None:
@@ -94,9 +97,10 @@ def _alone(trials: Trials) -> tuple[Pass, Gradients] | None:
 
 
 def _with_other_values(trials: Trials) -> Iterator[Case]:
-    """Yield the example with its values moved along, and then, if that is refused, nearly as it is.
+    """Yield inputs for the second call, from the most to the least different from the example.
 
-    A small change would leave a mask or an argmax the same.
+    Rolled values come first, because a small change would leave a mask or an argmax the same. The
+    later cases are for a function that rejects the earlier ones.
     """
     sample = trials.sample
     nearby = trials.example.jittered(1)
@@ -122,7 +126,7 @@ def _overlap(trials: Trials, other: Case, alone: Pass, expected: Gradients) -> l
     results, has_memory = [], False
     for comes_first in (True, False):
         function = OverlappingFunction(trials.sample, other, comes_first=comes_first)
-        when = "just before this one" if comes_first else "before its backward pass"
+        when = "just before this one" if comes_first else "before this one's backward pass"
         case = replace(trials.example, remark=f"another forward pass {when}", advice=_KEEP_IN_CTX)
         try:
             run = Pass(function, case, trials.config.seed)
@@ -199,7 +203,7 @@ def _fail(
 
 
 def _is_repeatable(trials: Trials, alone: Pass, expected: Gradients) -> bool:
-    """A function with a private source of randomness differs from call to call in any order."""
+    """Whether a lone call gives the same result again. A private random generator prevents that."""
     if not (again := _alone(trials)):
         return False
     pairs = [

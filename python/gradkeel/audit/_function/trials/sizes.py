@@ -1,4 +1,4 @@
-"""Sizes of several blocks of a kernel, with a last block that is partial and with a full one."""
+"""Sizes that span several blocks of a kernel, with a partial last block and with a full one."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -23,8 +23,9 @@ _MAX_ELEMENTS = 20_000
 # The work of all cases of either kind, in passes on the example.
 _PARTIAL_BUDGET, _FULL_BUDGET = 12, 4
 _ADVICE = (
-    "It is right at the example's size, and wrong at this one. If the backward pass works in "
-    "blocks, check that it covers all of them, and how it rounds their number and masks the last"
+    "The gradient is right at the example's size, but wrong at this size. If the backward pass "
+    "works in blocks, check that it covers every block, rounds the number of blocks up, and masks "
+    "the last block"
 )
 
 
@@ -67,7 +68,7 @@ def _with_less_of(trials: Trials, sizes: Sequence[int]) -> Trials:
 
 
 def _smallest_failing(trials: Trials, size: int, failing: int) -> CaseResult | None:
-    """It tells the size of a block, and makes for a short reproducer."""
+    """Return the result at the smallest failing size, which hints at the block size."""
     candidates = reversed(_FULL if failing in _FULL else _PARTIAL)
     cases = (_resized(trials, size, new) for new in candidates if size < new < failing)
     results = (trials.judge(case, _CHECKS) for case in cases)
@@ -75,13 +76,16 @@ def _smallest_failing(trials: Trials, size: int, failing: int) -> CaseResult | N
 
 
 def _named(result: CaseResult) -> CaseResult:
-    """Only the shapes that were asked for are listed as passing, but any is listed as failing."""
+    """Label a failing result with its real shape, so that ``failing_shapes`` lists that shape."""
     case = result.case
     return replace(result, case=replace(case, shape=tuple(case.tensors[case.wanted[0]].shape)))
 
 
 def _affordable(trials: Trials, size: int, work: Work, share: float) -> Iterator[int]:
-    """The work is counted and not timed, so that each audit of a function has the same cases."""
+    """Yield the largest sizes that fit the budget of work.
+
+    The work is counted, not timed, so that every audit of a function has the same cases.
+    """
     beyond = size + 3 if size % 2 == 0 else size + 2
     small = max(beyond, _PARTIAL[-1])
     small = small if _elements(trials, size, small) <= _MAX_ELEMENTS else beyond
@@ -92,7 +96,7 @@ def _affordable(trials: Trials, size: int, work: Work, share: float) -> Iterator
 
     is_shrunk = bool(trials.example.remark)
     start = (is_shrunk and _work(trials, trials.example)) or work
-    # Operators grow with the turns of a loop. Elements come to grow as the largest result does.
+    # Extrapolate: the operator count grows linearly, and the element count as the largest result.
     per_size = (grown.for_operators - start.for_operators) / (small - size)
     power = math.ceil(math.log(grown.largest / start.largest, small / size) - 0.1)
 

@@ -1,4 +1,4 @@
-"""Small values, at which an eps of the forward pass outweighs the rest."""
+"""Inputs so small that an eps in the forward pass dominates the result."""
 
 import math
 from dataclasses import replace
@@ -20,14 +20,19 @@ _LEAST, _LEAST_IN_FLOAT64 = 1e-11, 1e-15
 # How far above and below a failing factor the forward pass is looked at.
 _REACH = 1e3
 _ADVICE = (
-    "It is right at the example's size, and wrong for small values. The backward pass probably "
-    "leaves out an eps or a clamp of the forward pass, or has another one: use the same in both"
+    "The gradient is right for the example, but wrong for very small values. The backward pass "
+    "probably leaves out an eps or a clamp that the forward pass has, or uses a different one: "
+    "use the same in both passes"
 )
 _GUARDED = (
-    "For small values the gradient is not the slope. The backward pass seems to guard a "
-    "division with an eps that the forward pass does not need."
+    "For very small values, the gradient differs from finite differences. This is not counted as "
+    "a failure, because the backward pass seems to guard a division with an eps that the forward "
+    "pass does not need."
 )
-_PASSED_THROUGH = "For small values the gradient is not the slope: no_grad hides a clamp from it."
+_PASSED_THROUGH = (
+    "For very small values, the gradient differs from finite differences. This is not counted as "
+    "a failure, because no_grad hides a clamp from autograd, which is probably deliberate."
+)
 
 
 def try_small_values(trials: Trials) -> list[CaseResult]:
@@ -46,10 +51,11 @@ def try_small_values(trials: Trials) -> list[CaseResult]:
 
 
 def _groups(trials: Trials) -> dict[tuple[int, ...], tuple[float, ...]]:
-    """Return the inputs that shrink together, with their factors.
+    """Return the groups of inputs to scale down together, each with its factors.
 
-    An input and its residual must, or their sum is not small. A weight that shrinks with them
-    makes the output vanish, and a bias that does not keeps the norm after it from being small.
+    An input and its residual must shrink together, or their sum is not small. Several groups are
+    needed: shrinking a weight too makes the output vanish, but leaving a bias as it is keeps a
+    following normalization from seeing small values.
     """
     tensors, wanted = trials.example.tensors, trials.example.wanted
     alike = tuple(index for index in wanted if tensors[index].shape == tensors[wanted[0]].shape)

@@ -16,16 +16,17 @@ from gradkeel.audit._function.samples import FlatFunction
 from gradkeel.audit._function.trials.trial import Trials
 
 _ADVICE = (
-    "It is right at the example, but at a tie the shares of the equal values do not add up to the "
-    "whole. The backward pass probably gives the whole gradient to each of them, or to none: "
-    "divide it by their number, or give it to the index that the forward pass chose"
+    "The gradient is right for the example, but when input values are equal, their gradients do "
+    "not add up to the right total. The backward pass probably gives the whole gradient to each "
+    "tied element, or to none: divide it by the number of tied elements, or give it to the index "
+    "that the forward pass chose"
 )
 
 _Pattern = tuple[str, Tensor, dict[int, Tensor]]
 
 
 class TiedFunction:
-    """A function of a last input, ``levels``. The tied inputs hold indices into that."""
+    """Takes one more input, ``levels``. Each tied input holds indices into ``levels``."""
 
     def __init__(self, function: FlatFunction, tied: Sequence[int]) -> None:
         self.function, self.tied = function, list(tied)

@@ -72,7 +72,7 @@ class Trials(NamedTuple):
         return self.reference.case
 
     def generator(self, purpose: int) -> torch.Generator:
-        """Values, directions and incoming gradients from one stream would be correlated."""
+        """Return a separate generator for each purpose, so that the draws are not correlated."""
         return torch.Generator().manual_seed(self.config.seed + 104_729 * purpose)
 
     def judge(
@@ -82,9 +82,9 @@ class Trials(NamedTuple):
         function: FlatFunction | None = None,
         names: Sequence[str] = (),
     ) -> CaseResult:
-        """Compare with differences. It counts only if it passes, or fails one of these checks.
+        """Compare with finite differences. The case counts if it passes or fails one of ``checks``.
 
-        The user never offered such inputs, so an error is the function's way to refuse them.
+        The user never supplied such inputs, so an exception only means that they are not supported.
         """
         function = function or self.sample
         try:
@@ -108,7 +108,7 @@ class Trials(NamedTuple):
         return result if result.defects else CaseResult(case, run)
 
     def _passes_screen(self, run: Pass, grads: Gradients) -> bool:
-        """One direction in all inputs clears most cases, however many parameters there are."""
+        """A fast first test that moves all inputs along one direction, and passes most cases."""
         generator, tensors = self.generator(_FOR_DIRECTIONS), run.case.tensors
         directions = {index: random_direction(tensors[index], generator) for index in grads}
         found = np.concatenate([vector_of(x, tensors[index]) for index, x in grads.items()])
@@ -134,7 +134,7 @@ class Trials(NamedTuple):
 
 
 def random_direction(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Return either sign and no small value, so that every element has a say."""
+    """Return a random direction with no element near zero, so that every element is tested."""
     draw = functools.partial(torch.rand, like.shape, generator=generator, device="cpu")
     spread = torch.complex(draw(), draw()) * 2 - (1 + 1j) if like.is_complex() else draw() * 2 - 1
     return (spread + spread.sgn() / 2).to(like) * typical_size(like)
@@ -145,7 +145,7 @@ def shifted(case: Case, directions: dict[int, Tensor], step: float) -> dict[int,
 
 
 def _is_clear(defect: Defect, run: Pass) -> bool:
-    """A special case may be singular, or cancel all digits. Rounding then explains any slope."""
+    """Whether a defect is larger than rounding errors, which can be huge in a special case."""
     if not isinstance(slopes := defect.evidence, Slopes) or defect.input_index is None:
         return True
     generator, gap = torch.Generator().manual_seed(0), abs(slopes.claimed - slopes.measured)

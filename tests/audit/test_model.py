@@ -188,6 +188,16 @@ def test_a_backward_pass_that_raises_is_a_finding():
     assert "not implemented" in finding.message
 
 
+def test_a_nan_term_with_a_finite_gradient_is_not_a_finding_beside_a_nan_gradient():
+    model, x = nn.Linear(2, 1), torch.ones(3, 2)
+
+    def terms():
+        return {"root": (model(x) * 0).sqrt().sum(), "empty": model(x)[:0].mean()}
+
+    (finding,) = audit_model(model, terms).findings
+    assert (finding.cause, finding.params) == ("sqrt", ("weight", "bias"))
+
+
 def test_what_the_optimizer_lacks():
     model = Chain(lambda f, x: f(x))
     stale = torch.optim.SGD(model.parameters())

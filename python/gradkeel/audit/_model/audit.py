@@ -183,6 +183,8 @@ def _nonfinite(model: nn.Module, terms: TermsFunction, names: list[str]) -> Iter
             alike[fault.term, fault.op, fault.file, fault.line, fault.module].append(fault)
     for faults in alike.values():
         x, params = faults[0], tuple(dict.fromkeys(name for y in faults for name in y.params))
+        if not params:  # Only the term's value is NaN or inf, so no parameter is affected.
+            continue
         rest = {name: None for name in rest if name not in params}
         ranks = [fault.rank for fault in faults if fault.rank is not None]
         message = f"{x.message} It began on {_named(ranks)}." if ranks else x.message

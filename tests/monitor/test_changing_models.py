@@ -138,7 +138,7 @@ def test_a_grown_run_resumes_with_its_log(tmp_path, grows_first, steps_after_gro
 def test_the_state_of_another_model_is_still_refused():
     small, large = (GradientMonitor(make_model()[:size]) for size in (3, 5))
     for monitor, other, message in ((small, large, "also has"), (large, small, "lacks")):
-        with pytest.raises(FormatError, match=f"other layers: it {message} '4.weight'"):
+        with pytest.raises(FormatError, match=f"other parameters: it {message} '4.weight'"):
             monitor.load_state_dict(other.state_dict())
 
 

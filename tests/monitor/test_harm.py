@@ -9,6 +9,7 @@ from torch import nn
 
 from gradkeel import Alert, GradientMonitor, NormTracker
 from gradkeel.cli import main
+from gradkeel.monitor._causes import Cause
 from gradkeel.monitor._stories import stories
 from tests.monitor.faults import false_alerts
 from tests.monitor.helpers import noise
@@ -122,3 +123,17 @@ def test_an_expert_may_rest_but_not_for_ever():
     (alert,) = false_alerts(["experts.0.weight", "experts.1.weight"], rows)
     assert (alert.kind, alert.step, alert.severity) == ("no_flow", 349, "warning")
     assert "router" in alert.advice
+
+
+@pytest.mark.parametrize(
+    "message",
+    [Cause.NONFINITE_WEIGHTS.evidence, "the weights hold NaN or inf, or are too large to square"],
+)
+def test_nan_weights_lead_their_story_however_a_saved_alert_words_its_advice(message):
+    def nonfinite(message, advice):
+        return Alert("nonfinite", "a", 3, np.nan, None, ("a",), message, advice)
+
+    gradient = nonfinite(Cause.NONFINITE.evidence, Cause.NONFINITE.advice)
+    weights = nonfinite(message, "Go back to a checkpoint.")
+    (story,) = stories([gradient, weights])
+    assert story.origin is weights

@@ -200,7 +200,9 @@ def test_any_batch_is_saved_as_plain_data_without_what_it_is_a_view_of(tmp_path)
     assert (batch["pair"][0].tolist(), batch["pair"][1], batch["text"]) == ([0, 1], 1, ["a"])
     assert (batch["file"], batch["f"]) == (str(tmp_path), None)
     assert batch["example"]["rows"].tolist() == [1, 1]
-    assert incident.notes == ("The batch has None in place of each builtin_function_or_method.",)
+    assert incident.notes == (
+        "Objects of these types in the batch were saved as None: builtin_function_or_method.",
+    )
     assert incident.path.stat().st_size < 50_000
     assert torch.load(incident.path, weights_only=True)["format_version"] == 1
 
@@ -218,7 +220,7 @@ def test_what_passes_the_size_limit_is_left_out(tmp_path, monkeypatch, limit, ha
     (incident,) = Run(tmp_path).step(with_value("w", 3, -1.0)).incidents
     assert (incident.weights, incident.batch is not None) == (None, has_batch)
     if has_batch:
-        assert "present weights" in str(incident.replay(make_model(), terms))
+        assert "current weights" in str(incident.replay(make_model(), terms))
     else:
         with pytest.raises(ValueError, match=r"no batch to replay\. The batch is larger than"):
             incident.replay(make_model(), terms)

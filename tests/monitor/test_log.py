@@ -77,7 +77,7 @@ def test_a_new_monitor_continues_it_and_a_loaded_one_replaces_later_steps(tmp_pa
     first = Run(tmp_path)
     state = first.steps(1, 2).state_dict()
     first.steps(torch.nan, 4).close()
-    with pytest.warns(GradkeelWarning, match="its step 0 is numbered 4") as caught:
+    with pytest.warns(GradkeelWarning, match="this run's step 0 is numbered 4") as caught:
         Run(tmp_path).steps(5, 6).close()
     assert [warning.category for warning in caught].count(GradkeelWarning) == 1
     assert RunLog(tmp_path).notes[0].startswith("A new run began at step 4")
@@ -95,7 +95,7 @@ def test_a_new_monitor_continues_it_and_a_loaded_one_replaces_later_steps(tmp_pa
 
 def test_a_log_of_other_layers_is_left_alone(tmp_path):
     Run(tmp_path).steps(1).close()
-    with pytest.raises(ValueError, match="it has 'b' where there is now 'c'"):
+    with pytest.raises(ValueError, match="it has 'b' where this run has 'c'"):
         Run(tmp_path, ["a", "c"])
     assert norms_in(tmp_path) == {0: 1}
 
@@ -126,7 +126,7 @@ def test_torn_tails_are_skipped_with_a_note_and_cut_off_by_the_next_writer(tmp_p
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-9])
     log = RunLog(tmp_path)
     assert (log.steps.tolist(), len(log.alerts)) == ([0, 1], 1)
-    assert ["torn" in note for note in log.notes] == [True, True]
+    assert ["partly written" in note for note in log.notes] == [True, True]
 
     with continues():
         Run(tmp_path).steps(torch.inf)
@@ -148,7 +148,8 @@ def test_damage_in_the_middle_costs_only_what_it_touches(tmp_path):
     assert norms_in(tmp_path) == {0: 1, 2: 3, 3: np.inf}
     log = RunLog(tmp_path)
     assert len(log.alerts) == 2
-    assert [note.split(" damaged")[0] for note in log.notes] == ["Skipped 1", "Skipped 3"]
+    assert [note.split(" of ")[0] for note in log.notes] == ["Skipped 1", "Skipped 3"]
+    assert all(note.endswith(" as damaged.") for note in log.notes)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +196,7 @@ def test_exports_keep_names_as_text(tmp_path):
 def test_a_newer_monitor_in_this_process_takes_the_folder_over(tmp_path):
     (old := Run(tmp_path)).steps(1)
     new = Run(tmp_path)
-    with pytest.warns(GradkeelWarning, match="taken the folder over"):
+    with pytest.warns(GradkeelWarning, match="a newer monitor is now writing"):
         old.steps(7)
     with continues():
         new.steps(torch.inf)

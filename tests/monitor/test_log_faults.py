@@ -131,7 +131,7 @@ def test_a_repeated_row_costs_no_step_or_alert(tmp_path):
     expected, data = content(RunLog(tmp_path)), (tmp_path / "steps.bin").read_bytes()
     (tmp_path / "steps.bin").write_bytes(data[:ROW_BYTES] + data + data[:ROW_BYTES])
     assert content(RunLog(tmp_path)) == expected
-    assert RunLog(tmp_path).notes == ["Skipped 2 repeated of 6 steps in steps.bin."]
+    assert RunLog(tmp_path).notes == ["Skipped 2 of 6 steps in steps.bin as repeated."]
 
 
 def is_locked(folder):

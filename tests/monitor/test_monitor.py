@@ -327,7 +327,7 @@ def test_its_state_carries_on_without_repeating_an_alert():
     assert resumed.results().step == 89
     assert resumed.alerts == monitor.alerts
     assert {alert.kind for alert in resumed.alerts} == {"no_flow", "dead_units"}
-    with pytest.raises(ValueError, match="whole state"):
+    with pytest.raises(ValueError, match="not a complete GradientMonitor state dict"):
         resumed.load_state_dict(monitor.state_dict() | {"steps": -1})
     assert resumed.results().step == 89
 
@@ -365,7 +365,7 @@ def test_memory_does_not_grow_with_steps_or_alerts():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"optimizer": [1]}, "one Optimizer"),
+        ({"optimizer": [1]}, "a single Optimizer"),
         ({"name_filter": "("}, "not a regular expression"),
         ({"name_filter": "absent"}, "accepts none"),
         ({"update_frequency": 0}, "update_frequency"),

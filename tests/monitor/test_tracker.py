@@ -59,7 +59,7 @@ def test_a_large_spike_is_critical_for_its_step_and_passes_its_threshold(layers)
     layer = tracker.results()[NAMES[0]]
     assert (alert.kind, alert.layer, alert.step) == ("exploding", NAMES[0], 100)
     assert alert.value == rows[100, 0] > alert.threshold == layer.exploding_threshold
-    assert ("other layers" in alert.message) == (layers >= 3)
+    assert ("rest of the model did not spike" in alert.message) == (layers >= 3)
     assert (layer.health, layer.advice, layer.is_stable) == ("critical", alert.advice, False)
     assert 0.7 < layer.anomaly_score < 1
     tracker.update(rows[101])
@@ -140,7 +140,7 @@ def test_a_history_makes_the_first_step_count():
 @both_rules
 def test_differences_and_trend(rules):
     tracker = NormTracker(["a"], rules=rules)
-    assert str(tracker.results()) == "no step has been seen"
+    assert str(tracker.results()) == "the monitor has not seen a step yet"
     for norm in (1, 2, 4, 8):
         tracker.update(torch.tensor([norm]))
     layer = tracker.results()["a"]
@@ -171,7 +171,7 @@ def test_a_saved_tracker_carries_on_exactly(rules):
     ("change", "message"),
     [
         ({"format_version": 2}, "upgrade gradkeel"),
-        ({"names": NAMES[::-1]}, "other layers"),
+        ({"names": NAMES[::-1]}, "other parameters"),
         ({"rules": "classic"}, "rules='classic'"),
         ({"arrays": {}}, "damaged"),
     ],
@@ -189,12 +189,15 @@ def test_a_state_that_does_not_fit_changes_nothing(change, message):
     ("make", "message"),
     [
         (lambda: NormTracker("abc"), "list of names"),
-        (lambda: NormTracker([]), "no layers"),
+        (lambda: NormTracker([]), "no parameters"),
         (lambda: NormTracker(["a", "a"]), "'a' is there twice"),
         (lambda: NormTracker(["a"], rules="new"), "rules must be"),
         (lambda: NormTracker(["a"], history_window_size=0), "history_window_size"),
         (lambda: NormTracker(["a"], anomaly_threshold=7), "from 0 to 1"),
-        (lambda: NormTracker(["a"], vanishing_threshold=20), "up to exploding_threshold"),
+        (
+            lambda: NormTracker(["a"], vanishing_threshold=20),
+            "vanishing_threshold < exploding_threshold",
+        ),
         (lambda: NormTracker(["a"], history=[[1, 2]]), r"shape \(steps, 1\)"),
         (lambda: NormTracker(["a"]).update([1, 2]), r"shape \(1,\)"),
         (lambda: NormTracker(["a"]).update([-1]), "negative"),

@@ -136,7 +136,7 @@ def test_the_ends_of_a_warm_up_and_a_decay_are_healthy(make):
 def test_the_first_epoch_of_a_short_warm_up_is_only_a_warning():
     (alert,) = (monitor := scheduled(AdamW, lambda x: 0.01 + x / 5, 50, every=40)).alerts
     assert (alert.kind, alert.severity, monitor.results().ok) == ("stalled", "warning", True)
-    assert "If it counts epochs, nothing is wrong" in alert.advice
+    assert "If it is measured in epochs, nothing is wrong" in alert.advice
 
 
 @pytest.mark.parametrize(("make", "kinds"), [(AdamW, ["stalled"]), (BGEAdam, [])])

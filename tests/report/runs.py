@@ -41,6 +41,15 @@ def troubled_run():
     return run.monitor
 
 
+def lora_run(folder, blocks=4, frozen_in_a_block=19):
+    """Return a run in which the last 3 parameters of each block train, and the others do not."""
+    own = [*(f"base{index}" for index in range(frozen_in_a_block)), "lora_a", "lora_b", "lora_c"]
+    run = Run(folder, [f"block{block}.{name}" for block in range(blocks) for name in own])
+    for name, param in run.model.named_parameters():
+        param.requires_grad_("lora" in name)
+    return run
+
+
 def noisy_summary(names, steps, spikes, alerts=()):
     """Return a run in which every field is noise, and the layers in ``spikes`` jump at a step."""
     generator, overview, alerts = np.random.default_rng(0), Overview(names), list(alerts)

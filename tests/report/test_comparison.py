@@ -1,6 +1,7 @@
 """`gradkeel report` with several runs."""
 
 import json
+import re
 import shutil
 import tracemalloc
 
@@ -17,6 +18,7 @@ from gradkeel.monitor.summary.comparison.differences import Matcher
 from gradkeel.monitor.summary.comparison.parting import find_partings
 from tests.helpers import ROOT
 from tests.monitor.test_log import Run
+from tests.report.runs import lora_run
 
 
 @pytest.fixture(autouse=True)
@@ -69,9 +71,9 @@ def poison(model, *_):
 
 
 CHANGES = {
-    "rate": (lambda _, group, __: group.update(lr=0.01), "lr", "0.weight", "the schedule"),
+    "rate": (lambda _, group, __: group.update(lr=0.01), "lr", "0.weight", "the scheduler"),
     "batch": (lambda _, __, batch: batch.mul_(2), "loss", None, "Check the batch"),
-    "backward": (double_backward, "norm", "2.bias", "in 4 of 6 layers"),
+    "backward": (double_backward, "norm", "2.bias", "in 4 of 6 trainable parameter tensors"),
     "nan": (poison, "norm", "2.weight", "NaN in b"),
     "frozen": (lambda x, *_: x[2].bias.requires_grad_(False), "trained", "2.bias", "frozen"),
     "weights": (lambda x, *_: x[2].weight.mul_(2), "earlier_weight_norm", "2.weight", "the seed"),
@@ -86,7 +88,7 @@ def test_it_names_the_cause_and_not_its_effects(compare, name):
     found, text = compare()
     assert upstream(found)[:2] == (10, statistic)
     assert layer in (..., upstream(found)[2])
-    assert text.startswith("b parts from a at step 10, in the ")
+    assert text.startswith("b first differs from a at step 10, in the ")
     assert words in text
     assert "identical up to step 9." in text
 
@@ -113,7 +115,17 @@ def test_the_same_training_is_identical_however_it_was_watched(
     train("a"), train("b", **settings)
     found, text = compare()
     assert (found["identical"], found["notes"]) == (True, [note])
-    assert text.startswith(f"b is identical to a in the {steps} steps and {layers} layers")
+    shared = f"{steps} steps and {layers} trainable parameter tensors"
+    assert text.startswith(f"b is identical to a in the {shared}")
+
+
+def test_frozen_parameters_are_counted_apart(compare):
+    lora_run("a").steps(1, 1), lora_run("b").steps(1, 1), lora_run("c").steps(1, 2)
+    found, text = compare()
+    assert text.startswith("b is identical to a in the 2 steps and 12 trainable parameter tensors")
+    assert re.search(r"Trainable parameter tensors +12 +12\nFrozen parameter tensors +76 +76", text)
+    assert found["shared_layers"] == 88
+    assert "differs in 12 of 12 trainable parameter tensors." in compare("a", "c", "--json")[1]
 
 
 def test_between_sampled_steps_the_rate_is_still_the_cause(compare):
@@ -139,7 +151,7 @@ def test_a_gradient_that_is_all_rounding_makes_no_real_gap(compare):
         run.monitor.update()
     found, text = compare()
     assert (upstream(found), found["first_clear_difference"]) == ((0, "norm", "bias"), None)
-    assert "They stay within 1%" in text
+    assert "The runs stay within 1%" in text
 
 
 def test_layers_are_matched_by_name_whatever_their_order_and_wrappers(compare):
@@ -148,7 +160,7 @@ def test_layers_are_matched_by_name_whatever_their_order_and_wrappers(compare):
     assert (found["identical"], found["shared_layers"], found["notes"]) == (True, 2, [])
 
 
-@pytest.mark.parametrize(("names", "norms", "what"), [("xy", [1], "layer"), ("ab", [], "step")])
+@pytest.mark.parametrize(("names", "norms", "what"), [("xy", [1], "parameter"), ("ab", [], "step")])
 def test_runs_with_nothing_in_common_are_not_called_identical(compare, names, norms, what):
     Run("a").steps(1), Run("b", names).steps(*norms)
     found, text = compare()

@@ -9,7 +9,16 @@ from playwright.sync_api import expect
 from gradkeel import Alert
 from gradkeel.cli import main
 from tests.monitor.test_log import Run
-from tests.report.runs import BROKEN, FADING, HOSTILE, NAMES, SPIKED, noisy_summary, troubled_run
+from tests.report.runs import (
+    BROKEN,
+    FADING,
+    HOSTILE,
+    NAMES,
+    SPIKED,
+    lora_run,
+    noisy_summary,
+    troubled_run,
+)
 
 CHARTS = ".chart:not([hidden])"
 # A click on the heat map waits for 400 ms, in case it is half of a double-click.
@@ -98,7 +107,7 @@ def test_the_banner_leads_to_each_event_and_the_choice_outlasts_a_reload(visit, 
     assert page.inner_text("h1") == f"Gradients in {BROKEN} became NaN or inf at step 900"
     banner = page.inner_text("header")
     assert "What to do: Look for a log" in banner
-    assert "gradients in 15 layers spiked at step 400" in banner
+    assert "gradients in 15 parameter tensors spiked at step 400" in banner
     assert f"gradients in {FADING} faded from step 1,2" in banner
     expect(page.locator("header #loss .main-svg").first).to_be_in_viewport(ratio=1)
 
@@ -231,6 +240,17 @@ def test_names_stay_text_and_no_button_uploads_a_chart(visit, troubled):
     assert titles[0].startswith("Download")
 
 
+def test_frozen_parameters_are_counted_apart_and_a_trainable_one_is_shown_first(visit, tmp_path):
+    lora_run(None, blocks=8).steps(1, 1).save_report(tmp_path / "page.html")
+    page = visit(tmp_path / "page.html")
+    assert "24 trainable parameter tensors (152 frozen), grouped" in page.inner_text("#module-path")
+    assert page.input_value("#layer-choice") == "block0.lora_a"
+    first_module = page.inner_text("#layers button >> nth=0")
+    assert first_module == "block0: 3 trainable parameter tensors (19 frozen)"
+    page.fill("#layer-text", "block0.base0")
+    assert page.inner_text("#layers td:nth-child(2)") == "frozen"
+
+
 def test_10_000_layers_open_by_module_down_to_the_single_step(visit, tmp_path):
     names = tuple(
         f"model.layers.{block}.mlp.experts.{expert}.projection.weight"
@@ -248,7 +268,7 @@ def test_10_000_layers_open_by_module_down_to_the_single_step(visit, tmp_path):
 
     click_heat_map(page, 301, 38)
     assert chosen(page) == {"module": "model.layers.38.mlp.experts", "layer": names[7777]}
-    page.click("#module-path >> text=All layers")
+    page.click("#module-path >> text=All parameters")
     assert "module" not in chosen(page)
     assert 301 not in trace(page, "norms", "norm")
     page.click("h1 a")
@@ -271,11 +291,12 @@ def test_a_comparison_overlays_the_runs_and_opens_the_parting(visit, tmp_path, m
             run.steps(3 if folder != "a" and step >= 100 else 1)
     assert main(["report", "a", "<b>"]) == 0
     page = visit(tmp_path / "a/comparison.html")
-    assert page.inner_text("h1") == f"<b> parts from a at step 100, in the gradient norm of {name}"
-    assert page.locator("#loss .legendtext").all_text_contents() == ["a", "<b>", "parting"]
+    headline = f"<b> first differs from a at step 100, in the gradient norm of {name}"
+    assert page.inner_text("h1") == headline
+    assert page.locator("#loss .legendtext").all_text_contents() == ["a", "<b>", "first difference"]
     page.click("h1 a")
     assert page.input_value("#layer-choice") == name
     assert zooms(page) == {(67.5, 132.5)}
     assert [trace(page, "norm", run)[100] for run in ("a", "&#60;b&#62;")] == [1, 3]
     page.select_option("#layer-choice", "own")
-    assert page.locator("#norm .legendtext").all_text_contents() == ["<b>", "parting"]
+    assert page.locator("#norm .legendtext").all_text_contents() == ["<b>", "first difference"]

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from gradkeel.cli import main
+from tests.helpers import ROOT
 from tests.monitor.test_log import Run, full_disk
-from tests.report.runs import HOSTILE, unpacked
+from tests.report.runs import HOSTILE, lora_run, unpacked
 
 
 class Page(HTMLParser):
@@ -42,7 +43,7 @@ def page_of(monitor, folder):
     [
         ((), "No steps have been recorded"),
         ((1, 1), "Healthy: no alerts"),
-        ((1, torch.nan), "Critical in 2 layers at the last step"),
+        ((1, torch.nan), "Critical in 2 parameter tensors at the last step"),
         ((torch.nan, 1), "Healthy now, after 1 alert"),
     ],
 )
@@ -65,6 +66,32 @@ def test_a_small_model_keeps_every_step(tmp_path, has_log):
         ("exploding", 301),
         ("nonfinite", 503),
     }
+
+
+@pytest.mark.parametrize("has_log", [False, True])
+def test_the_page_counts_trainable_and_frozen_parameters_apart(tmp_path, has_log):
+    run = lora_run(tmp_path / "log" if has_log else None)
+    assert page_of(run.monitor, tmp_path).texts[1] == "88 parameter tensors"
+    extent = page_of(run.steps(1, 1), tmp_path).texts[1]
+    assert extent == "12 trainable parameter tensors (76 frozen), 2 steps from 0 to 1, 0 alerts"
+
+    *_, last = run.model.parameters()
+    last.requires_grad_(False)
+    details = "11 still trainable at the last step, 76 frozen throughout"
+    extent = page_of(run.steps(1), tmp_path).texts[1]
+    assert extent.startswith(f"12 trainable parameter tensors ({details}), 3 steps")
+
+
+def test_the_summary_counts_trainable_and_frozen_parameters_apart(tmp_path, capsys):
+    lora_run(tmp_path).steps(1, torch.nan)
+    assert main(["report", str(tmp_path)]) == 0
+    output = capsys.readouterr().out
+    assert "\n12 trainable parameter tensors (76 frozen), 2 steps" in output
+    assert "nonfinite in 12 parameter tensors, such as block0.lora_a" in output
+    assert "layers" not in output.replace(str(tmp_path), "")
+
+    assert main(["report", str(ROOT / "tests/stored/v1/run"), f"--html={tmp_path}/a.html"]) == 0
+    assert "\n2 trainable parameter tensors, " in capsys.readouterr().out
 
 
 def test_names_stay_text_and_nothing_is_fetched(tmp_path):
@@ -106,7 +133,7 @@ def test_a_gap_shows_in_the_summary_the_page_and_the_json(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("norms", "verdict"),
     [
-        ((torch.nan,), "Critical in 2 layers at the last step"),
+        ((torch.nan,), "Critical in 2 parameter tensors at the last step"),
         ((torch.nan, 1), "Earlier gradients held NaN or inf"),
     ],
 )
@@ -121,7 +148,7 @@ def test_the_command_summarizes_and_exports(tmp_path, capsys):
     exports = [f"--csv={tmp_path / 'out/a.csv'}", f"--json={tmp_path / 'a.json'}"]
     assert main(["report", str(tmp_path), *exports]) == 0
     output = capsys.readouterr().out
-    assert output.startswith("Critical in 3 layers")
+    assert output.startswith("Critical in 3 parameter tensors")
     assert r"[red]\x1b[2J" in output
     assert all((tmp_path / name).stat().st_size for name in ("report.html", "out/a.csv", "a.json"))
 

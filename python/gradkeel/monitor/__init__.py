@@ -1,6 +1,7 @@
-"""The health of a training run, its alerts, and its log.
+"""Monitors the health of a training run, gives alerts, and writes and reads the run log.
 
-The names that are not in ``__all__`` are for the integrations and the commands.
+In this package, a "layer" is one parameter tensor, such as ``fc.weight``. The names that are not in
+``__all__`` are internal, for use by the integrations and the command line.
 """
 
 from gradkeel.monitor._monitor import GradientMonitor

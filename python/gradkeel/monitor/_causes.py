@@ -1,4 +1,4 @@
-"""The kinds of alert, and the causes of each: how to put them, and what to do about them."""
+"""The kinds of alert and their causes, with the message and the advice for each cause."""
 
 from enum import Enum
 from typing import NamedTuple
@@ -7,12 +7,12 @@ from gradkeel._errors import SEE_LOSS_DEBUGGER
 
 
 class Kind(NamedTuple):
-    """What the causes of one kind share.
+    """What all causes of one kind of alert share.
 
     Attributes:
-        severity: That of a cause that names none.
-        harm: Its rank among alerts of the same severity, the worst highest.
-        tool: The one that explains it, as the last sentence of each cause's advice.
+        severity: The default severity of the kind's causes.
+        harm: The kind's rank among alerts of the same severity. Higher is worse.
+        tool: A sentence that names the tool to diagnose it with. It ends each cause's advice.
     """
 
     severity: str
@@ -28,8 +28,8 @@ KINDS = {
     "exploding": Kind("critical", 2, _BY_TERM),
     "vanishing": Kind("warning", 3, _BY_TERM),
     "oscillating": Kind("warning", 1, _BY_TERM),
-    "dead_units": Kind("warning", 3, f"{_AUDIT} names the operation, once a whole layer is dead."),
-    "not_optimized": Kind("warning", 4, f"{_AUDIT} lists all that the optimizer lacks."),
+    "dead_units": Kind("warning", 3, f"If all units are dead, {_AUDIT} names the operation."),
+    "not_optimized": Kind("warning", 4, f"{_AUDIT} lists every such parameter."),
     "uncleared": Kind("critical", 6),
     "stalled": Kind("critical", 6),
     "large_update": Kind("warning", 5),
@@ -37,18 +37,19 @@ KINDS = {
     "activation": Kind("warning", 4),
     "replicas": Kind("critical", 7),
 }
-# The ``layer`` of these is no parameter, but "loss" or a module.
+# For these kinds, an alert's ``layer`` is "loss" or a module's name, not a parameter's name.
 KINDS_WITHOUT_LAYERS = frozenset({"loss", "activation"})
 
 
 class Wording(NamedTuple):
-    """One cause.
+    """The text of one cause.
 
     Attributes:
-        headline: Its part in a story.
+        headline: A short clause for the description of an event.
         evidence: The alert's message.
-        severity: If it differs from that of its kind.
-        track: A layer has one condition at a time on each track. By default, that is the kind.
+        severity: The cause's severity, if it differs from the default of its kind.
+        track: Causes that share a track exclude each other: only one of them can be active for a
+            parameter at a time. The default track is the kind.
     """
 
     kind: str
@@ -59,64 +60,69 @@ class Wording(NamedTuple):
     track: str = ""
 
 
-_JUMPED = "the norm jumped to {value:.3g}, {size:.3g} times its usual value"
+_JUMPED = "the gradient norm jumped to {value:.3g}, {size:.3g} times its usual value"
 _LOWER_THE_RATE = "Lower the learning rate or lengthen the warm-up, and clip the gradients."
-_DEAD = "{value:.0%} of the output units have had zero gradient in every recent sample"
+_DEAD = "{value:.0%} of the output units had zero gradient at every recent check"
 
 
 class Cause(Enum):
-    """A saved state knows a cause by its name."""
+    """The causes of alerts. Saved states refer to them by name, so do not rename one."""
 
     NONFINITE = Wording(
         "nonfinite",
         "gradients in {place} became NaN or inf",
         "the gradient holds NaN or inf",
-        "Look for a log, square root or division that reaches zero, for overflow in 16 bits, and "
-        "at this batch. If norms grew beforehand, lower the learning rate.",
+        "Look for a log, square root or division whose input reaches zero, and for overflow in a "
+        "16-bit dtype. Inspect this step's batch too. If the gradient norms grew beforehand, "
+        "lower the learning rate.",
     )
     NONFINITE_WEIGHTS = Wording(
         "nonfinite",
         "weights in {place} became NaN or inf",
-        "the weights hold NaN or inf, or are too large to square",
+        # is_of_weights() recognizes this cause by the first two words.
+        "the weights hold NaN or inf, or are so large that their norm overflows",
         "Training cannot recover from this, so go back to a checkpoint. If the gradients were "
-        "finite, check the optimizer's eps, which is 0 in float16 by default, and any code that "
-        "writes to the weights.",
+        "finite, check the optimizer's eps (the usual default of 1e-8 rounds to 0 in float16) "
+        "and any code that writes to the weights.",
         track="nonfinite_weights",
     )
     DISCARDED = Wording(
         "no_flow",
         "gradients in {place} were cleared before the step",
-        "backward() gives it a gradient, but for {value:.0f} steps that was gone by "
-        "optimizer.step(), as when zero_grad() runs between the two",
-        "Call zero_grad() before backward() or after step(). If it is there already, look for "
-        "other code that writes to .grad, such as clipping to a norm of 0.",
+        "backward() computes a gradient, but for {value:.0f} steps it was gone before "
+        "optimizer.step(), which happens when zero_grad() runs between the two calls",
+        "Call zero_grad() before backward() or after step(). If you already do, look for other "
+        "code that writes to .grad, such as clipping to a norm of 0.",
     )
     DISCARDED_AFTER_LOOK = Wording(*DISCARDED[:4], track="discarded")
     IDLE_EXPERT = Wording(
         "no_flow",
         "the router stopped using {place}",
-        "it has had no gradient for {value:.0f} steps, while other experts have",
-        "The router sends it no tokens. Add a load-balancing loss, or raise its weight.",
+        "this expert has had no gradient for {value:.0f} steps, while other experts have",
+        "The router sends no tokens to this expert. Add a load-balancing loss, or raise the "
+        "weight of that loss.",
         severity="warning",
     )
     NO_GRADIENT = Wording(
         "no_flow",
         "no gradient reached {place}",
-        "it has had no gradient for {value:.0f} steps",
-        "The loss does not depend on it. Look for an unused module, detach() or no_grad(), or "
-        "freeze it with requires_grad_(False).",
+        "the parameter has had no gradient for {value:.0f} steps",
+        "The loss does not depend on this parameter. Look for an unused module, detach() or "
+        "no_grad(). If the parameter should not train, freeze it with requires_grad_(False).",
     )
     ZERO_GRADIENT = Wording(
         "no_flow",
         "gradients in {place} were zero",
         "the gradient has been exactly zero for {value:.0f} steps",
-        "The loss reaches it, but with no slope. Look for dead or saturated activations after it, "
-        "a factor or mask of zero, rounding, or underflow in float16.",
+        "The backward pass reaches this parameter, but gives it only zeros. Look for dead or "
+        "saturated activations after it, a factor or mask of zero, rounding, or underflow in "
+        "float16.",
     )
     GROWTH = Wording(
         "exploding",
         "gradients in {place} grew",
-        "the typical norm has grown to {value:.3g}, past {threshold:.3g}, over hundreds of steps",
+        "over hundreds of steps, the median gradient norm has grown to {value:.3g} (threshold: "
+        "{threshold:.3g})",
         "Slow growth tends to end in divergence. Check whether the weights grow too, and add "
         "weight decay or normalization, or lower the learning rate.",
         track="slow_exploding",
@@ -124,7 +130,7 @@ class Cause(Enum):
     SPIKE = Wording(
         "exploding",
         "gradients in {place} spiked",
-        f"{_JUMPED} and past {{threshold:.3g}}",
+        f"{_JUMPED} (threshold: {{threshold:.3g}})",
         "If the norm comes back down, a single batch was probably the cause: inspect that batch, "
         "and clip the gradients. If the norm stays high or spikes again, lower the learning rate "
         "or lengthen the warm-up.",
@@ -133,39 +139,39 @@ class Cause(Enum):
     LONE_SPIKE = Wording(
         "exploding",
         "gradients in {place} spiked",
-        f"{_JUMPED}; judging by the other layers at this step, it should have stayed below "
-        "{threshold:.3g}",
-        "The other layers did not jump with it, so look at this one's inputs and at any loss term "
-        "that acts on it alone. If such spikes spread, lower the learning rate.",
+        f"{_JUMPED}, while the rest of the model did not spike (threshold: {{threshold:.3g}})",
+        "The spike is local, so inspect the inputs of this parameter's module, and any loss term "
+        "that acts only on this parameter. If such spikes spread to other parameters, lower the "
+        "learning rate.",
         severity="warning",
     )
     LARGE_SPIKE = Wording(
         "exploding",
         "gradients in {place} spiked",
-        f"{_JUMPED} and far past {{threshold:.3g}}",
-        "Look at this batch; clipping limits the harm. If it lasts or recurs, lower the learning "
-        "rate or lengthen the warm-up.",
+        f"{_JUMPED} and far above the threshold of {{threshold:.3g}}",
+        "Inspect this step's batch, and clip the gradients to limit the harm. If the norm stays "
+        "high or spikes again, lower the learning rate or lengthen the warm-up.",
         track="harmful_exploding",
     )
     LARGE_LONE_SPIKE = Wording(*LONE_SPIKE[:4], track="harmful_exploding")
     LASTING_SPIKE = Wording(
         "exploding",
         "gradients in {place} stayed high",
-        "the norm has stayed above {threshold:.3g} for {steps:.0f} steps, and is {size:.3g} times "
-        "its usual value",
-        f"Look for a change in the data, the loss or the schedule. {_LOWER_THE_RATE}",
+        "the gradient norm has stayed above {threshold:.3g} for {steps:.0f} steps, and is "
+        "{size:.3g} times its usual value",
+        f"Look for a change in the data, the loss or the learning rate schedule. {_LOWER_THE_RATE}",
         track="harmful_exploding",
     )
     RECURRING_SPIKE = Wording(
         "exploding",
         "gradients in {place} spiked again",
-        f"{_JUMPED}, in its third spike within 100 steps",
-        f"Look at what these batches have in common. {_LOWER_THE_RATE}",
+        f"{_JUMPED}; this is the third spike within 100 steps",
+        f"Check what the batches of these steps have in common. {_LOWER_THE_RATE}",
         track="harmful_exploding",
     )
     HARMFUL_SPIKE = Wording(
         "exploding",
-        "the spike in {place} had harmed the loss",
+        "the earlier gradient spike in {place} proved harmful to the loss",
         f"{_JUMPED}, at step {{start:.0f}}, and the loss has risen since",
         f"Go back to a checkpoint from before the spike. {_LOWER_THE_RATE}",
         track="harmful_exploding",
@@ -173,20 +179,22 @@ class Cause(Enum):
     TOO_LARGE = Wording(
         "exploding",
         "gradients in {place} were too large",
-        "the norm is {value:.3g}, above the threshold of {threshold:.3g}",
+        "the gradient norm is {value:.3g}, above the threshold of {threshold:.3g}",
         "Clip the gradients, or lower the learning rate.",
     )
     DROP = Wording(
         "vanishing",
         "gradients in {place} vanished",
-        "the norm fell to {value:.3g} and has stayed under {threshold:.3g}",
-        "Something changed at once. Look for activations that saturated or died, and for a "
-        "change in the loss's weights or in the data.",
+        "the gradient norm fell to {value:.3g} and has stayed below the threshold of "
+        "{threshold:.3g}",
+        "The drop was sudden. Look for activations that saturated or died, and for a change in "
+        "the data or in the weights of the loss terms.",
     )
     DECAY = Wording(
         "vanishing",
         "gradients in {place} faded",
-        "the typical norm has shrunk to {value:.3g}, under {threshold:.3g}, over hundreds of steps",
+        "over hundreds of steps, the median gradient norm has shrunk to {value:.3g} (threshold: "
+        "{threshold:.3g})",
         "If the loss is near zero, the model has fitted its data. Otherwise look for activations "
         "that are drifting into saturation, or for too much weight decay.",
         track="slow_vanishing",
@@ -194,59 +202,62 @@ class Cause(Enum):
     STARVED = Wording(
         "vanishing",
         "little gradient reached {place}",
-        "the typical norm is {value:.3g}, less than 1/100,000 of the strongest layer's",
-        "Little gradient gets this far. Use activations that do not saturate, an initialization "
-        "that keeps the variance, normalization or residual connections.",
+        "the median gradient norm is {value:.3g}, less than 1/100,000 of the largest among the "
+        "parameters",
+        "Very little gradient reaches this parameter. Use activations that do not saturate, an "
+        "initialization that preserves the variance, normalization or residual connections.",
         track="slow_vanishing",
     )
     TOO_SMALL = Wording(
         "vanishing",
         "gradients in {place} were too small",
-        "the norm is {value:.3g}, below the threshold of {threshold:.3g}",
-        "Check the initialization and the activations. A bias before a normalization is "
-        "expected to be this small.",
+        "the gradient norm is {value:.3g}, below the threshold of {threshold:.3g}",
+        "Check the initialization and the activations. For a bias that is followed by a "
+        "normalization layer, a gradient this small is normal.",
     )
     ALTERNATION = Wording(
         "oscillating",
         "gradients in {place} oscillated",
-        "the norm alternates from step to step: its autocorrelation is {value:.2f}",
-        "Steps may be overshooting: lower the learning rate. Batches that alternate between two "
-        "sources look the same.",
+        "the gradient norm alternates between high and low from step to step (lag-1 "
+        "autocorrelation: {value:.2f})",
+        "The updates may be overshooting, so lower the learning rate. Batches that alternate "
+        "between two data sources cause the same pattern.",
     )
     ZIGZAG = Wording(
         "oscillating",
         "gradients in {place} oscillated",
-        "the norm changed direction {value:.0f} times in its last steps",
+        "the gradient norm switched between rising and falling {value:.0f} times in recent steps",
         "Lower the learning rate, or use larger batches.",
     )
     DEAD_UNITS = Wording(
         "dead_units",
         "units in {place} died",
         _DEAD,
-        "These units have stopped learning. Look at what follows this layer for something flat: an "
-        "activation that is off or saturated, a saturated softmax or attention, or a mask. Lower "
-        "the learning rate, and check the initialization. In an output layer, the loss may not use "
-        "them.",
+        "These units have stopped learning. Look after this layer for an operation with zero "
+        "slope: an activation that is off or saturated, a saturated softmax or attention, or a "
+        "mask. Lower the learning rate, and check the initialization. If this is an output "
+        "layer, the loss may simply not use these outputs.",
     )
     DEAD_RELUS = Wording(
         "dead_units",
         "units in {place} died",
         _DEAD,
-        "A ReLU follows this layer, and one that never fires cannot recover. Lower the learning "
-        "rate, check the initialization and the biases, or use LeakyReLU or GELU.",
+        "A ReLU follows this layer, and a ReLU unit whose input is always negative gets no "
+        "gradient to recover with. Lower the learning rate, check the initialization and the "
+        "biases, or use LeakyReLU or GELU.",
     )
     NOT_OPTIMIZED = Wording(
         "not_optimized",
-        "the optimizer lacked {place}",
-        "it is trainable, but not in the optimizer",
-        "Make the optimizer after the model's last change, or use add_param_group(). If it is "
-        "meant to stay fixed, freeze it with requires_grad_(False).",
+        "the optimizer did not include {place}",
+        "the parameter is trainable, but not in the optimizer",
+        "Create the optimizer after the last change to the model, or call add_param_group(). If "
+        "the parameter should not train, freeze it with requires_grad_(False).",
     )
     UNCLEARED = Wording(
         "uncleared",
         "gradients in {place} were not cleared",
-        "zero_grad() does not clear it: in {value:.0f} of {threshold:.0f} steps, backward() added "
-        "to the gradient that the step before had used",
+        "zero_grad() does not clear this gradient: in {value:.0f} of {threshold:.0f} checked "
+        "steps, backward() added to the gradient that the previous step had already used",
         "Call optimizer.zero_grad() after each optimizer.step(), for every optimizer. To "
         "accumulate gradients, call step() and zero_grad() together, after the last micro-batch.",
     )
@@ -255,58 +266,59 @@ class Cause(Enum):
         "the learning rate of {place} stayed in its warm-up",
         "the weights hardly move: the learning rate is {value:.3g} of a planned {threshold:.3g}, "
         "and the scheduler {pace}",
-        "Call scheduler.step() after every optimizer.step(), not once in an epoch.",
+        "Call scheduler.step() after every optimizer.step(), not once per epoch.",
     )
     WAITING_IN_WARM_UP = Wording(
         *STUCK_IN_WARM_UP[:3],
-        "If the warm-up counts steps, call scheduler.step() after every optimizer.step(). If it "
-        "counts epochs, nothing is wrong.",
+        "If the warm-up is measured in steps, call scheduler.step() after every "
+        "optimizer.step(). If it is measured in epochs, nothing is wrong.",
         severity="warning",
     )
     RATE_NEAR_ZERO = Wording(
         "stalled",
         "the learning rate of {place} was near 0",
-        "the weights have not moved for {steps:.0f} steps although gradients flow: the learning "
-        "rate is {value:.3g}{history}",
-        "Check the learning rate, and that the schedule is as long as the run, is stepped as often "
-        "as it expects, and applies each factor only once. To keep a layer fixed, freeze it with "
+        "the weights have hardly moved for {steps:.0f} steps although they have gradients: the "
+        "learning rate is {value:.3g}{history}",
+        "Check the learning rate. Check that the schedule is as long as the run, that "
+        "scheduler.step() is called as often as the scheduler expects, and that no decay factor "
+        "is applied twice. If the parameter should not train, freeze it with "
         "requires_grad_(False).",
     )
     ROUNDED_AWAY = Wording(
         "stalled",
         "16-bit updates in {place} were rounded away",
-        "its updates are too small for 16-bit weights ({dtype}), and round away: {value:.0%} of "
-        "them never changed in {steps:.0f} steps",
+        "the updates are too small for 16-bit weights ({dtype}), and round away: {value:.0%} of "
+        "the weights never changed in {steps:.0f} steps",
         "Keep the weights in float32 and use torch.autocast, or use gradkeel.BGEAdam, which keeps "
         "what rounding would lose.",
     )
     NOT_MOVING = Wording(
         "stalled",
         "weights in {place} did not move",
-        "the weights have not changed for {steps:.0f} steps although gradients flow",
-        "Check that optimizer.step() is called, that zero_grad() does not run just before it, and "
-        "that the optimizer was made from this model's present parameters.",
+        "the weights have not changed for {steps:.0f} steps although they have gradients",
+        "Check that optimizer.step() is called, that zero_grad() does not run just before it, "
+        "and that the optimizer was created from this model's current parameters.",
     )
     NEVER_STEPPED = Wording(
         "stalled",
         "the optimizer of {place} never stepped",
-        "{value:.0f} backward passes have made gradients, and optimizer.step() was never called "
-        "on them",
+        "{value:.0f} backward passes have computed gradients, and optimizer.step() was never "
+        "called on them",
         "Call step() after backward(), on the optimizer that the monitor was given.",
     )
     LARGE_UPDATE = Wording(
         "large_update",
         "updates in {place} were too large",
-        "each step moves the weights by {value:.0%} of their usual size{group}",
-        "Lower the learning rate of these layers, to a tenth or less, or add a warm-up. If the "
-        "gradients spiked too, clip them.",
+        "each step moves the weights by {value:.0%} of their usual norm{group}",
+        "Lower the learning rate of these parameters to a tenth or less, or add a warm-up. If "
+        "the gradients spiked too, clip them.",
     )
     NONFINITE_LOSS = Wording(
         "loss",
         "the loss became NaN or inf",
         "the loss is {value}{term}",
-        "Look at this batch, and for a log, square root or division that reaches zero. "
-        f"{SEE_LOSS_DEBUGGER}.",
+        "Inspect this step's batch, and look for a log, square root or division whose input "
+        f"reaches zero. {SEE_LOSS_DEBUGGER}.",
         track="nonfinite_loss",
     )
     LOSS_SPIKE = Wording(
@@ -321,23 +333,25 @@ class Cause(Enum):
         "loss",
         "the loss rose",
         "the loss has risen to about {value:.3g} from {usual:.3g}, and has stayed there{term}",
-        "Unless the data or the loss was meant to change here, go back to a checkpoint from before "
-        "the rise, and lower the learning rate. Check the loss's sign if it never fell.",
+        "Unless the data or the loss was meant to change here, go back to a checkpoint from "
+        "before the rise, and lower the learning rate. If the loss never fell, check its sign.",
         track="lasting_loss",
     )
     SLIGHT_LOSS_RISE = Wording(
         *LOSS_RISE[:3],
-        "Adversarial, policy-gradient and annealed losses may do this. For any other, look for a "
-        "change in the data or the schedule, and lower the learning rate if it goes on.",
+        "This can be normal for an adversarial, policy-gradient or annealed loss. For any other "
+        "loss, look for a change in the data or the schedule, and lower the learning rate if the "
+        "rise continues.",
         severity="warning",
         track="slight_loss",
     )
     NEAR_OVERFLOW = Wording(
         "activation",
         "{what} in {place} neared overflow",
-        "its {what} reach {value:.3g}, and the largest {dtype} is {threshold:.3g}",
-        "They become inf beyond that. Use bfloat16 or float32 in place of float16, or normalize "
-        "or scale down what enters this module.",
+        "the module's {what} reach {value:.3g}, and the largest finite {dtype} value is "
+        "{threshold:.3g}",
+        "Larger values overflow to inf. Use bfloat16 or float32 instead of float16, or normalize "
+        "or scale down this module's inputs.",
         severity="critical",
         track="overflowing_activation",
     )
@@ -345,21 +359,23 @@ class Cause(Enum):
         "activation",
         "attention logits in {place} grew",
         "the largest attention logit has grown to {value:.4g}, {size:.3g} times its lowest value",
-        "The softmax turns one-hot, and training tends to diverge. Normalize queries and keys "
-        "(QK-norm), add weight decay, or lower the learning rate. Check the 1/sqrt(d) scale.",
+        "Logits this large make the softmax nearly one-hot, and training then tends to diverge. "
+        "Normalize the queries and keys (QK-norm), add weight decay, or lower the learning rate. "
+        "Check that the logits are scaled by 1/sqrt(d).",
         track="attention",
     )
     GROWING_OUTPUT = Wording(
         "activation",
         "outputs of {place} grew",
-        "the RMS of its output has grown to {value:.3g}, {size:.3g} times its lowest value",
+        "the RMS of the module's output has grown to {value:.3g}, {size:.3g} times its lowest "
+        "value",
         "Growth like this tends to end in overflow or divergence. Add normalization or weight "
         "decay, or lower the learning rate. If the targets are this large, standardize them.",
     )
     REPLICAS_DIFFER = Wording(
         "replicas",
         "replicas of {place} differed",
-        "its weights on {ranks}, by about {percent:.3g}%",
+        "the weights on {ranks}, by about {percent:.3g}%",
         "Call the DistributedDataParallel wrapper, not its .module, and run the last micro-batch "
         "outside no_sync(). Every rank must load the same checkpoint, use the same learning rate "
         "and take or skip the same steps.",

@@ -1,4 +1,4 @@
-"""The monitor's public face."""
+"""GradientMonitor, the public interface of the monitor."""
 
 from __future__ import annotations
 
@@ -39,32 +39,49 @@ if TYPE_CHECKING:
 
 
 class GradientMonitor:
-    """Watches a run's gradients, updates and loss, and alerts when it is not learning soundly.
+    """Watches a run's gradients, weight updates and loss, and alerts when training goes wrong.
 
-    Each parameter is called a layer here.
+    The monitor keeps statistics for each trainable parameter tensor. Fields called ``layer`` or
+    ``layers`` hold the names of those tensors, such as ``"fc.weight"``.
 
     Args:
-        model: Its parameters are watched, also those that it gains or replaces later.
-        optimizer: Its steps are watched. BGEAdam shares its own read of the gradients. Without
-            one, call :meth:`update` after each backward pass. It may be wrapped by accelerate,
-            Lightning or DeepSpeed's ZeRO.
-        log_dir: A folder for the run log. A log that is already there is continued, with a
-            warning unless :meth:`load_state_dict` is called.
-        name_filter: Watch only the parameters whose name this regular expression is found in, or
-            this function accepts.
-        on_alert: Called with each :class:`Alert`. It may raise to stop the run.
-        scaler: The ``GradScaler``, if :meth:`update` is called by hand.
-        history: To start the thresholds from: an earlier run's ``log_dir``, or its norms with a
-            row for each step.
-        enable_real_time_monitoring: Off, alerts are kept and written to the log, but do not go to
-            ``on_alert`` or ``logging``.
-        update_frequency: Look at one step in this many.
-        activations: Also watch the outputs and attention logits of the model's blocks, at every
-            tenth step. Only this puts hooks on the blocks.
-        keep_incidents: Save the batch, the random state and the weights of this many steps with a
-            critical alert, for ``RunLog.incidents``. That writes your data to ``log_dir``.
-
-    The other arguments are those of :class:`NormTracker`.
+        model: The model to watch. Parameters that are added or replaced later are watched too.
+        optimizer: Any torch optimizer, also one wrapped by accelerate, Lightning or DeepSpeed's
+            ZeRO. The monitor runs at each of its steps. With BGEAdam, it reuses the gradient
+            statistics that the optimizer computes anyway. If None, call :meth:`update` after each
+            backward pass.
+        log_dir: The folder to write the run log to. If it already holds a log, the monitor appends
+            to that log, and warns unless you call :meth:`load_state_dict` first.
+        name_filter: Selects the parameters to watch: a regular expression to search each name for,
+            or a function that takes a name and returns True to watch it.
+        on_alert: A function that is called with each :class:`Alert`. It may raise to stop the run.
+        scaler: The ``GradScaler``, so that the monitor can unscale the gradients. It is needed only
+            if you call :meth:`update` yourself.
+        rules: The rules for gradient norms. ``"robust"`` uses medians of log norms, and does not
+            depend on the gradients' scale. ``"classic"`` uses the mean and standard deviation of
+            the raw norms.
+        history: Gradient norms to initialize the thresholds from: an earlier run's ``log_dir`` or
+            :class:`RunLog`, or an array of shape ``(steps, parameters)``.
+        enable_adaptive_thresholds: If True, each parameter's thresholds follow its recent gradient
+            norms. If False, ``vanishing_threshold`` and ``exploding_threshold`` apply to all
+            parameters at all steps.
+        enable_real_time_monitoring: If False, alerts are still kept and written to the run log, but
+            are not passed to ``on_alert`` or to the ``gradkeel.monitor`` logger.
+        vanishing_threshold: The fixed lower limit of a gradient norm. With adaptive thresholds,
+            only the classic rules use it, as their starting value.
+        exploding_threshold: The fixed upper limit of a gradient norm, used in the same way.
+        stability_threshold: A parameter's ``is_stable`` is True when its ``stability_score`` is
+            above this value.
+        anomaly_threshold: A parameter's health is at least ``"warning"`` when its ``anomaly_score``
+            is above this value.
+        update_frequency: Monitor only one step in this many.
+        history_window_size: The number of recent steps that the thresholds are computed from,
+            between 10 and 10,000.
+        activations: If True, also watch the outputs and attention logits of the model's blocks, at
+            every tenth step. This registers forward hooks on the blocks.
+        keep_incidents: The number of steps with a critical alert for which to save the batch, the
+            random state and the weights, so that ``RunLog.incidents`` can replay them. This
+            requires ``log_dir``, and writes your training data there.
 
     Example:
         >>> import torch
@@ -76,7 +93,7 @@ class GradientMonitor:
         >>> monitor.results()["weight"].norm
         2.0
         >>> print(*monitor.alerts)
-        step 0: not_optimized in bias: it is trainable, but not in the optimizer
+        step 0: not_optimized in bias: the parameter is trainable, but not in the optimizer
     """
 
     __module__ = "gradkeel"
@@ -110,7 +127,10 @@ class GradientMonitor:
         check_flag("activations", activations)
         check_count("keep_incidents", keep_incidents, 0)
         if keep_incidents and log_dir is None:
-            raise ValueError("keep_incidents needs a log_dir to save them in")
+            raise ValueError(
+                f"keep_incidents={keep_incidents} needs a log_dir to save the incidents in, but "
+                "log_dir is None"
+            )
         layers = Layers(model, optimizer, name_filter)
         settings = Settings(
             rules,
@@ -141,18 +161,22 @@ class GradientMonitor:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """All layers that the run has had, in the order in which they came."""
+        """The names of all parameters seen so far, frozen ones included, in order of appearance."""
         return self._watcher.engine.names
 
     @run_eagerly
     def record(self, loss: LossLike | None = None, batch: Any = None) -> None:
-        """Note the loss or the batch of the step to come. It does not wait for a GPU.
+        """Record the loss or the batch of the current step. Call this before ``optimizer.step()``.
+
+        This does not synchronize with the GPU.
 
         Args:
-            loss: A tensor with one element, a number, or a dict of such terms. The loss is then
-                their sum, unless one is named ``"loss"``, ``"total"`` or ``"total_loss"``. With
-                several calls before one step, as under gradient accumulation, their mean counts.
-            batch: One micro-batch, for ``keep_incidents``. It is copied only at an incident.
+            loss: A tensor with one element, a number, or a dict of named loss terms. The loss of a
+                dict is the sum of its terms, unless it has the key ``"loss"``, ``"total"`` or
+                ``"total_loss"``. If you call ``record`` several times before one step, as in
+                gradient accumulation, the monitor uses the mean.
+            batch: One micro-batch, for ``keep_incidents``. The monitor copies it only if the step
+                becomes an incident.
         """
         if loss is None and batch is None:
             raise TypeError("record() needs a loss or a batch, and both are None")
@@ -160,46 +184,67 @@ class GradientMonitor:
 
     @run_eagerly
     def update(self) -> list[Alert]:
-        """Look at the gradients now, in place of the optimizer's next step. Return new alerts.
+        """Read the gradients now, instead of at the optimizer's next step.
 
-        Call it before ``clip_grad_norm_`` to see them unclipped. On a GPU this does not wait, so
-        the alerts are those of earlier steps. After ``step_in_backward()`` and under DeepSpeed,
-        where ``.grad`` has been freed, it leaves the looking to the optimizer's step.
+        Call this after ``backward()`` if the monitor has no optimizer, or before
+        ``clip_grad_norm_`` to see the unclipped gradients. With ``step_in_backward()`` and under
+        DeepSpeed, ``.grad`` has already been freed, so this does nothing and the monitor reads the
+        gradients in the optimizer's step.
+
+        Returns:
+            The new alerts. On a GPU this method does not synchronize, so they belong to earlier
+                steps.
         """
         return self._watcher.update()
 
     @property
     def alerts(self) -> list[Alert]:
-        """The last 1,000 alerts. Like all that follows, this waits for a GPU to catch up."""
+        """The last 1,000 alerts, oldest first. Reading them synchronizes with the GPU."""
         self._watcher.take_in(wait=True)
         return list(self._watcher.outputs.alerts)
 
     def results(self) -> MonitorResults:
-        """Return the statistics and health at the last step, and the run's events, worst first."""
+        """Return the statistics and health at the last step, and the run's events, worst first.
+
+        This synchronizes with the GPU.
+        """
         self._watcher.take_in(wait=True)
         outputs = self._watcher.outputs
         told = tuple(map(str, stories(outputs.alerts)))
         return self._watcher.engine.results(outputs.notes, told)
 
     def save_report(self, path: PathLike) -> None:
-        """Write the run as one HTML page. Of several ranks, only the first does."""
+        """Write a report of the run as one self-contained HTML page.
+
+        In distributed training, only rank 0 writes. This synchronizes with the GPU.
+
+        Args:
+            path: The file to write.
+        """
         self._watcher.flush()
         self._watcher.outputs.save_report(Path(path))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state in a form that ``torch.load(weights_only=True)`` accepts."""
+        """Return the monitor's state dict, which ``torch.load(weights_only=True)`` can load.
+
+        This synchronizes with the GPU.
+        """
         return self._watcher.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Carry on from ``state_dict()``. In the log, steps run again replace the earlier ones.
+        """Resume from a state dict. In the log, steps that run again replace the earlier ones.
+
+        Args:
+            state: What :meth:`state_dict` returned.
 
         Raises:
-            FormatError: The state is not for these layers, rules and window. Nothing was changed.
+            FormatError: The state dict is damaged, or was saved with other parameters, ``rules`` or
+                ``history_window_size``. The monitor is left unchanged.
         """
         self._watcher.load_state_dict(state)
 
     def close(self) -> None:
-        """Stop watching, and close the log. Results and reports stay available."""
+        """Remove the monitor's hooks and close the log. Results and reports stay available."""
         self._watcher.close()
 
     def __enter__(self) -> Self:
@@ -220,7 +265,10 @@ def _norms_in(history: Any, names: Sequence[str]) -> Floats:
     if isinstance(log := history, RunLog):
         columns = {name: index for index, name in enumerate(match_names(log.names, names))}
         if columns.keys().isdisjoint(names):
-            raise ValueError(f"the history has none of these layers: it has {log.names[0]!r}")
+            raise ValueError(
+                f"history has none of this model's parameters: it has names like {log.names[0]!r}, "
+                f"and the model has names like {names[0]!r}. Pass a log of the same model"
+            )
         history = log["norm"][:, [columns.get(name, 0) for name in names]]
         history[:, [name not in columns for name in names]] = np.nan
     return to_norms(history, "history", 2, len(names))
@@ -232,7 +280,7 @@ def _check_types(model: object, optimizer: object, on_alert: object, scaler: obj
     for name, value, kind in (("optimizer", optimizer, Optimizer), ("scaler", scaler, GradScaler)):
         if not (value is None or isinstance(value, kind)):
             raise TypeError(
-                f"{name} must be one {kind.__name__} or None; got {type(value).__name__}"
+                f"{name} must be a single {kind.__name__} or None; got {type(value).__name__}"
             )
     if not (on_alert is None or callable(on_alert)):
         raise TypeError(f"on_alert must be a function or None; got {type(on_alert).__name__}")

@@ -1,4 +1,4 @@
-"""What the monitor tells. LayerHealth is also the one description of the columns."""
+"""The monitor's result types. LayerHealth's fields also define the columns of the log."""
 
 import math
 from collections.abc import Container, Mapping
@@ -19,23 +19,24 @@ _MAX_PRINTED_ROWS = 20
 
 @dataclass(frozen=True)
 class Alert(Result):
-    """The start of a condition in one layer, or in many at once.
+    """A problem that has just started in one parameter, or in many at once.
 
     Attributes:
-        kind: Such as ``"exploding"``, ``"nonfinite"`` or ``"stalled"``. docs/alerts.md has all.
-        layer: The parameter's name. Of several, the one that ``value`` is from. For
-            ``"activation"`` it is a module's name, and for ``"loss"`` that word.
-        step: Counted from 0.
-        value: What was measured: for an exploding or vanishing gradient, its norm.
-        threshold: The limit that it passed, if there is one.
-        layers: All that it concerns.
-        message: The evidence, in words.
-        advice: What to look at or change.
-        timestamp: In seconds since the epoch.
+        kind: The type of problem, such as ``"exploding"``, ``"nonfinite"`` or ``"stalled"``.
+            docs/alerts.md lists all kinds.
+        layer: The name of the parameter to inspect first, on which ``value`` was measured. It is a
+            module's name for ``"activation"`` alerts, and ``"loss"`` for ``"loss"`` alerts.
+        step: The step of the alert, counted from 0.
+        value: The measured value. For an exploding or vanishing gradient, this is its norm.
+        threshold: The limit that ``value`` crossed, or None if the rule has no such limit.
+        layers: The names of all affected parameters or modules, including ``layer``.
+        message: What was observed, in words.
+        advice: What to inspect or change.
+        timestamp: When the step was taken, in seconds since the epoch.
         severity: ``"critical"`` or ``"warning"``.
-        size: How many times the usual value ``value`` is, if there is a usual one.
-        since: For a slow change, the step at which it began.
-        headline: A few words, for its part in a story.
+        size: ``value`` divided by its usual value, or None if there is no usual value.
+        since: For a gradual change, the step at which it began. Otherwise None.
+        headline: A short clause that describes the alert in ``MonitorResults.stories``.
     """
 
     kind: str
@@ -62,7 +63,8 @@ class Alert(Result):
         self.__post_init__()
 
     def __str__(self) -> str:
-        others = f"{len(self.layers)} layers, such as " if len(self.layers) > 1 else ""
+        noun = "modules" if self.kind == "activation" else "parameter tensors"
+        others = f"{len(self.layers):,} {noun}, such as " if len(self.layers) > 1 else ""
         where = "" if self.kind == "loss" else f" in {others}{self.layer}"
         return printable(f"step {self.step}: {self.kind}{where}: {self.message}")
 
@@ -75,7 +77,7 @@ def read_alert(record: Any, names: Container[str]) -> Alert:
         raise ValueError(f"an alert is damaged: {error}") from None
     are_known = alert.kind in KINDS_WITHOUT_LAYERS or all(name in names for name in alert.layers)
     if not (alert.layer in alert.layers and are_known):
-        raise ValueError("an alert is of an unknown layer")
+        raise ValueError("an alert names an unknown parameter")
     if not (record.keys() >= {"message", "advice", "timestamp"} and abs(alert.step) < 2**63):
         raise ValueError("an alert lacks a field, or its step is out of range")
     if alert.severity not in HEALTHS[1:]:
@@ -102,9 +104,39 @@ def _measured(title: str, tensorboard: str | None = None) -> Any:
 
 @dataclass(frozen=True)
 class LayerHealth(Result):
-    """One parameter's gradient and update at the last step. docs/monitor.md defines each field.
+    """The statistics of one parameter's gradient and update at the last step.
 
-    A value that is not known is NaN: a NormTracker, for one, sees no elements.
+    An unknown value is NaN. For example, a NormTracker is given only norms, so its ``mean`` is NaN.
+    docs/alerts.md gives the formulas of the thresholds and scores.
+
+    Attributes:
+        health: ``"healthy"``, ``"warning"`` or ``"critical"``.
+        conditions: The kinds of alert that are active for this parameter.
+        advice: What to inspect or change. It is empty for a healthy parameter.
+        timestamp: When the step was taken, in seconds since the epoch.
+        norm: The L2 norm of the gradient.
+        mean: The mean of the gradient's elements.
+        std: Their population standard deviation.
+        min: The smallest element.
+        max: The largest element.
+        zero_fraction: The fraction of the gradient's elements that are zero.
+        entropy: The entropy of the gradient's normalized magnitudes, in nats.
+        velocity (float): The change in ``norm`` since the previous step.
+        acceleration: The change in ``velocity`` since the previous step.
+        trend: The slope of the last 10 norms. The robust rules use log norms.
+        vanishing_threshold: The norm below which the gradient counts as vanishing at this step.
+        exploding_threshold: The norm above which the gradient counts as exploding at this step.
+        z_score: How many standard deviations the norm is from its usual value.
+        anomaly_score: How unusual the norm is, from 0 to 1.
+        stability_score: How steady the last 10 norms are, from 0 to 1.
+        is_stable: Whether ``stability_score`` is above ``stability_threshold``.
+        is_oscillating: Whether ``conditions`` includes ``"oscillating"``.
+        clip_factor: The factor by which BGEAdam's clipping multiplied the gradient.
+        weight_norm: The norm of the parameter after the step.
+        update_norm: The norm of the step's change to the parameter.
+        update_ratio: ``update_norm / weight_norm``.
+        unchanged_fraction: The fraction of the parameter's elements that the step did not change.
+        lr: The learning rate of the parameter's group.
     """
 
     health: str
@@ -112,7 +144,7 @@ class LayerHealth(Result):
     advice: str
     timestamp: float
     # Each number below is the column of its name. Its default serves pickles that predate it.
-    norm: float = _measured("Norm", tensorboard="gradient_norm")
+    norm: float = _measured("Gradient norm", tensorboard="gradient_norm")
     mean: float = _measured("Mean")
     std: float = _measured("Std")
     min: float = _measured("Min")
@@ -133,7 +165,7 @@ class LayerHealth(Result):
     weight_norm: float = _measured("Weight norm", tensorboard="weight_norm")
     update_norm: float = _measured("Update norm", tensorboard="update_norm")
     update_ratio: float = _measured("Update ratio", tensorboard="update_ratio")
-    unchanged_fraction: float = _measured("Unchanged", tensorboard="unchanged_fraction")
+    unchanged_fraction: float = _measured("Unchanged fraction", tensorboard="unchanged_fraction")
     lr: float = _measured("Learning rate", tensorboard="lr")
 
 
@@ -177,17 +209,20 @@ def by_module(scalars: Mapping[str, float]) -> dict[str, dict[str, float]]:
 
 @dataclass(frozen=True)
 class MonitorResults(Result):
-    """All watched layers at the last step. ``results[name]`` gives one.
+    """The state of a run at its last step. ``results[name]`` gives one parameter's LayerHealth.
 
     Attributes:
-        step: None before the first.
-        health: The worst of the layers', the loss's and the activations'.
-        layers: By name, without frozen parameters.
-        notes: The steps that could not be written to the log.
-        scalars: What is known of the whole step, such as ``"loss"`` and ``"global_norm"``, and
-            the latest statistics of each module's activations.
-        conditions: The kinds that hold for the loss and for modules, by their names.
-        stories: The events of the run in words, the worst first.
+        step: The number of the last step, or None if the monitor has not seen a step.
+        health: The worst health among the parameters, the loss and the activations: ``"healthy"``,
+            ``"warning"`` or ``"critical"``.
+        layers: The :class:`LayerHealth` of each trainable parameter, by name.
+        notes: Messages about steps that could not be written to the log.
+        scalars: Values for the whole step, such as ``"loss"`` and ``"global_norm"``, and the latest
+            activation statistics of each module.
+        conditions: The kinds of alert that are active for the loss (under ``"loss"``) and for
+            modules (under their names).
+        stories: A sentence for each event of the run, the worst first. An event is a group of
+            related alerts.
     """
 
     step: int | None
@@ -203,7 +238,7 @@ class MonitorResults(Result):
 
     @property
     def ok(self) -> bool:
-        """Whether all is healthy at this step."""
+        """Whether ``health`` is ``"healthy"``."""
         return self.health == "healthy"
 
     def __getitem__(self, name: str) -> LayerHealth:
@@ -213,15 +248,15 @@ class MonitorResults(Result):
 
     def __str__(self) -> str:
         if self.step is None:
-            return "no step has been seen"
+            return "the monitor has not seen a step yet"
         worst_first = sorted(self.layers.items(), key=lambda item: -HEALTHS.index(item[1].health))
         shown = worst_first[:_MAX_PRINTED_ROWS]
         rows = [(name, x.health, ", ".join(x.conditions), f"{x.norm:.3g}") for name, x in shown]
         lines = [f"step {self.step}: {self.health}"]
         lines += [f"Worst event: {story}" for story in self.stories[:1]]
         if self.conditions:
-            lines.append(printable(f"Not healthy, beside the layers: {', '.join(self.conditions)}"))
+            lines.append(printable(f"Unhealthy loss or modules: {', '.join(self.conditions)}"))
         lines += text_table(rows, left_aligned=3)
         if len(worst_first) > len(shown):
-            lines.append(f"... and {len(worst_first) - len(shown)} more")
+            lines.append(f"... and {len(worst_first) - len(shown)} more parameter tensors")
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])

@@ -106,7 +106,7 @@ def _from_saved(saved: Any, fresh: dict[str, Floats]) -> dict[str, Floats]:
 def upgraded(state: Any) -> dict[str, Any]:
     """Return a state in the current version, after checking that it is one and has layers."""
     if not (isinstance(state, Mapping) and "format_version" in state):
-        raise ValueError("this is not a monitor's state: pass what state_dict() returned")
+        raise ValueError("this is not a monitor's state dict: pass what state_dict() returned")
     current = migrate(dict(state), state["format_version"], _MIGRATIONS, "state")
     for key in ("names", "rules", "history_window_size", "arrays"):
         if key not in current:
@@ -114,7 +114,7 @@ def upgraded(state: Any) -> dict[str, Any]:
     names = current["names"]
     is_list = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
     if not (is_list and 0 < len(names) == len(set(names))):
-        raise ValueError("the state is damaged: its names are not a list of different layers")
+        raise ValueError("the state is damaged: its names are not a list of unique strings")
     return current
 
 
@@ -133,7 +133,10 @@ def load_engine(state: dict[str, Any], names: tuple[str, ...], settings: Setting
     """Return the engine that an upgraded state holds, with its layers spelled as in ``names``."""
     for key in ("rules", "history_window_size"):
         if state[key] != getattr(settings, key):
-            raise ValueError(f"the state was made with {key}={state[key]!r}: pass the same")
+            raise ValueError(
+                f"the state dict was saved with {key}={state[key]!r}, but is being loaded with "
+                f"{key}={getattr(settings, key)!r}: pass the saved value to the constructor"
+            )
     engine = RuleEngine(names, settings)
     arrays = _from_saved(state["arrays"], engine.arrays())
     if not -1 <= arrays["clock"][0] < 2**53:

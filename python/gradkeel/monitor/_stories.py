@@ -1,15 +1,15 @@
-"""Alerts that belong to one event, told in order and ranked by harm."""
+"""Groups alerts into events, describes each event in order, and ranks the events by harm."""
 
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from gradkeel._text import printable
-from gradkeel.monitor._causes import KINDS, Cause
+from gradkeel.monitor._causes import KINDS
 from gradkeel.monitor._results import Alert
 
 _STEPS_OF_ONE_EVENT = 30
-# These can take hundreds of steps to do their harm, which then shows as one of the next.
+# A build-up can take hundreds of steps to do harm, which then shows as one of _CONSEQUENCES.
 _BUILD_UPS = frozenset({"activation", "large_update", "uncleared"})
 _CONSEQUENCES = frozenset({"activation", "exploding", "loss", "nonfinite"})
 # Large updates also kill units, and then no gradient flows.
@@ -48,7 +48,7 @@ class Story(NamedTuple):
 
 
 def stories(alerts: Iterable[Alert]) -> list[Story]:
-    """Return the events, the worst first. Of equally bad ones, the earliest leads."""
+    """Return the events, the worst first. Equally bad events are in the order of their steps."""
     events: list[list[Alert]] = []
     last_step = build_up_end = -math.inf
     event: list[Alert] = []
@@ -75,8 +75,12 @@ def _start(alert: Alert) -> int:
 
 
 def is_of_weights(alert: Alert) -> bool:
-    """Weights that are NaN at the same step as the gradients were so before them."""
-    return alert.kind == "nonfinite" and alert.advice == Cause.NONFINITE_WEIGHTS.advice
+    """Whether an alert is about NaN or inf in the weights, as opposed to the gradients.
+
+    If both alert at the same step, the weights went bad first. A saved alert does not record its
+    cause, and the logs of other releases word it differently, so only its first words are used.
+    """
+    return alert.kind == "nonfinite" and alert.message.startswith("the weights ")
 
 
 def _is_deadly(alert: Alert) -> bool:

@@ -18,25 +18,37 @@ from gradkeel.monitor.rules.engine import RuleEngine
 
 
 class NormTracker:
-    """The monitor's rules alone, for gradient norms from anywhere.
+    """Applies the monitor's alert rules to gradient norms that you supply. It needs no model.
 
     Args:
-        names: One for each layer.
-        rules: ``"robust"``, which is free of scale, or ``"classic"``.
-        history: Norms of an earlier run to start the thresholds from, with a row for each step.
-        enable_adaptive_thresholds: Off, the next two hold for all layers and steps.
-        vanishing_threshold: The fixed lower limit of a norm; the classic rules start from it.
-        exploding_threshold: Likewise, the upper limit.
-        stability_threshold: ``is_stable`` means a stability score above this.
-        anomaly_threshold: An anomaly score above this makes a layer's health a warning.
-        history_window_size: How many steps the thresholds go by.
+        names: A unique name for each parameter, or for anything else whose norm you track.
+        rules: The rules for gradient norms. ``"robust"`` uses medians of log norms, and does not
+            depend on the gradients' scale. ``"classic"`` uses the mean and standard deviation of
+            the raw norms.
+        history: Gradient norms of an earlier run to initialize the thresholds from, with shape
+            ``(steps, len(names))``.
+        enable_adaptive_thresholds: If True, each parameter's thresholds follow its recent gradient
+            norms. If False, ``vanishing_threshold`` and ``exploding_threshold`` apply to all
+            parameters at all steps.
+        vanishing_threshold: The fixed lower limit of a gradient norm. With adaptive thresholds,
+            only the classic rules use it, as their starting value.
+        exploding_threshold: The fixed upper limit of a gradient norm, used in the same way.
+        stability_threshold: A parameter's ``is_stable`` is True when its ``stability_score`` is
+            above this value.
+        anomaly_threshold: A parameter's health is at least ``"warning"`` when its ``anomaly_score``
+            is above this value.
+        history_window_size: The number of recent steps that the thresholds are computed from,
+            between 10 and 10,000.
 
     Example:
         >>> tracker = NormTracker(["a", "b"])
         >>> [alert for _ in range(50) for alert in tracker.update([1.0, 0.01])]
         []
-        >>> print(*tracker.update([1.0, 0.2]))
-        step 50: exploding in b: the norm jumped to 0.2, 20 times its usual value and past 0.05
+        >>> (alert,) = tracker.update([1.0, 0.2])
+        >>> alert.step, alert.kind, alert.layer
+        (50, 'exploding', 'b')
+        >>> print(alert.message)
+        the gradient norm jumped to 0.2, 20 times its usual value (threshold: 0.05)
     """
 
     __module__ = "gradkeel"
@@ -69,9 +81,14 @@ class NormTracker:
             self._engine.start_from(to_norms(history, "history", 2, len(self.names)))
 
     def update(self, norms: ArrayLike) -> list[Alert]:
-        """Take one step's norms, in the order of ``names``. Return the alerts that start with it.
+        """Add one step's gradient norms.
 
-        None stands for a layer that has no gradient.
+        Args:
+            norms: One norm for each name, in the order of ``names``. Use None for a parameter that
+                has no gradient.
+
+        Returns:
+            The alerts that start at this step.
         """
         row = to_norms(norms, "norms", 1, len(self.names))
         has_gradient, is_watched = np.ones((2, len(row)), dtype=bool)
@@ -81,23 +98,27 @@ class NormTracker:
         return self._engine.advance(self._engine.step + 1, time.time(), columns)
 
     def results(self) -> MonitorResults:
-        """Return every layer's statistics and health at the last step."""
+        """Return every parameter's statistics and health at the last step."""
         return self._engine.results()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state in a form that ``torch.load(weights_only=True)`` accepts."""
+        """Return the tracker's state dict, which ``torch.load(weights_only=True)`` can load."""
         return save_engine(self._engine)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Carry on from ``state_dict()`` of the same layers, rules and window size.
+        """Resume from a state dict.
+
+        Args:
+            state: What :meth:`state_dict` returned.
 
         Raises:
-            FormatError: The state does not fit. Nothing was changed.
+            FormatError: The state dict is damaged, or was saved with other ``names``, ``rules`` or
+                ``history_window_size``. The tracker is left unchanged.
         """
         state = upgraded(state)
         if (saved := match_names(state["names"], self.names)) != list(self.names):
             difference = describe_misfit(saved, self.names, ()) or "they are in another order"
-            raise FormatError(f"the state is for other layers: {difference}")
+            raise FormatError(f"the state dict is for other parameters: {difference}")
         self._engine = load_engine(state, self.names, self._engine.settings)
 
 
@@ -113,7 +134,9 @@ def to_norms(given: Any, name: str, dimensions: int, layers: int) -> Floats:
         raise ValueError(f"{name} must be an array of numbers: {error}") from None
     if norms.ndim != dimensions or norms.shape[-1] != layers:
         wanted = f"({layers},)" if dimensions == 1 else f"(steps, {layers})"
-        raise ValueError(f"{name} must have shape {wanted}, as names does; got {norms.shape}")
+        raise ValueError(
+            f"{name} must have shape {wanted}, a norm for each name; got {norms.shape}"
+        )
     if ((norms < 0) & np.isfinite(norms)).any():
         raise ValueError(f"{name} cannot be negative; got {np.nanmin(norms)}")
     return norms
@@ -121,11 +144,11 @@ def to_norms(given: Any, name: str, dimensions: int, layers: int) -> Floats:
 
 def check_names(names: Sequence[str]) -> tuple[str, ...]:
     if isinstance(names, str):
-        raise TypeError(f"names must be a list of names, not one: pass [{names!r}]")
+        raise TypeError(f"names must be a list of names, not a string: pass [{names!r}]")
     checked = tuple(map(str, names))
     if not checked:
-        raise ValueError("there are no layers to track")
+        raise ValueError("there are no parameters to track: pass at least one name")
     if len(set(checked)) < len(checked):
         repeated = next(name for index, name in enumerate(checked) if name in checked[:index])
-        raise ValueError(f"names must differ, but {repeated!r} is there twice")
+        raise ValueError(f"names must be unique, but {repeated!r} is there twice")
     return checked

@@ -1,4 +1,4 @@
-"""When to look at a run, and following its model and its saved states."""
+"""Decides when to read a run's gradients, and tracks model changes and loaded state dicts."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -47,11 +47,13 @@ def _in_hook(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Watcher:
-    """What works behind a GradientMonitor. The trainers' callbacks tell it when to look.
+    """The implementation of GradientMonitor. The trainers' callbacks also call it directly.
+
+    A "look" is one read of the gradients, which produces a Sample.
 
     Attributes:
-        max_norm: What a trainer clips the gradients to after the look, if anything.
-        on_error: If set, it gets any error within a step's hooks, and the step goes on.
+        max_norm: The norm that a trainer will clip the gradients to after the look, if it clips.
+        on_error: If set, an exception in a step's hooks is passed to it, and the step continues.
     """
 
     def __init__(
@@ -131,16 +133,16 @@ class Watcher:
         return self._pipeline.take_in(wait=wait)
 
     def flush(self) -> None:
-        """Take in all samples whole, even one whose step is still to come."""
+        """Synchronize and process all pending samples, even one whose step has not run yet."""
         self._end(Ending.UNKNOWN)
         self.take_in(wait=True)
 
     def record(
         self, loss: LossLike | None, batch: Any = None, start: RandomState | None = None
     ) -> None:
-        """``start`` is the random state with which a batch began, if that was some time ago."""
+        """Record a loss or a batch. ``start`` is the random state from when the batch began."""
         if self._is_closed:
-            raise UnusableError("the monitor is closed")
+            raise UnusableError("the monitor is closed: create a new GradientMonitor")
         if is_dry_run() or is_capturing():
             return
         if loss is not None:
@@ -152,24 +154,24 @@ class Watcher:
 
     def update(self) -> list[Alert]:
         if self._is_closed:
-            raise UnusableError("the monitor is closed")
+            raise UnusableError("the monitor is closed: create a new GradientMonitor")
         self.drop_held()
         return self.commit()
 
     def hold(self) -> None:
-        """Read the gradients before a trainer changes them. The step to come gets this sample."""
+        """Read the gradients before a trainer changes them, and keep the sample for the step."""
         if not (is_dry_run() or self._is_left_to_step()):
             self._held = self._look_ahead()
 
     def holds_bad_gradients(self) -> bool:
-        """Whether the held sample is known to have NaN or inf that is no scaler's overflow."""
+        """Whether the held sample has NaN or inf that cannot be a GradScaler's overflow."""
         if not (self._held and self._held.has_arrived()) or self._held.may_overflow:
             return False
         self._held.wait()
         return bool(has_any(self._held.columns["nonfinite"] > 0))
 
     def abandon_step(self, cause: str, batch: Any, start: RandomState | None) -> str | None:
-        """Keep the batch of a step that an error has cut short. Return a note, if there was one."""
+        """Save the batch of a step that raised. Return a message about it, if it had begun."""
         self.record(None, batch, start)
         self.flush()
         incidents = self.incidents
@@ -243,7 +245,7 @@ class Watcher:
         if has_seen:
             return self._pipeline.look_again()
         is_wanted, incidents = self._count_step(), self._pipeline.incidents
-        # BGEAdam tells of its gradients when the weights that an incident needs are gone.
+        # BGEAdam reports its gradients after the update, too late to save an incident's weights.
         if (
             is_wanted
             and incidents
@@ -295,9 +297,10 @@ class Watcher:
 
     @_in_hook
     def _see_stall(self) -> None:
-        """Gradients that get no step are of unknown scale, so they count only if not finite.
+        """Check gradients on which step() has not been called for many backward passes.
 
-        If very many get none, that is a fault in itself.
+        Their loss scale is unknown, so only NaN and inf are reported. If very many passes go by
+        without a step, that is reported too.
         """
         if is_capturing() or any(map(is_distributed, self._layers.params)):
             return  # A collective could cross one of the backward pass's own.
@@ -414,9 +417,11 @@ class Watcher:
                 check_count(key, state[key], 0, 2**53)
             memory = load_arrays(state, dict.fromkeys(self._memory(), np.zeros(len(saved))))
         except (ValueError, TypeError, LookupError) as error:
-            raise FormatError(f"this is not a GradientMonitor's whole state: {error}") from None
+            raise FormatError(
+                f"this is not a complete GradientMonitor state dict: {error}"
+            ) from None
         if difference := describe_misfit(saved, self.engine.names, changed | self._changed):
-            raise FormatError(f"the state is for other layers: {difference}")
+            raise FormatError(f"the state dict is for other parameters: {difference}")
 
         self._changed |= changed
         if changed and not self._is_closed:

@@ -1,4 +1,4 @@
-"""The builder of HTML pages. It is internal, and knows no result: each supplies its section."""
+"""The internal builder of HTML pages. Each result type supplies its own section."""
 
 from gradkeel.report._pages import Reportable as Reportable
 from gradkeel.report._pages import ReportableResult as ReportableResult

@@ -1,4 +1,4 @@
-"""Any results, as one HTML page that needs no network."""
+"""Renders any list of results as one self-contained HTML page."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -30,7 +30,11 @@ class Reportable:
         raise NotImplementedError
 
     def save_report(self, path: PathLike) -> None:
-        """Write it as one HTML page that needs no network."""
+        """Write this result as one self-contained HTML page that works offline.
+
+        Args:
+            path: The file to write.
+        """
         write_report([self], None, path)
 
 

@@ -1,4 +1,4 @@
-"""Getting a look at the gradients whenever an optimizer steps, and when it has long failed to."""
+"""Hooks that run at each optimizer step, and when many backward passes go without a step."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -26,14 +26,15 @@ _MAX_PASSES_LATER, _MAX_PASSES_FACTOR = 500, 10
 
 
 class StepHook:
-    """Asks ``wants_step`` at each step, and if so tells of it.
+    """Calls ``wants_step`` at each optimizer step, and the other callbacks if it returns True.
 
     Args:
-        optimizer: Any.
+        optimizer: Any torch optimizer.
         wants_step: Called before the update.
-        see_gradients: Called next, while the gradients are intact. BGEAdam leaves this out.
+        see_gradients: Called next, while the gradients are intact. It is not called for BGEAdam.
         see_gradient: Gets each parameter whose gradient a backward pass frees before the step.
-        see_step: Called after the update, with what BGEAdam tells of it or else with None.
+        see_step: Called after the update, with BGEAdam's report of the step, or with None for other
+            optimizers.
     """
 
     def __init__(

@@ -46,7 +46,8 @@ class Layers:
         self.changed.clear()
         if any(map(is_flattened_by_fsdp1, self.params)):
             warn(
-                "under FSDP1, the monitor sees only this rank's slices of the gradients: use FSDP2"
+                "under FSDP1, the monitor sees only this rank's shard of each gradient. Use FSDP2 "
+                "(fully_shard) to monitor whole gradients"
             )
 
     def are_stale(self) -> bool:
@@ -75,7 +76,7 @@ class Layers:
         self.names = tuple(dict.fromkeys([*self.names, *found, *saved_names]))
         params = [found.get(name, _ABSENT) for name in self.names]
         if list(map(id, params)) != list(map(id, self.params)):
-            self.params = params  # So a new list tells of new parameters.
+            self.params = params  # Callers detect a change by the list's identity.
         self.places = {id(x): index for index, x in enumerate(params) if x is not _ABSENT}
 
         optimized = {id(x): number for number, xs in enumerate(self._groups(), 1) for x in xs}
@@ -134,8 +135,8 @@ def compile_filter(
     if not callable(accepts := name_filter):
         raise TypeError(f"name_filter must be a regular expression or a function; got {accepts!r}")
 
-    # A filter may be written for names with a wrapper's prefix, such as "^module.head". It shows
-    # by telling those names apart, and the plain ones not.
+    # A filter may be written for names with a wrapper's prefix, such as "^module.head". Assume
+    # so if it gives the same answer for all plain names, and accepts a prefixed name.
     full_names = names_with_wrappers(model)
     full = {name: full_names.get(id(param), name) for name, param in named.items()}
     verdicts = {bool(accepts(name)) for name in named}
@@ -143,7 +144,8 @@ def compile_filter(
         return lambda name, _: accepts(full.get(name, name))
     if True not in verdicts:
         raise ValueError(
-            f"name_filter accepts none of the parameters, such as {next(iter(named))!r}"
+            "name_filter accepts none of the model's parameters, which have names like "
+            f"{next(iter(named))!r}"
         )
     return lambda name, _: accepts(name)
 

@@ -70,7 +70,7 @@ class Sample(Inbox):
         loss_scale: The factor that the gradients carried when they were read, if any.
         is_scale_a_clip: Whether that factor is from DeepSpeed's clipping.
         max_norm: What a trainer will clip the gradients to, if anything.
-        is_told: Whether BGEAdam has told of the step, and ``totals`` has its norm and its factor.
+        is_told: Whether BGEAdam reported the step, so ``totals`` has its norm and clip factor.
         is_dropped: Whether it was a routine overflow, which the rules and the log do not get.
         held: What each collector keeps from one of its calls for the next.
         alerts: Those about the gradients, once the rules have seen them.

@@ -48,18 +48,23 @@ class _Record(msgspec.Struct):
 
 
 class Incident:
-    """A step that had a critical alert, as one rank saw it.
+    """A saved step that had a critical alert. Get incidents from ``RunLog.incidents``.
+
+    In distributed training, each rank saves its own incident.
+
+    Args:
+        path: The incident's file.
 
     Attributes:
-        step: As in the log.
-        alert: The first critical one of that step.
-        rank: Whose batch it is.
-        micro_batches: All of the step's, with their tensors on the CPU.
-        notes: What could not be saved.
-        path: Its file.
+        step: The step's number, as in the run log.
+        alert: The first critical alert of that step.
+        rank: The rank whose batch this is.
+        micro_batches: The step's micro-batches, with their tensors on the CPU.
+        notes: Messages about anything that could not be saved.
+        path: The incident's file.
 
     Raises:
-        FormatError: The file is damaged, or too new.
+        FormatError: The file is damaged, or is in a newer format.
     """
 
     def __init__(self, path: Path) -> None:
@@ -74,12 +79,12 @@ class Incident:
 
     @property
     def batch(self) -> Any:
-        """The step's batch, a list of them under gradient accumulation, or None if it is lost."""
+        """The step's batch: a list under gradient accumulation, and None if none was saved."""
         return self.micro_batches[0] if len(self.micro_batches) == 1 else self.micro_batches or None
 
     @functools.cached_property
     def weights(self) -> dict[str, Tensor] | None:
-        """The trainable parameters from before the step and the buffers, by name, if saved."""
+        """The trainable parameters before the step, and the buffers, by name. None if unsaved."""
         path = weights_path(self.path.parents[1], self.step)
         if not (self._record.has_weights and path.exists()):
             return None
@@ -89,16 +94,21 @@ class Incident:
             raise FormatError(f"cannot read {path}: {error}") from None
 
     def replay(self, model: nn.Module, loss_fn: Callable[..., Any]) -> ReplayReport:
-        """Run the step again under the loss debugger, and leave the model as it was.
+        """Run the step's forward and backward passes again under the loss debugger.
+
+        The model is left unchanged.
 
         Args:
-            model: The saved weights stand in for its own. Without them, load a checkpoint from
-                shortly before the step.
-            loss_fn: Takes the model and one micro-batch, or the micro-batch alone. It returns the
-                loss, or its terms by name.
+            model: The model that was trained. The replay temporarily gives it the saved weights. If
+                ``weights`` is None, first load a checkpoint from shortly before the step.
+            loss_fn: Called as ``loss_fn(model, batch)``, or as ``loss_fn(batch)`` if it takes one
+                argument, for each micro-batch. It returns the loss, or a dict of loss terms.
+
+        Returns:
+            The diagnosis of the micro-batch that is most responsible for the alert.
 
         Raises:
-            ValueError: No batch was saved, or the weights are those of another model.
+            ValueError: No batch was saved, or the saved weights do not fit this model.
         """
         if not self.micro_batches:
             raise ValueError(f"the incident has no batch to replay. {' '.join(self.notes)}")

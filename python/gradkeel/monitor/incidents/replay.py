@@ -38,11 +38,14 @@ class SavedStep(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ReplayReport(LossReport):
-    """The diagnosis of the micro-batch that is most to blame.
+    """The loss debugger's report on the micro-batch that is most responsible for an incident.
+
+    It has all fields of :class:`LossReport`, and two more.
 
     Attributes:
-        micro_batch: Its place in the step.
-        rows: Those of its rows that gave a NaN or inf, or else that carry most of the gradient.
+        micro_batch: The index of that micro-batch within the step.
+        rows: The indices of the samples in the micro-batch that produced a NaN or inf. For a finite
+            spike, the indices of the samples with unusually large gradients.
     """
 
     micro_batch: int = 0
@@ -55,7 +58,7 @@ def replay(step: SavedStep, model: nn.Module, loss_fn: Callable[..., Any]) -> Re
         raise TypeError(f"loss_fn must be a function of the model and a batch; got {loss_fn!r}")
     notes = list(step.notes)
     if step.weights is None:
-        notes.append("The replay ran on the model's present weights.")
+        notes.append("No weights were saved, so the replay used the model's current weights.")
     with _as_it_was(model, step), keeping_random_state(model.parameters()):
         passes = [_terms_of(model, loss_fn, *each) for each in step.micro_batches]
         reports = list(map(debugger.check, passes))
@@ -79,9 +82,9 @@ def replay(step: SavedStep, model: nn.Module, loss_fn: Callable[..., Any]) -> Re
 
 def _describe_rows(rows: tuple[int, ...], share: float, size: int) -> str:
     if not size:
-        return "The rows of the batch could not be told apart."
+        return "The gradient could not be attributed to individual rows of the batch."
     if not rows:
-        return "No row stands out, so look at the whole batch, the weights or the learning rate."
+        return "No row stands out. Check the batch as a whole, the weights and the learning rate."
     subject = f"Row {rows[0]} carries" if len(rows) == 1 else f"Rows {some_of(rows, 20)} carry"
     return f"{subject} about {share:.0%} of the step's squared gradient norm."
 
@@ -133,7 +136,7 @@ def _stand_ins(model: nn.Module, weights: dict[str, Tensor]) -> dict[int, Tensor
         if (own := tensors.get(name)) is None or own.shape != saved.shape:
             has = "none" if own is None else f"shape {tuple(own.shape)}"
             raise ValueError(
-                f"the incident is of another model: it has {name!r} of shape "
+                f"the incident was saved from another model: it has {name!r} of shape "
                 f"{tuple(saved.shape)}, and this model has {has}"
             )
         value = torch.empty_like(own).copy_(saved)

@@ -47,7 +47,7 @@ class IncidentKeeper:
         return self._left == 0
 
     def could_save_weights(self) -> bool:
-        """Whether an alert ahead of the update would find weights to save. A GPU's come later."""
+        """Whether an alert can arrive before the update changes the weights. On a GPU it cannot."""
         return not self.is_full and all(x.is_cpu and is_plain(x) for x in self._model.parameters())
 
     def see(self, sample: Sample, alerts: list[Alert], is_newest: bool) -> None:
@@ -61,7 +61,7 @@ class IncidentKeeper:
         self._keep(sample.inputs, alert, is_newest and _has_its_weights(sample))
 
     def see_crash(self, step: int, cause: str) -> str | None:
-        """Return the words for it, unless the script had not begun this step."""
+        """Save the step in which the script raised. Return a message, or None if none had begun."""
         if not (inputs := self.inputs.take()):
             return None
         message = f"The script ended with {cause} in step {step:,}, which the monitor never saw."
@@ -89,15 +89,17 @@ class IncidentKeeper:
             notes.append(f"The batch is larger than {_LIMIT}.")
         if not (batches or notes):
             notes.append(
-                "No batch was seen: the model is called in compiled code, or not by its forward(). "
-                "A DataLoader under gradkeel run, or monitor.record(batch=...), would show it."
+                "No batch was seen, because the model's forward hooks did not run: it is called in "
+                "compiled code, or not as model(...). Call monitor.record(batch=...), or take the "
+                "batches from a DataLoader under gradkeel run."
             )
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             notes.append(f"This is rank {rank}'s batch. The fault may be in another rank's.")
         if copier.left_out:
-            notes.append(f"The batch has None in place of each {some_of(sorted(copier.left_out))}.")
+            types = some_of(sorted(copier.left_out))
+            notes.append(f"Objects of these types in the batch were saved as None: {types}.")
         if any(each.versions != versions_in(each.batch) for each in inputs):
-            notes.append("The batch had been changed in place by the time that it was saved.")
+            notes.append("The batch was changed in place before it could be saved.")
 
         weights = trainable(self._model) | named_tensors(self._model, buffers=True)
         if why_not := _why_no_weights(weights, has_weights):

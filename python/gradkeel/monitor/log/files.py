@@ -68,7 +68,7 @@ class LogFiles:
             return False
         status = os.fstat(self._files[name].fileno())
         if not status.st_nlink:
-            self.error = FileNotFoundError("it was deleted, and will be started again")
+            self.error = FileNotFoundError("the log was deleted, so a new one will be started")
         return status.st_nlink > 0 and status.st_size == self._sizes[name]
 
     def inspect(self, names: tuple[str, ...], changed: Collection[str]) -> tuple[int, int]:
@@ -182,7 +182,9 @@ class LogFiles:
             raise ValueError(f"{folder / HEADER_FILE} is damaged: {remedy}")
         changed = {*match_names(header.changed, names), *changed}
         if difference := describe_misfit(match_names(header.names, names), names, changed):
-            raise ValueError(f"the log in {folder} is of other layers ({difference}): {remedy}")
+            raise ValueError(
+                f"the log in {folder} is for other parameters ({difference}): {remedy}"
+            )
         return header
 
 

@@ -37,7 +37,7 @@ class LogLock:
         self.release()
         # Within a process the newer monitor wins, as when a notebook's cell is run again.
         if (earlier := _holders.get(key := self._folder.resolve(), self)) is not self:
-            earlier.why_lost = "a newer monitor has taken the folder over"
+            earlier.why_lost = "a newer monitor is now writing to this log_dir"
             earlier.release()
         _holders[key] = self
         self._file = io.FileIO(self._folder / LOCK_FILE, "a+")
@@ -58,7 +58,7 @@ class LogLock:
                 fcntl.flock(file, fcntl.LOCK_UN)
 
     def leave_to_parent(self) -> None:
-        self.why_lost = "this is a forked process, and the log is its parent's"
+        self.why_lost = "this is a forked process, and only its parent may write the log"
         file, self._file = self._file, None
         if file:
             file.close()  # Unlocking would unlock for the parent too.

@@ -46,23 +46,32 @@ _AFTER_ALL_STEPS = np.iinfo(np.int64).max
 
 
 class RunLog(Convertible):
-    """What a monitor had written to its ``log_dir`` by the time that this was made.
+    """Reads the log that a monitor wrote to its ``log_dir``, even while the run continues.
 
-    ``log["norm"]``, like the other ``fields``, is a float32 array with a row for each step and a
-    column for each layer. Steps that were run again after a resume appear once, as last run.
-    A field is NaN at steps that an earlier release wrote without it. ``log["loss"]``, like
-    the other ``scalars``, has one value for each step.
+    The object covers the steps that had been written when it was created.
+
+    ``log["norm"]``, like each name in ``fields``, gives a float32 array of shape ``(steps,
+    parameters)``. ``log["loss"]``, like each name in ``scalars``, gives one value for each step. If
+    a step was run again after a resume, only its last run appears. A field is NaN at steps that
+    were written by a release that did not have that field.
+
+    Args:
+        log_dir: The folder that was given to the monitor.
 
     Attributes:
-        names: All layers that the run has had. Values are NaN at steps that lacked a layer.
-        scalars: The names of what belongs to no layer, such as ``"loss"`` and ``"global_norm"``.
+        names: The names of all parameters that the run has had, in column order. A parameter's norm
+            is NaN at steps where it was frozen or absent.
+        fields: The names of the statistics that are logged for each parameter.
+        scalars: The names of the values that are logged once for a step, such as ``"loss"`` and
+            ``"global_norm"``.
         steps: The number of each step.
-        times: When each was taken, in seconds since the epoch.
-        alerts: All of them, in order.
-        notes: What is missing or damaged, and where a later run began.
+        times: When each step was taken, in seconds since the epoch.
+        alerts: All alerts, in order of step.
+        notes: Messages about missing or damaged data, and about later runs that continued the log.
 
     Raises:
-        FormatError: The folder has no log, or one that is too new, too large or unreadable.
+        FormatError: The folder has no log, or the log is unreadable, too large, or in a newer
+            format.
     """
 
     __module__ = "gradkeel"
@@ -81,7 +90,7 @@ class RunLog(Convertible):
         self.names, self._spans = header.names, header.spans(size)
         self.notes: list[str] = []
         if header.is_damaged:
-            self.notes.append(f"{HEADER_FILE} is damaged, so layer names and notes may be wrong.")
+            self.notes.append(f"{HEADER_FILE} is damaged, so names and notes may be wrong.")
         if header.lost_counts or (header.has_checksum and not counts):
             self.notes.append(
                 f"{COUNTS_FILE} was damaged or could not be written, so steps and alerts may be "
@@ -121,12 +130,13 @@ class RunLog(Convertible):
         is_due = np.repeat(["lr" in x.fields for x in self._spans], [x.rows for x in self._spans])
         if missing := np.count_nonzero(is_due[self._is_kept] & ~self._scalars.has_line):
             self.notes.append(
-                f"{SCALARS_FILE} lacks or has damaged {missing:,} of {len(self.steps):,} steps."
+                f"In {SCALARS_FILE}, {missing:,} of {len(self.steps):,} steps are missing or "
+                "damaged."
             )
 
     @property
     def incidents(self) -> list[Incident]:
-        """The steps that ``keep_incidents`` has saved, in order. A damaged one gives a warning."""
+        """The steps that ``keep_incidents`` saved, in order. Damaged files warn and are skipped."""
         found, problems = self._read_incidents()
         for problem in problems:
             warn(problem)
@@ -161,14 +171,19 @@ class RunLog(Convertible):
 
     def __repr__(self) -> str:
         counts = (
-            f"{len(self.steps):,} steps, {len(self.names):,} layers, {len(self.alerts):,} alerts"
+            f"{len(self.steps):,} steps, {len(self.names):,} parameter tensors, "
+            f"{len(self.alerts):,} alerts"
         )
         return f"<RunLog {str(self._folder)!r}: {counts}>"
 
     def to_csv(self, path: PathLike) -> None:
-        """Write a line for each step and layer, and one for each module whose activations it has.
+        """Write the log as CSV, with a line for each step and parameter.
 
-        Each line has its step's scalars. A name that could be a formula gets a ``'``.
+        Modules with logged activations get lines too. Every line repeats its step's scalars. A name
+        that a spreadsheet would read as a formula is prefixed with ``'``.
+
+        Args:
+            path: The file to write.
         """
         names = list(map(_as_text, self.names))
         own = [name for name in self.scalars if not name.startswith(MODULE_STATISTICS)]
@@ -247,16 +262,18 @@ class RunLog(Convertible):
             steps[start : start + len(block)] = np.where(is_intact, block["step"], _AFTER_ALL_STEPS)
             times[start : start + len(block)] = np.where(is_intact, block["time"], np.nan)
         if damaged := np.count_nonzero(steps == _AFTER_ALL_STEPS):
-            self.notes.append(f"Skipped {damaged:,} damaged of {rows:,} steps in {STEPS_FILE}.")
+            self.notes.append(f"Skipped {damaged:,} of {rows:,} steps in {STEPS_FILE} as damaged.")
         if torn_bytes:
-            self.notes.append(f"Skipped a torn last step in {STEPS_FILE} ({torn_bytes:,} bytes).")
+            self.notes.append(
+                f"Skipped a partly written last step in {STEPS_FILE} ({torn_bytes:,} bytes)."
+            )
 
         # A copied or moved row would pass for a resume, but a resume is later in time.
         order, is_repeat = np.lexsort((times, steps)), np.zeros(rows, bool)
         is_repeat[order[1:]] = (np.diff(steps[order]) == 0) & (np.diff(times[order]) == 0)
         steps[is_repeat], times[is_repeat] = _AFTER_ALL_STEPS, np.nan
         if repeats := int(np.count_nonzero(is_repeat)):
-            self.notes.append(f"Skipped {repeats:,} repeated of {rows:,} steps in {STEPS_FILE}.")
+            self.notes.append(f"Skipped {repeats:,} of {rows:,} steps in {STEPS_FILE} as repeated.")
         is_usable = steps != _AFTER_ALL_STEPS
         if ((np.diff(steps[is_usable]) < 0) & (np.diff(times[is_usable]) < 0)).any():
             self.notes.append(f"Steps in {STEPS_FILE} are out of order, so some may be left out.")
@@ -289,10 +306,10 @@ class RunLog(Convertible):
         for count, fault in ((damaged, "damaged"), (len(lines) - len(distinct), "repeated")):
             if count:
                 self.notes.append(
-                    f"Skipped {count:,} {fault} of {len(lines):,} lines in {ALERTS_FILE}."
+                    f"Skipped {count:,} of {len(lines):,} lines in {ALERTS_FILE} as {fault}."
                 )
         if is_torn := bool(tail.strip()):
-            self.notes.append(f"Skipped a torn last line in {ALERTS_FILE}.")
+            self.notes.append(f"Skipped a partly written last line in {ALERTS_FILE}.")
         if (missing := alerts_due - len(distinct) - is_torn) > 0:
             self.notes.append(f"{ALERTS_FILE} is missing {missing:,} of {alerts_due:,} alerts.")
         return sorted(alerts, key=lambda alert: alert.step)
@@ -337,7 +354,7 @@ def summarize_log(log: RunLog) -> RunSummary:
     notes = [*log.notes, *(f"Skipped an incident: {problem}." for problem in problems)]
     if steps := dict.fromkeys(f"{x.step:,}" for x in incidents if x.micro_batches):
         notes.append(
-            f"Batches were saved at step {some_of(list(steps))}. To run one again, use "
+            f"Batches were saved at step {some_of(list(steps))}. To replay one, use "
             "gradkeel.RunLog(folder).incidents[0].replay(model, loss_fn)."
         )
     if any(incident.rank for incident in incidents):

@@ -80,7 +80,7 @@ class LogWriter:
         aside = self._files.move_aside()
         self._rows_due, self._alerts_due, self.unsaved_gap, self.last_step = 0, 0, None, -1
         self._files.attempt(self._open)
-        warn(f"{self._files.folder} had the log of an earlier run, which is now in {aside}")
+        warn(f"{self._files.folder} held the log of an earlier run, which is now in {aside}")
 
     def append(
         self,
@@ -106,7 +106,7 @@ class LogWriter:
         if is_restart:
             warn(
                 f"{self._files.folder} has the log of an earlier run, so this run continues it: "
-                f"its step 0 is numbered {step:,}. To count from 0, use another log_dir. To "
+                f"this run's step 0 is numbered {step:,}. To count from 0, use another log_dir. To "
                 "resume, call the monitor's load_state_dict() before the first step"
             )
         self._warn_of_failure()
@@ -194,5 +194,6 @@ class LogWriter:
             self._has_warned = True
             warn(
                 f"cannot write the run log in {self._files.folder} ({self._files.error}). Training "
-                "and alerts go on, and the log lacks the steps that cannot be written"
+                "and alerts continue, but steps will be missing from the log until it can be "
+                "written again"
             )

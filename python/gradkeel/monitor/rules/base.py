@@ -34,8 +34,8 @@ class Settings:
         low, high = self.vanishing_threshold, self.exploding_threshold
         if not (all(isinstance(x, numbers.Real) for x in (low, high)) and 0 <= low < high):
             raise ValueError(
-                "vanishing_threshold must be a number from 0 up to exploding_threshold; "
-                f"got {low!r} and {high!r}"
+                "the thresholds must be numbers with 0 <= vanishing_threshold < "
+                f"exploding_threshold; got {low!r} and {high!r}"
             )
         check_count("history_window_size", self.history_window_size, 10, 10_000)
 
@@ -44,7 +44,7 @@ class Finding(NamedTuple):
     """The layers in which one cause holds at this step, with the evidence for every layer.
 
     Attributes:
-        usual: What ``value`` is as a rule, which gives the alert its size.
+        usual: The normal level of ``value``. The alert's size is ``value / usual``.
         details: What else the cause's words refer to, and ``since`` for a slow change. Each is
             one value, or an array with one for each layer.
         blame: The alert's ``layer`` is the one where this is highest. By default, it is the one
@@ -88,7 +88,7 @@ class NormRules(Rule):
     """The tests of a norm against its history. They add the thresholds, the scores and the trend.
 
     Attributes:
-        quiet_steps: A condition must be away for this many steps before it is news again.
+        quiet_steps: A condition must be absent for this many steps before it can alert again.
         joins_findings: Whether its findings in many layers at once make one alert.
         windows: The recent norms, which are saved along with the memory.
     """

@@ -1,4 +1,4 @@
-"""Which conditions hold in which layers, and when one is news."""
+"""Tracks which conditions are active in which layers, and decides when to alert."""
 
 import math
 from collections import defaultdict
@@ -31,13 +31,14 @@ _MAX_SEPARATE_ALERTS = 15
 
 
 class Conditions:
-    """The conditions of some layers, or of modules or the loss in their place.
+    """The active conditions of some layers, of some modules, or of the loss.
 
     Args:
-        names: Theirs.
-        quiet_steps: A condition must be away for this many steps before it is news again.
+        names: The names of the layers or modules, or just "loss".
+        quiet_steps: A condition must be absent for this many steps before it can alert again.
         joins_norms: Whether findings about the norms of many layers at once make one alert.
-        echo_steps: For how long after a sudden change a slow one of its kind is no news.
+        echo_steps: For this many steps after a spike or a drop, slow change in the same direction
+            gives no alert.
     """
 
     def __init__(
@@ -65,8 +66,8 @@ class Conditions:
     ) -> list[Alert]:
         """Return an alert for each condition that starts at this step.
 
-        Where findings of one track overlap, the first gives the cause. A critical finding stands
-        for any later warning of its kind.
+        Where findings of one track overlap, the first gives the cause. A critical finding
+        suppresses any warning of its kind that comes later in ``findings``.
         """
         causes, steps_away = self.memory["cause"], self.memory["steps_away"]
         news: dict[tuple[str, Cause | None], dict[int, Finding]] = defaultdict(dict)
@@ -151,7 +152,7 @@ class Conditions:
             size=size if math.isfinite(size) else None,
             since=int(words["since"]) if "since" in words else None,
             headline=cause.headline.format(
-                place=f"{len(layers)} layers" if names_all else name, **words
+                place=f"{len(layers):,} parameter tensors" if names_all else name, **words
             ),
         )
 

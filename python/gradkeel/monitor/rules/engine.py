@@ -25,13 +25,13 @@ from gradkeel.monitor.rules.registry import (
 )
 from gradkeel.monitor.rules.robust import RobustRules
 
-_ANOMALY_ADVICE = "This norm is unusual for the layer. Nothing need be done unless it recurs."
+_ANOMALY_ADVICE = "The gradient norm is unusual for this parameter. Act only if it happens again."
 _UPDATE_ROWS = np.flatnonzero(rows_of(*UPDATE_TRACKS))
 _GRADIENT_ROWS = np.flatnonzero(~rows_of(*UPDATE_TRACKS))
 
 
 class SubjectRules:
-    """The rule for the loss or for modules, which stand in the place of layers here."""
+    """Runs the rule for the loss or for modules, whose names take the place of layer names."""
 
     def __init__(self, kind: str, names: tuple[str, ...]) -> None:
         self.names, self.conditions = names, Conditions(names)
@@ -67,7 +67,8 @@ class RuleEngine:
         )
         self._gradient_rules = make_gradient_rules(names, rules)
         self._update_rules = make_update_rules(layers)
-        # A jump shows as slow change once it fills half of the window, which is no more news.
+        # Once a jump fills half of the window, it also looks like slow change. That is the same
+        # event, so it must not alert a second time.
         echo_steps = 0.7 * settings.history_window_size
         self._conditions = Conditions(names, rules.quiet_steps, rules.joins_findings, echo_steps)
         self._unknown: Columns = dict.fromkeys(NUMBERS, np.full(layers, np.nan))

@@ -13,10 +13,10 @@ _WINDOW = 100
 # How many of the last losses give the level that a spike leaves, and the level that has risen.
 _SPIKE_LEVEL, _RISE_LEVEL = 9, 21
 _SPIKE_SIGMAS, _SPIKE_FACTOR, _SPIKE_MARGIN = 6.0, 1.25, 2.0
-# Easy batches make a loss look noisier than its peaks are. This far past those is never noise.
+# Easy batches inflate the noise estimate, so this multiple of the recent peaks caps the limit.
 _PEAK_FACTOR = 4.0
 _RISE_SIGMAS, _RISE_FACTOR = 2.5, 1.15
-# Before there is a level, only this is a spike.
+# Until there are enough losses for a median, only a rise by this factor is a spike.
 _RUNAWAY_FACTOR = 100.0
 # Near 0, a loss can multiply and mean nothing. A change must undo this share of all progress.
 _SPIKE_SHARE, _RISE_SHARE = 0.01, 0.1
@@ -27,7 +27,7 @@ _GRAVE_FACTOR = 2.0
 _LEARNT_SHARE, _SWING_FACTOR = 0.7, 1.5
 # Noise grows as a model learns, so the latest jumps count by themselves too.
 _LATEST_JUMPS = 20
-# The best level gives way at this rate, so that harder data does not count against a run for ever.
+# The best level drifts up to the current one at this rate, so harder data does not alert forever.
 _FORGETTING = 0.001
 # The median distance between two normal values, in their standard deviations.
 _MEDIAN_JUMP = 0.954

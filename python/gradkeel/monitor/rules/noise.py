@@ -25,7 +25,7 @@ ROUNDING_SHARE = 2e-6
 
 
 class Noise:
-    """Goes by the jumps of log norms from step to step, which a trend hardly changes.
+    """Measures noise by the step-to-step jumps of log norms, which a trend hardly affects.
 
     Attributes:
         memory: For each series of the robust rules, its ``last`` value, its ``recent`` level, and
@@ -61,7 +61,7 @@ class Noise:
         return roughness
 
     def is_heavy_tailed(self) -> Mask:
-        """Return this for each series."""
+        """Return whether each series has heavy tails."""
         return (self._roughness() > _HEAVY) & (self._jumps > _MIN_JUMPS)
 
     def allowance(self) -> Floats | float:

@@ -46,7 +46,8 @@ _DECAY_FACTOR = 300.0, 40.0, 200.0
 _OWN_SHARE = 3.0
 # A layer that has moved less than this against its peers is left to the test of the whole model.
 _LONE_SHARE = 10.0
-# The median layer is no firm mark in a heavy-tailed run. This far below the strongest is behind.
+# With heavy tails, the median layer is an unreliable reference. There, a layer also counts as
+# catching up if its norm is this many times smaller than the largest.
 _FAR_BEHIND = 10.0
 
 # As shares of the strongest layer's norm. The last stands in for a starved layer's usual one.
@@ -151,7 +152,7 @@ class RobustRules(NormRules):
         return findings + self._alternation(stats)
 
     def _to_series(self, logs: Floats, before: WindowStats) -> Floats:
-        logs[np.isinf(logs)] = np.nan  # A zero is for the rule about no flow.
+        logs[np.isinf(logs)] = np.nan  # The no_flow rule handles zero norms.
         offsets = logs - before.median[self._relative]
         offsets = offsets[~np.isnan(offsets)]
         offsets.sort()

@@ -23,7 +23,7 @@ _TINY_RATE, _TINY_16_BIT_RATE = 1e-5, 1e-7
 _STILL_RATIO, _LONE_STILL_RATIO = 1e-6, 2e-8
 # Plain SGD would move the weights by this much, which float32 cannot round away.
 _VISIBLE_RATIO = 1e-5
-# Past the second share, twice the rate would not help either.
+# If more than _HOPELESS_SHARE of the weights are stuck, doubling the rate would not help either.
 _STUCK_SHARE, _HOPELESS_SHARE = 0.5, 0.9
 
 _LARGE_START, _LARGE_END = 0.2, 0.05
@@ -126,7 +126,7 @@ class Stalls(Rule):
         self, columns: Columns, warm_up: Floats, still: Floats, unchanged: Floats
     ) -> list[Finding]:
         if max(warm_up.max(), still.max(), unchanged.max()) < _STILL_STEPS:
-            return []  # The words below take time.
+            return []  # Formatting the messages below is slow.
         memory, lr, step = self.memory, columns["lr"], columns["step"]
         peak, has_decayed = memory["peak_lr"], memory["peak_lr"] > 2 * lr
         patience = np.maximum(_DECAYED_STEPS, _DECAYED_SHARE * memory["age"] * (lr > 0))

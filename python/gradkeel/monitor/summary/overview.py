@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from gradkeel.monitor._arrays import Mask
 from gradkeel.monitor._results import DRAWN_FIELDS, FIELDS
 from gradkeel.monitor.summary.bins import Binned, Bins, widened
 from gradkeel.monitor.summary.close_ups import CloseUps
@@ -17,16 +18,16 @@ LARGEST = float(np.finfo(np.float32).max)
 _HEALTH = FIELDS.index("health")
 _DRAWN = np.array([FIELDS.index(name) for name in DRAWN_FIELDS])
 _LAYER_CELLS, _SCALAR_CELLS = 1 << 18, 1 << 16
-# Beyond this many, a series is only in the exports.
+# Any further scalars are left off the page, and appear only in the exports.
 _MAX_SCALARS = 2000
 
 
 class Overview:
-    """A run's series in bins. There, a norm or a scalar of inf stands for any that was not finite.
+    """A run's series, in bins. In a bin, a norm or a scalar that was NaN or inf is stored as inf.
 
     Attributes:
-        last_values: Those of the last step, by field and layer.
-        last_scalars: The latest value of each.
+        last_values: The values of the last step, by field and parameter.
+        last_scalars: The latest value of each scalar.
     """
 
     def __init__(self, names: tuple[str, ...], max_bins: int = 16_384) -> None:
@@ -62,6 +63,17 @@ class Overview:
     def bins(self) -> Binned:
         """Return the layers' bins, whose extremes are by DRAWN_FIELDS and layer."""
         return self._layers.binned()
+
+    def ever_trainable(self) -> Mask:
+        """Return which parameters were trainable at any step. A frozen one has no norm."""
+        norms = self.bins().high[:, DRAWN_FIELDS.index("norm")]
+        return np.asarray(~np.isnan(norms).all(axis=0))
+
+    def trainable_at_last_step(self) -> Mask:
+        # If a GradScaler keeps skipping step(), only the NaN gradients are given a health.
+        is_unknown = np.isnan(self.last_values[[_HEALTH, FIELDS.index("zero_fraction")]])
+        is_trainable: Mask = self.ever_trainable() & ~is_unknown.all(axis=0)
+        return is_trainable
 
     def scalar_bins(self) -> dict[str, Binned]:
         """Return the bins of each scalar that the run has had."""

@@ -25,7 +25,7 @@ _DRAWN_MODULES_WITH_ALERTS = 32
 
 @dataclass
 class RunSummary(Reportable):
-    """All that a report says of a run. It ``is_complete`` if nothing is missing or damaged."""
+    """Everything that a report shows of a run. ``is_complete`` means that no data was lost."""
 
     overview: Overview
     alerts: list[Alert]
@@ -33,7 +33,7 @@ class RunSummary(Reportable):
     is_complete: bool = True
 
     def judged(self) -> tuple[Verdict, list[Alert]]:
-        """Return the verdict, and the alerts with those of one kind at one step as one."""
+        """Return the verdict and the alerts. Alerts of one kind at one step are merged."""
         alerts = events(self.alerts)
         return judge(self.overview, alerts, self.is_complete), alerts
 
@@ -94,7 +94,7 @@ def _alert_data(run: Overview, verdict: Verdict) -> dict[str, Any]:
 
 
 def _spans(places: list[int]) -> list[list[int]]:
-    """Return the first and the last of each run of neighbours: an alert may be of all layers."""
+    """Return [first, last] for each stretch of consecutive indices, which keeps the page small."""
     spans: list[list[int]] = []
     for place in sorted(places):
         if spans and spans[-1][1] == place - 1:
@@ -125,6 +125,7 @@ def _chart_data(run: Overview, verdict: Verdict) -> dict[str, Any]:
         "stepCount": run.step_count,
         "lines": lines,
         "last": [[name, packed(values)] for name, values in last.items()],
+        "frozen": _spans(np.flatnonzero(~run.ever_trainable()).tolist()),
         "alertCounts": [counts[name] for name in run.names],
         "modules": [
             [name, *(f"{found[x]:.3g}" if x in found else "" for x in MODULE_STATISTICS)]

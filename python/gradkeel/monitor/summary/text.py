@@ -30,10 +30,10 @@ def print_summary(console: "Console", summary: RunSummary) -> None:
         return
     say("")
     say(f"Worst event: {verdict.stories[0]}.", "bold")
-    say(f"Start with {verdict.first}.")
+    say(f"Start with this alert: {verdict.first}.")
     say(verdict.first.advice)
     for story in verdict.told[1:]:
-        say(f"Also: {story}.")
+        say(f"Other event: {story}.")
     say("")
     kinds = Counter(alert.kind for alert in alerts)
     say(f"Alerts: {', '.join(f'{count:,} {kind}' for kind, count in kinds.most_common())}")

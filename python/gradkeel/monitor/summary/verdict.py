@@ -27,7 +27,7 @@ class Verdict(NamedTuple):
 
     @property
     def told(self) -> list[Story]:
-        """The few events to tell, the worst first. Many of one kind do not crowd out another."""
+        """The few events to show, the worst first. Each kind of event gets a place first."""
         firsts: dict[str, int] = {}
         for place, story in enumerate(self.stories):
             firsts.setdefault(story.worst.kind, place)
@@ -39,8 +39,20 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def describe_parameters(run: Overview) -> str:
+    """Return a count such as "12 trainable parameter tensors (76 frozen)"."""
+    if not run.step_count:  # Only a step shows which parameters are frozen.
+        return counted(len(run.names), "parameter tensor")
+    ever, last = int(run.ever_trainable().sum()), int(run.trainable_at_last_step().sum())
+    details = [f"{last:,} still trainable at the last step"] if last < ever else []
+    if frozen := len(run.names) - ever:
+        details.append(f"{frozen:,} frozen{' throughout' if details else ''}")
+    text = counted(ever, "trainable parameter tensor")
+    return f"{text} ({', '.join(details)})" if details else text
+
+
 def events(alerts: list[Alert]) -> list[Alert]:
-    """Return the alerts, with those of one kind at one step as one: the gravest stands for all."""
+    """Merge the alerts of one kind at one step into the most severe of them."""
     joined = []
     in_order = sorted(
         alerts, key=lambda x: (x.step, x.kind, x.severity != "critical", not is_of_weights(x))
@@ -53,7 +65,7 @@ def events(alerts: list[Alert]) -> list[Alert]:
 
 
 def judge(run: Overview, alerts: list[Alert], is_complete: bool) -> Verdict:
-    extent, told = counted(len(run.names), "layer"), stories(alerts)
+    extent, told = describe_parameters(run), stories(alerts)
     gravest = told[0].worst.severity if told else None
     if not run.step_count:
         return Verdict(gravest or "unknown", "No steps have been recorded", extent, told)
@@ -63,11 +75,11 @@ def judge(run: Overview, alerts: list[Alert], is_complete: bool) -> Verdict:
         f"from {ranges[0, 0]:,} to {ranges[-1, 1]:,}, {counted(len(alerts), 'alert')}"
     )
     healths = run.last_values[FIELDS.index("health")]
-    # A condition can hold without an alert here: that may be lost, or be in an earlier log.
+    # A condition can be active with no alert in this log, if the alert was lost or came earlier.
     for level, health in ((2, "critical"), (1, "warning")):
         count = int(np.count_nonzero(healths == level))
         if (count or run.last_scalars.get("global_health") == level) and (alerts or level == 2):
-            where = counted(count, "layer") if count else "the loss or the activations"
+            where = counted(count, "parameter tensor") if count else "the loss or the activations"
             headline = f"{health.capitalize()} in {where} at the last step"
             headline += "" if is_complete else " of an incomplete log"
             return Verdict(health, headline, extent, told)

@@ -23,7 +23,7 @@ _USUAL_WEIGHT = 0.02
 
 
 class Losses:
-    """Unlike a collector, it outlasts a change of the model."""
+    """Holds the recorded losses. Unlike a collector, it is kept when the model changes."""
 
     def __init__(self) -> None:
         self._records: deque[tuple[Inbox, list[str], Floats]] = deque(maxlen=_MAX_RECORDS)
@@ -46,7 +46,7 @@ class Losses:
         self._unseen.clear()
 
     def pass_over(self) -> None:
-        """A step that is not looked at counts only if its loss is not finite."""
+        """Set aside the losses of an unmonitored step. They matter only if they are NaN or inf."""
         self._unseen += self._records
         self._records.clear()
 
@@ -61,7 +61,7 @@ class Losses:
             sample.unseen_losses.append(values)
 
     def finish_late(self, sample: Sample) -> None:
-        """Each term is the mean of its records, and the loss is their sum unless it is one."""
+        """Average each term's records. The loss is the term named in _TOTALS, or else their sum."""
         if not sample.losses:
             return
         records = defaultdict(list)
@@ -74,7 +74,7 @@ class Losses:
         sample.scalars |= {"loss": loss} | {f"loss/{name}": x for name, x in terms.items()}
         columns = {"loss": np.array([loss]), "term": np.array([self._blame(terms)])}
         if bad := [x for values in sample.unseen_losses for x in values if not np.isfinite(x)]:
-            where = " at a step since the last one that the monitor looked at"
+            where = " at one of the recent steps that update_frequency skipped"
             columns = {"loss": np.array(bad[:1]), "term": np.array([where])}
         sample.subjects["loss"] = ("loss",), columns
 
@@ -103,11 +103,13 @@ def checked_terms(loss: Any) -> dict[str, Any]:
         if isinstance(term, np.ndarray) and term.dtype.kind in "fiu":
             terms[name] = term = torch.tensor(term, device="cpu")
         if not isinstance(term, Tensor | numbers.Real):
-            allowed = "a tensor or a number" if is_dict else "a tensor, a number or a dict of those"
+            allowed = (
+                "a tensor or a number" if is_dict else "a tensor, a number or a dict of loss terms"
+            )
             raise TypeError(f"{what} must be {allowed}; got {type(term).__name__}")
         if isinstance(term, Tensor) and (term.numel() != 1 or term.is_complex()):
             raise ValueError(
-                f"{what} must be one real number, such as the tensor's mean(); got shape "
-                f"{tuple(term.shape)} and {term.dtype}"
+                f"{what} must be one real number; got shape {tuple(term.shape)} and {term.dtype}. "
+                "Reduce it first, for example with mean()"
             )
     return terms

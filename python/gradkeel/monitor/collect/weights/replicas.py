@@ -164,7 +164,7 @@ def _describe(ranks: list[int]) -> str:
     shown = ", ".join(map(str, ranks[:_MAX_PEERS]))
     more = f" and {len(ranks) - _MAX_PEERS} more" if len(ranks) > _MAX_PEERS else ""
     plural = "s" if len(ranks) > 1 else ""
-    return f"rank{plural} {shown}{more} differ from those on rank {dist.get_rank()}"
+    return f"rank{plural} {shown}{more} differ from the weights on rank {dist.get_rank()}"
 
 
 def _find_peers(layers: Layers, wrappers: list[DistributedDataParallel]) -> dict[int, _Peer]:

@@ -61,7 +61,7 @@ class Updates(Collector):
         sample.held[self] = before
 
     def finish(self, sample: Sample) -> None:
-        """One NaN weight may be behind NaN gradients, which are about to hide it among many."""
+        """If gradients are NaN, check the weights for a NaN before the update spreads it."""
         is_before_update = sample.ending is None and sample.held[self] is not None
         if is_before_update and has_any(sample.columns["nonfinite"] > 0):
             self._read_weights()

@@ -1,4 +1,4 @@
-"""Each run against the first: the findings, as plain data and as a page."""
+"""Compares each run with the first, and gives the findings as plain data and as a page."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -32,11 +32,11 @@ class ComparedRun(NamedTuple):
 
 
 class Pairing:
-    """One run against the first.
+    """The comparison of one run with the first run.
 
     Attributes:
-        first: Their first difference of any size.
-        clear: Their first of more than CLEAR_GAP.
+        first: The first step at which the runs differ at all.
+        clear: The first step at which they differ by more than CLEAR_GAP.
         notes: What could not be compared.
     """
 
@@ -44,6 +44,8 @@ class Pairing:
         self.labels = base.label, other.label
         matcher = Matcher(base.summary.overview.names, other.summary.overview.names)
         self.shared_layers = len(matcher.names)
+        ours, theirs = (run.summary.overview.ever_trainable() for run in (base, other))
+        self._shared_trainable = int((ours[matcher.places[0]] & theirs[matcher.places[1]]).sum())
         self.shared_steps = len(np.intersect1d(base.steps, other.steps, assume_unique=True))
         self.first, self.clear = find_partings(base.play(), other.play(), matcher)
         self.notes = []
@@ -64,13 +66,13 @@ class Pairing:
         base, other = self.labels
         if self.first:
             place = wording.place_of(self.first.differences[0])
-            return f"{other} parts from {base} at step {self.first.step:,}, in {place}"
+            return f"{other} first differs from {base} at step {self.first.step:,}, in {place}"
         if not self.is_comparable:
-            return (
-                f"{other} and {base} have no {'layer' if self.shared_steps else 'step'} in common"
-            )
-        shared = f"{counted(self.shared_steps, 'step')} and {counted(self.shared_layers, 'layer')}"
-        return f"{other} is identical to {base} in the {shared} that both have"
+            lacking = "parameter" if self.shared_steps else "step"
+            return f"{other} and {base} have no {lacking} in common"
+        steps = counted(self.shared_steps, "step")
+        tensors = counted(self._shared_trainable, "trainable parameter tensor")
+        return f"{other} is identical to {base} in the {steps} and {tensors} that both have"
 
     def explanation(self) -> list[str]:
         """Return what there is to say beneath the headline, in paragraphs."""
@@ -81,26 +83,26 @@ class Pairing:
         of_layer = next((x for x in first.differences if x.layer), found)
         if of_layer is not found:
             paragraphs.append(
-                f"Among the layers, it shows in {wording.place_of(of_layer)}. "
+                f"The difference also shows in {wording.place_of(of_layer)}. "
                 f"{wording.evidence_of(of_layer, self.labels)}"
             )
         paragraphs.append(wording.advice_on(first.differences))
         if not self.clear:
-            paragraphs.append(f"They stay within {CLEAR_GAP:.0%} of each other.")
+            paragraphs.append(f"The runs stay within {CLEAR_GAP:.0%} of each other.")
         elif found.relative <= CLEAR_GAP:
             later = self.clear.differences[0]
             paragraphs.append(
-                f"They are first more than {CLEAR_GAP:.0%} apart at step {self.clear.step:,}, in "
-                f"{wording.place_of(later)}. {wording.evidence_of(later, self.labels)}"
+                f"The runs are first more than {CLEAR_GAP:.0%} apart at step {self.clear.step:,}, "
+                f"in {wording.place_of(later)}. {wording.evidence_of(later, self.labels)}"
             )
         return paragraphs
 
     def rows(self) -> list[tuple[str, ...]]:
-        """Return a table of all that differs at the first parting, the most upstream first."""
-        rows: list[tuple[str, ...]] = [("Statistic", "Of", *self.labels, "Differs in")]
+        """Return a table of the statistics that differ at the first such step, causes first."""
+        rows: list[tuple[str, ...]] = [("Statistic", "Where", *self.labels, "Differs in")]
         for found in self.first.differences if self.first else ():
-            extent = f"{found.differing:,} of {found.compared:,}" if found.layer else ""
-            title = wording.title_of(found) + " (not from this step)" * (found.stage == "weights")
+            extent = wording.extent_of(found) if found.layer else ""
+            title = wording.title_of(found) + " (before this step)" * (found.stage == "weights")
             rows.append((title, found.layer or "", *wording.values_of(found), extent))
         return rows
 
@@ -118,7 +120,7 @@ class Pairing:
 
 
 class RunComparison(Convertible, Reportable):
-    """Two or more runs, each held against the first."""
+    """Two or more runs, each compared with the first."""
 
     def __init__(self, runs: Sequence[ComparedRun]) -> None:
         self.runs = runs
@@ -153,8 +155,24 @@ class RunComparison(Convertible, Reportable):
     def rows(self) -> list[tuple[str, ...]]:
         """Return a table with a column for each run."""
         facts = self.facts()
-        keys = [key for key in facts[0] if key not in ("verdict", "worst_event", "notes")]
-        return [(x.replace("_", " ").capitalize(), *(_shown(y[x]) for y in facts)) for x in keys]
+        rows: list[tuple[str, ...]] = []
+        for key in facts[0]:
+            if key == "layers":
+                rows += self._parameter_rows()
+            elif key not in ("verdict", "worst_event", "notes"):
+                rows.append((key.replace("_", " ").capitalize(), *(_shown(x[key]) for x in facts)))
+        return rows
+
+    def _parameter_rows(self) -> list[tuple[str, ...]]:
+        overviews = [run.summary.overview for run in self.runs]
+        masks = [x.ever_trainable() if x.step_count else None for x in overviews]
+        return [
+            (title, *(_shown(None if x is None else int((x == wanted).sum())) for x in masks))
+            for title, wanted in (
+                ("Trainable parameter tensors", True),
+                ("Frozen parameter tensors", False),
+            )
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         return {"runs": self.facts(), "comparisons": [x.to_dict() for x in self.pairings]}
@@ -184,7 +202,11 @@ class RunComparison(Convertible, Reportable):
                     }
                 )
         partings = [
-            {"step": x.first.step, "text": f"{x.labels[1]} parts", "layer": _layer_of(x.first)}
+            {
+                "step": x.first.step,
+                "text": f"{x.labels[1]} first differs",
+                "layer": _layer_of(x.first),
+            }
             for x in self.pairings
             if x.first
         ]
@@ -193,10 +215,10 @@ class RunComparison(Convertible, Reportable):
 
 def _what_came_before(parting: Parting) -> str:
     if parting.previous_step is None:
-        return "This is the first step that both have."
-    text = f"They are identical up to step {parting.previous_step:,}"
+        return "This is the first step that both runs logged."
+    text = f"The runs are identical up to step {parting.previous_step:,}"
     if parting.previous_step + 1 < parting.step:
-        text += ", and the cause may lie in the steps between, which not both have"
+        text += ", and the cause may lie in the steps between, which at least one run did not log"
     return f"{text}."
 
 

@@ -1,9 +1,10 @@
 """A difference between two runs, in words."""
 
 from gradkeel.monitor.summary.comparison.differences import Difference
+from gradkeel.monitor.summary.verdict import counted
 
 _TITLES = {
-    "trained": "training or freezing",
+    "trained": "requires_grad setting",
     "lr": "learning rate",
     "earlier_weight_norm": "weight norm",
     "attention_logit": "largest attention logit",
@@ -13,24 +14,24 @@ _TITLES = {
     "norm": "gradient norm",
     "mean": "gradient mean",
     "std": "gradient std",
-    "min": "lowest gradient",
-    "max": "highest gradient",
-    "zero_fraction": "share of zero gradients",
+    "min": "lowest gradient element",
+    "max": "highest gradient element",
+    "zero_fraction": "fraction of zero gradient elements",
     "entropy": "gradient entropy",
     "global_norm": "global gradient norm",
     "global_clip_factor": "global clip factor",
     "clip_factor": "clip factor",
-    "skipped": "skipping",
+    "skipped": "skip status",
     "beta1": "beta1",
     "beta2": "beta2",
     "update_norm": "update norm",
-    "unchanged_fraction": "share of unchanged weights",
+    "unchanged_fraction": "fraction of unchanged weights",
     "weight_norm": "weight norm",
 }
-_STATES = {"trained": ("frozen or absent", "trained"), "skipped": ("not skipped", "skipped")}
+_STATES = {"trained": ("frozen or absent", "trainable"), "skipped": ("not skipped", "skipped")}
 _ADVICE = {
-    "trained": "Check requires_grad, and when the layer is added or frozen.",
-    "lr": "Check the optimizer's groups and the schedule.",
+    "trained": "Check requires_grad, and when the parameter is added or frozen.",
+    "lr": "Check the optimizer's parameter groups and the scheduler.",
     "weights": (
         "The weights differed before this step. Check the seed, the checkpoint, and any code that "
         "writes to them."
@@ -41,17 +42,21 @@ _ADVICE = {
     ),
     "backward": (
         "The gradients differ. If the loss is the same, check hooks, clipping, accumulation and "
-        "custom backward functions. If none was recorded, check the batch and the seed first."
+        "custom backward functions. If no loss was recorded, check the batch and the seed first."
     ),
-    "clipping": "The gradients agree, and are clipped or skipped otherwise. Check those limits.",
+    "clipping": (
+        "The gradients agree, but the runs clip them or skip the step differently. Check the "
+        "clipping limits and the handling of NaN."
+    ),
     "update": (
-        "The gradients agree, and the updates do not. Check the optimizer, its settings and its "
+        "The gradients agree, but the updates do not. Check the optimizer, its settings and its "
         "state, and any clipping that the monitor does not see."
     ),
 }
 _ROUNDING = 1e-4
 _ROUNDING_ADVICE = (
-    "That is as small as rounding, which other kernels, hardware or thread counts can cause."
+    "The difference is as small as rounding error, which different kernels, hardware or thread "
+    "counts can cause."
 )
 
 
@@ -60,7 +65,7 @@ def title_of(found: Difference) -> str:
 
 
 def place_of(found: Difference) -> str:
-    """Return such as "the gradient norm of head.weight"."""
+    """Return a phrase such as "the gradient norm of head.weight"."""
     if found.layer is None:
         return f"the {title_of(found)}"
     if found.statistic == "loss":
@@ -77,13 +82,20 @@ def values_of(found: Difference) -> tuple[str, str]:
     return f"{first:.{digits}g}".replace("nan", "NaN"), f"{second:.{digits}g}".replace("nan", "NaN")
 
 
+def extent_of(found: Difference) -> str:
+    """Return a count such as "4 of 6 trainable parameter tensors"."""
+    if found.stage == "forward":
+        noun = "loss term" if found.statistic == "loss" else "module"
+    else:  # Frozen parameters are compared only in whether they are frozen.
+        noun = "parameter tensor" if found.statistic == "trained" else "trainable parameter tensor"
+    return f"{found.differing:,} of {counted(found.compared, noun)}"
+
+
 def evidence_of(found: Difference, labels: tuple[str, str]) -> str:
     first, second = values_of(found)
     text = f"It is {first} in {labels[0]} and {second} in {labels[1]}"
     if found.compared > 1:
-        owners = {"forward": "terms" if found.statistic == "loss" else "modules"}
-        text += f", and differs in {found.differing:,} of {found.compared:,} "
-        text += owners.get(found.stage, "layers")
+        text += f", and differs in {extent_of(found)}"
     return f"{text}."
 
 

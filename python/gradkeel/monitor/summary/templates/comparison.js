@@ -9,7 +9,7 @@ const overlays = [
   { name: "loss", title: "loss", mayBeLog: true },
   { name: "global_norm", title: "global gradient norm", mayBeLog: true },
   { name: "norm", title: "gradient norm", isLog: true, isOfLayer: true },
-  { name: "update_ratio", title: "update norm over weight norm", isLog: true, isOfLayer: true },
+  { name: "update_ratio", title: "update norm / weight norm", isLog: true, isOfLayer: true },
 ];
 for (const { name } of overlays) byId(name).hidden = !runs.some((run) => run.series.has(name));
 byId("totals").hidden = byId("loss").hidden && byId("global_norm").hidden;
@@ -21,7 +21,7 @@ for (const { name, isOfLayer, ...options } of overlays.filter(({ name }) => !byI
       series, label, name, colour: lineColour(index), row: isOfLayer ? layers.indexOf(chosenLayer()) : 0,
     }));
     const known = lines.filter(({ series, row }) => row >= 0 && series.has(name));
-    drawLines(name, extent, known, { ...options, marks: partings, markName: "parting" });
+    drawLines(name, extent, known, { ...options, marks: partings, markName: "first difference" });
   });
 }
 

@@ -40,7 +40,7 @@ function startHeatMap({ names, series, tree, alerts, chosenLayer, open }) {
       }),
     });
   });
-  follow(["module"], () => drawPath(scope(), tree));
+  follow(["module"], () => drawPath(scope(), tree, frozen));
 
   onSingleClick(chart, ({ pointNumber: [y, x] }) => {
     const [row, cells] = [shown.rows[y], shown.cells[y]];
@@ -136,7 +136,7 @@ function cellTrace(names, cells, columns) {
   const describe = ({ value, layer, first, last, alert }) => {
     if (!labels.has(layer)) labels.set(layer, asText(names[layer]));
     const size = value === Infinity ? "NaN or inf" : `${digits(10 ** value, 2)} times its median`;
-    const found = value === undefined ? "no gradient, or no record" : `${stepsText(first, last)}: ${size}`;
+    const found = value === undefined ? "frozen, no gradient, or not logged" : `${stepsText(first, last)}: ${size}`;
     const ofAlert = alert ? `<br>alert at step ${whole(alert.step)}: ${asText(alert.kind)}` : "";
     return `${labels.get(layer)}<br>${found}${ofAlert}`;
   };
@@ -155,13 +155,13 @@ const ringTrace = (rings, rowPixels) => ({
   marker: { symbol: "circle-open", size: Math.min(rowPixels, RING_PIXELS), color: colour("ring"), line: { width: 1.5 } },
 });
 
-function drawPath(node, tree) {
+function drawPath(node, tree, frozen) {
   const parts = node === tree ? [] : [node.name];
   for (let above = node.parent; above; above = above.parent) {
-    const [text, module] = above === tree ? ["All layers", null] : [above.name, above.name];
+    const [text, module] = above === tree ? ["All parameters", null] : [above.name, above.name];
     parts.unshift(button(text, () => choose({ module }, { isJump: true })), " › ");
   }
   const hasModules = rowsUnder(node).some((row) => row.children.length);
-  const hint = `${counted(node.layers.length, "layer")}, grouped by module. Click a row to open it.`;
+  const hint = `${describeParameters(node, frozen)}, grouped by module. Click a row to open it.`;
   byId("module-path").replaceChildren(...parts, " ", hasModules ? element("span", { className: "quiet" }, hint) : "");
 }

@@ -3,7 +3,7 @@
 const HEALTHS = ["healthy", "warning", "critical"];
 const nonfiniteTag = (value) => tag("nonfinite", Number.isNaN(value) ? "NaN" : value < 0 ? "-inf" : "inf");
 
-function startLayerTable(names, tree, { health, ...columns }, alertCounts) {
+function startLayerTable(names, frozen, tree, { health, ...columns }, alertCounts) {
   const rankOf = (layer) => (health[layer] >= 0 ? health[layer] : -1);
   const summarized = (node) => {
     const watched = node.layers.filter((layer) => rankOf(layer) >= 0);
@@ -28,14 +28,14 @@ function startLayerTable(names, tree, { health, ...columns }, alertCounts) {
     const label = isModule ? unfolder(node, depth) : linkTo({ layer: node.name }, node.name);
     return element("tr", { depth },
       element("td", { className: "name", style: `padding-left: ${0.6 + depth}rem` }, label),
-      cell("", tag(HEALTHS[rank] ?? "unwatched")),
+      cell("", rank >= 0 ? tag(HEALTHS[rank]) : tag("unwatched", node.layers.every((layer) => frozen.has(layer)) ? "frozen" : "frozen or removed")),
       cell("number", whole(alerts)),
       ...Object.keys(columns).map((name) => cell("number", number(name))),
     );
   }
 
   function unfolder(node, depth) {
-    const toggle = button(`${node.name} (${whole(node.layers.length)})`, () => {
+    const toggle = button(`${node.name}: ${describeParameters(node, frozen)}`, () => {
       const own = toggle.closest("tr");
       const wasOpen = toggle.ariaExpanded === "true";
       toggle.ariaExpanded = String(!wasOpen);

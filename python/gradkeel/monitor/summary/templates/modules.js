@@ -18,6 +18,12 @@ function moduleTree(names) {
   return top.children.length ? top : parentOf("", [top]);
 }
 
+// Returns a count such as "12 trainable parameter tensors (76 frozen)".
+function describeParameters({ layers }, frozen) {
+  const count = layers.filter((layer) => frozen.has(layer)).length;
+  return counted(layers.length - count, "trainable parameter tensor") + (count ? ` (${whole(count)} frozen)` : "");
+}
+
 // A long list, such as a model's blocks, is split into stretches of neighbours.
 function parentOf(name, members) {
   const size = Math.ceil(members.length / MAX_CHILDREN);

@@ -7,7 +7,9 @@ const marksOf = (isWanted) => alerts.filter(isWanted).map(({ step, kind }) => ({
 const alertOf = (choices) =>
   alerts.find(({ step, kind }) => `${step}` === choices.get("step") && kind === choices.get("kind"));
 const firstAlert = alerts.find((alert) => alert.spans.length);
-const chosenLayer = () => places.get(view.get("layer")) ?? places.get(firstAlert?.name) ?? 0;
+const frozen = new Set(layersOf({ spans: charts?.frozen ?? [] }));
+const firstTrainable = Math.max(names.findIndex((_, layer) => !frozen.has(layer)), 0);
+const chosenLayer = () => places.get(view.get("layer")) ?? places.get(firstAlert?.name) ?? firstTrainable;
 
 function startScalarCharts(series) {
   const draw = (id, lines, options) => byId(id) && paint(["step"], () => drawLines(id, series.extent, lines, options));
@@ -40,8 +42,8 @@ function drawLayer(series, row) {
       { name: "exploding_threshold", label: "exploding threshold", colour: "large", dash: "dash" },
       { name: "vanishing_threshold", label: "vanishing threshold", colour: "small", dash: "dash" },
     ], { title: "gradient norm", isLog: true, marks: marksOf((alert) => concerns(alert, row)) }),
-    draw("update-ratio", [{ name: "update_ratio", label: "update norm over weight norm", colour: "line-3" }], { isLog: true }),
-    draw("entropy", [{ name: "entropy", label: "entropy, in nats", colour: "line-2" }]),
+    draw("update-ratio", [{ name: "update_ratio", label: "update norm / weight norm", colour: "line-3" }], { isLog: true }),
+    draw("entropy", [{ name: "entropy", label: "gradient entropy, in nats", colour: "line-2" }]),
     draw("betas", [
       { name: "beta1", label: "beta1 (left)", colour: "line-0", precision: 4 },
       { name: "beta2", label: "beta2 (right)", colour: "line-3", precision: 5, isOnRight: true },
@@ -65,10 +67,10 @@ function drawAdvice() {
   const alert = alertOf(view) ?? own[0];
   if (!alert) {
     byId("advice").className = "unknown";
-    return byId("advice").replaceChildren(element("p", {}, "This layer has had no alerts."));
+    return byId("advice").replaceChildren(element("p", {}, "This parameter has had no alerts."));
   }
   const name = alert.spans.length ? names[chosenLayer()] : alert.name;
-  const evidence = name === alert.name ? alert.message : `this is one of several layers. In ${alert.name}, ${alert.message}`;
+  const evidence = name === alert.name ? alert.message : `this alert covers several parameters. In ${alert.name}, ${alert.message}`;
   const others = alert.spans.length ? own.filter((other) => other !== alert) : [];
   const list = element("ul");
   fillInPages(list, others, (other) => element("li", {}, linkToAlert(other, `${other.kind} at step ${whole(other.step)}`, name)), undefined, 5);
@@ -77,7 +79,7 @@ function drawAdvice() {
     element("h3", {}, linkToAlert(alert, `${alert.kind} at step ${whole(alert.step)}`, name)),
     element("p", {}, `${evidence[0]?.toUpperCase() ?? ""}${evidence.slice(1)}.`),
     element("p", {}, element("strong", {}, "What to do: "), alert.advice),
-    ...(others.length ? [element("p", { className: "quiet" }, "Also in this layer:"), list] : []),
+    ...(others.length ? [element("p", { className: "quiet" }, "Other alerts for this parameter:"), list] : []),
   );
 }
 
@@ -90,7 +92,7 @@ function startFocus(series, tree) {
     const alert = alertOf(view);
     const hasLayer = !alert || alert.spans.length > 0;
     byId("layer-details").hidden = !hasLayer;
-    byId("focus-title").textContent = hasLayer ? "One layer" : alert.kind === "loss" ? "The loss" : `Activations of ${alert.name}`;
+    byId("focus-title").textContent = hasLayer ? "One parameter" : alert.kind === "loss" ? "The loss" : `Activations of ${alert.name}`;
     choice.selectedIndex = -1;
     if (!hasLayer) return drawSubject(series, alert);
     choice.value = names[chosenLayer()];
@@ -113,9 +115,9 @@ async function startRun() {
 
   startCharts(series.extent);
   startScalarCharts(series);
-  startHeatMap({ names, series, tree, alerts, chosenLayer, open });
+  startHeatMap({ names, frozen, series, tree, alerts, chosenLayer, open });
   startFocus(series, tree);
-  startLayerTable(names, tree, Object.fromEntries(last), charts.alertCounts);
+  startLayerTable(names, frozen, tree, Object.fromEntries(last), charts.alertCounts);
   if (charts.modules.length) fillModuleTable(charts.modules);
   followLinks(open);
 }

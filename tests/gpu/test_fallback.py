@@ -65,7 +65,7 @@ def test_kernels_that_sum_wrongly(monkeypatch, capsys):
     monkeypatch.setattr(cuda, "measure", lambda *given: (measure(*given)[0] * 1.001, []))
     check_falls_back("self-check on cuda:0 .tensor_stats")
     assert main(["doctor"]) == 1
-    assert "torch operations for CUDA tensors, because" in capsys.readouterr().out
+    assert "kernels, because the CUDA kernels failed" in capsys.readouterr().out
 
 
 def test_kernels_that_do_not_launch(emulated, monkeypatch):

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from bench.soak import soak
+from bench.soak import SETUPS, soak
 from gradkeel import BGEAdam, GradientMonitor, RunLog, capture_graph, tensor_stats
 from gradkeel._backends.torch_ops import batch as torch_batch
 from tests.helpers import (
@@ -33,15 +33,18 @@ pytestmark = pytest.mark.filterwarnings("ignore::gradkeel.GradkeelWarning")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_resumes_and_nans_leave_the_same_weights_and_a_whole_log(tmp_path):
+@pytest.mark.parametrize("setup", SETUPS)
+def test_resumes_and_faults_leave_the_same_weights_and_a_whole_log(tmp_path, setup):
     broken, unbroken = (
-        soak(tmp_path / str(every), 600, nan_every=47, save_every=200, resume_every=every)
+        soak(tmp_path / str(every), setup, 600, fault_every=420, save_every=200, resume_every=every)
         for every in (200, 600)
     )
     assert (broken.resumes, unbroken.resumes) == (2, 0)
     assert_identical(broken.model.state_dict(), unbroken.model.state_dict())
     assert (broken.log.steps.tolist(), broken.log.notes) == (list(range(600)), [])
-    assert [x.step for x in broken.log.alerts if x.kind == "nonfinite"] == broken.poisoned
+    assert broken.faults.named_in(broken.log) == (1, 1, 1)
+    alerts = [[(x.step, x.kind) for x in run.log.alerts] for run in (broken, unbroken)]
+    assert alerts[0] == alerts[1]
     np.testing.assert_array_equal(
         broken.log["exploding_threshold"], unbroken.log["exploding_threshold"]
     )

@@ -82,6 +82,9 @@ def _fields_of(record: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    # numpy's float64 is also a float, but torch.load(weights_only=True) refuses it.
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, dict):
@@ -90,8 +93,6 @@ def _plain(value: Any) -> Any:
         return (list if isinstance(value, list) else tuple)(map(_plain, value))
     if isinstance(value, torch.dtype):
         return dtype_name(value)
-    if isinstance(value, np.ndarray):
-        return value.tolist()
     return _fields_of(value) if dataclasses.is_dataclass(value) else value
 
 

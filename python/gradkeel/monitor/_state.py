@@ -53,7 +53,8 @@ def save_engine(engine: RuleEngine) -> dict[str, Any]:
         kind: {"names": list(x.names), "arrays": _save(x, SubjectRules(kind, x.names))}
         for kind, x in engine.subjects.items()
     }
-    later = {"scalars": dict(engine.scalars), "subjects": subjects}
+    scalars = {name: float(value) for name, value in engine.scalars.items()}  # not numpy's floats
+    later = {"scalars": scalars, "subjects": subjects}
     return {
         "format_version": len(_MIGRATIONS) + 1,
         "names": list(engine.names),

@@ -149,7 +149,7 @@ class Conditions:
             advice=cause.advice,
             timestamp=timestamp,
             severity=cause.severity,
-            size=size if math.isfinite(size) else None,
+            size=float(size) if math.isfinite(size) else None,
             since=int(words["since"]) if "since" in words else None,
             headline=cause.headline.format(
                 place=f"{len(layers):,} parameter tensors" if names_all else name, **words

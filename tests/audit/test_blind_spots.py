@@ -24,6 +24,14 @@ def test_a_hidden_fault_is_found_explained_and_reproduced(words, name):
     assert raised.type is AssertionError or str(raised.value)[:40] in failure.message
 
 
+def test_the_reproducer_of_unwritten_memory_fails_whatever_that_memory_holds():
+    audit = audit_function(*WRONG["works in blocks"]["an unwritten tail"], config=QUICK)
+    for _ in range(20):  # Each run leaves the right values in memory that the next may be given.
+        with pytest.raises(AssertionError, match="part of the gradient unwritten"):
+            audit.failures[0].reproduce()
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_sound_function_stays_sound(name):
     # The new shape keeps the length of a permutation, and draws its values again with repeats.

@@ -127,9 +127,11 @@ def with_rounding_errors(generator: torch.Generator) -> AbstractContextManager[N
     return _changing_results(moved)
 
 
-def with_nan_in_empty_tensors() -> AbstractContextManager[None]:
-    """Fill the results of ``empty`` with NaN, since unwritten memory may look right by chance."""
-    return _changing_results(lambda call, x: x * math.nan if "empty" in call.operator.name else x)
+def filling_empty_tensors(value: float) -> AbstractContextManager[None]:
+    """Fill the results of ``empty``, since unwritten memory may look right by chance."""
+    return _changing_results(
+        lambda call, x: torch.full_like(x, value) if "empty" in call.operator.name else x
+    )
 
 
 def _changing_results(change: Callable[[Call, Tensor], Tensor]) -> AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """A defect as a script in plain torch."""
 
 import inspect
+import math
 import textwrap
 from collections.abc import Iterable
 
@@ -9,6 +10,7 @@ from gradkeel.audit._function.case_results import Defect, Expected
 from gradkeel.audit._function.cases import CONTIGUOUS, Case, lay_out, with_constants
 from gradkeel.audit._function.checks import LOSS_SCALE, BackwardFunction
 from gradkeel.audit._function.differences import Slopes
+from gradkeel.audit._function.interception import filling_empty_tensors
 from gradkeel.audit._function.samples import SampleCall
 from gradkeel.audit._function.source_code import FLAT_CALL, call_source, tensor_source
 from gradkeel.audit._function.trials.shared_state import OverlappingFunction
@@ -98,6 +100,17 @@ expected = {expected}  # {origin}
 error = (gradient(incoming) - expected).abs(){selection}.norm().item()
 assert error <= {allowed:.6g}, f"the gradient is off by {{error}} (norm {{expected.norm():g}})"
 """
+_UNWRITTEN = """\
+# In deterministic mode, torch.empty() is filled with NaN, which shows what is never written.
+was_on = torch.are_deterministic_algorithms_enabled()
+only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+torch.use_deterministic_algorithms(True, warn_only=True)
+try:
+    grad = gradient(incoming)
+finally:
+    torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+assert not grad.isnan().any(), "the backward pass leaves part of the gradient unwritten"
+"""
 _WIDER = "contiguous tensors of a wider dtype"
 _ENDINGS = {
     "dropped": 'assert gradient(incoming) is not None, "there is no gradient"\n',
@@ -174,6 +187,8 @@ def reproducer_of(sample: SampleCall, defect: Defect) -> str:
 
 def _ending(defect: Defect, index: int) -> str:
     evidence, is_shared = defect.evidence, defect.check == "shared_state"
+    if not is_shared and _reads_unwritten_memory(defect, index):
+        return _UNWRITTEN
     if isinstance(evidence, Expected):
         return _EXPECTED.format(
             expected=tensor_source(evidence.gradient),
@@ -187,6 +202,23 @@ def _ending(defect: Defect, index: int) -> str:
         direction = tensor_source(evidence.direction)
         return _SLOPES.format(**evidence._asdict() | {"direction": direction, "index": index})
     return _ENDINGS.get(defect.check, "gradient(incoming)\n")
+
+
+def _reads_unwritten_memory(defect: Defect, index: int) -> bool:
+    """Whether the wrong values come from ``empty``, whose memory may be right in another run."""
+    run = defect.run
+    if not (run and run.has_custom_backward and (defect.evidence or defect.check == "finite")):
+        return False
+
+    def has_nan(fill: float) -> bool:
+        with filling_empty_tensors(fill):
+            grad = run.gradients(run.incoming_copies())[index]
+        return grad is not None and bool(grad.isnan().any())
+
+    try:
+        return has_nan(math.nan) and not has_nan(0)
+    except Exception:  # The user's backward pass may refuse to run again.
+        return False
 
 
 def _leaves(name: str, case: Case) -> str:

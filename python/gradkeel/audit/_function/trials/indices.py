@@ -12,7 +12,7 @@ from gradkeel.audit._function.case_results import CaseResult, Defect
 from gradkeel.audit._function.cases import Case, with_constants
 from gradkeel.audit._function.constants import may_be_indices
 from gradkeel.audit._function.differences import Slopes
-from gradkeel.audit._function.interception import with_nan_in_empty_tensors
+from gradkeel.audit._function.interception import filling_empty_tensors
 from gradkeel.audit._function.passes import Pass, Vector, as_vector, from_vector, vector_of
 from gradkeel.audit._function.trials.trial import Trials, random_direction
 
@@ -141,7 +141,7 @@ def _needs_permutation(trials: Trials, example: Case, group: Sequence[int]) -> b
     if dim is None or (size := example.tensors[group[0]].shape[dim]) not in sizes:
         return False
     shorter = {x: example.tensors[x].narrow(dim, 0, size - 1).contiguous() for x in group}
-    with with_nan_in_empty_tensors():
+    with filling_empty_tensors(torch.nan):
         result = trials.judge(example.with_tensors(shorter))
     return bool(result.defects) or not result.with_gradient
 

@@ -15,7 +15,7 @@ from gradkeel.audit._function.checks import Checker
 from gradkeel.audit._function.differences import Slopes, tolerance_for
 from gradkeel.audit._function.interception import (
     casts_made_by,
-    with_nan_in_empty_tensors,
+    filling_empty_tensors,
     with_rounding_errors,
 )
 from gradkeel.audit._function.passes import (
@@ -158,7 +158,7 @@ def _is_clear(defect: Defect, run: Pass) -> bool:
         return False
     # Errors inside the backward pass would break a mask such as x == max, so only its inputs move.
     nearby = run.case.scaled(lambda x: 1 + 4 * torch.finfo(x.dtype).eps * uniform(x, generator))
-    with with_nan_in_empty_tensors():
+    with filling_empty_tensors(torch.nan):
         again = contiguous_reference(run, nearby)
     if not again:
         return False

@@ -1,15 +1,16 @@
 #!/usr/bin/env python3
 """Build gradkeel, then test, sanitize and time it on this machine's GPU. Prints one table.
 
-It needs no network, and installs nothing into the environment. That must have torch with CUDA,
-numpy, rich, chardet, scikit-build-core, pybind11, pytest, pytest-benchmark and
-hypothesis, with nvcc, compute-sanitizer, cmake and ninja on the PATH.
+It needs no network, and installs nothing into the environment. It needs torch with CUDA, and nvcc,
+compute-sanitizer, cmake and ninja on the PATH. If Python packages are missing, it lists them and
+stops.
 
 Each stage writes one log, eight in all: to --logs, or else to $OUT, or else to build/gpu.
 """
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import os
 import shutil
@@ -24,14 +25,20 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"
+PACKAGES = (
+    *("numpy", "rich", "chardet", "msgspec", "graphviz"),  # gradkeel and its commands import these.
+    *("scikit_build_core", "pybind11", "pytest", "pytest_benchmark", "hypothesis"),
+)
 # The stages run in turn, and these add up to less than 8 minutes.
 SECONDS = {"build": 120, "doctor": 20, "tests": 120, "sanitizers": 110, "benchmark": 90}
 
 SANITIZER_TOOLS = "memcheck", "racecheck", "synccheck", "initcheck"
+# Together they launch every kernel, which tests/emulator checks.
 SANITIZED_TESTS = (
     "(every_type and native and centered) or (any_layout and native) or more_tensors"
     " or types_layouts or nonfinite_values or (round_as_on_the_cpu and native and single_pass)"
-    " or (muon_follows and native)"
+    " or (muon_follows and native) or (updates_and_the_loss and native)"
+    " or (spikes_and_a_lasting and native) or (beside_adam and native)"
 )
 # Speed over the peer on an H100, for the two large models.
 TARGETS = {"float32 step": 0.9, "clipped step": 1.2, "float32 single pass, 32 bits": 1.0}
@@ -129,6 +136,8 @@ def main() -> int:
 
     if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} sees no CUDA device, so there is nothing to check.")
+    if missing := [name for name in PACKAGES if not importlib.util.find_spec(name)]:
+        sys.exit(f"Install the missing packages first: pip install {' '.join(missing)}")
     logs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as site:
         runner = Runner(Path(site), logs)

@@ -3,13 +3,15 @@
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 
 @pytest.fixture(scope="module")
 def chromium():
     if not (program := shutil.which("chromium")):
         pytest.skip("needs chromium")
+    # Every test loads this module, and a machine that runs only the GPU tests may lack Playwright.
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 

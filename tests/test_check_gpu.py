@@ -37,6 +37,7 @@ def test_the_logs_are_eight_files_in_one_folder(
     monkeypatch.setenv("OUT", out)
     monkeypatch.setattr(sys, "argv", ["check_gpu.py", *arguments])
     monkeypatch.setattr(check_gpu, "ROOT", tmp_path)
+    monkeypatch.setattr(check_gpu, "PACKAGES", ["pytest"])
     monkeypatch.setattr(check_gpu.subprocess, "Popen", start_echo)
     monkeypatch.setattr(check_gpu.shutil, "which", lambda name: name)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -48,3 +49,15 @@ def test_the_logs_are_eight_files_in_one_folder(
     last_line = (tmp_path / folder / "benchmark.log").read_text().splitlines()[-1]
     assert json.loads(last_line) == {"benchmarks": [TIMING]}
     assert "2.00x fused AdamW" in capsys.readouterr().out
+
+
+def test_missing_packages_are_named_before_any_work(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["check_gpu.py"])
+    monkeypatch.setattr(check_gpu, "PACKAGES", ["pytest", "not_installed"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.raises(SystemExit, match=r"pip install not_installed$"):
+        check_gpu.main()
+
+
+def test_the_time_limits_add_up_to_less_than_8_minutes():
+    assert sum(check_gpu.SECONDS.values()) < 8 * 60

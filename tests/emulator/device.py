@@ -21,7 +21,9 @@ from tests.emulator.tensors import CPU, CudaOperators, map_tensors, relabel, ten
 
 # Names the folder that CMakeLists.txt built into. Child processes inherit it.
 BUILD_VARIABLE = "GRADKEEL_EMULATOR"
-_LaunchHook = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+_LaunchHook = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p
+)
 _FAILURE = 999
 
 runtime = None
@@ -93,6 +95,7 @@ class Runtime:
         self.sync_debug_mode = 0
         self.waits = 0
         self.launches = 0
+        self.launched_kernels = set()
         self.fails_launches = False
         self._deliveries = []
         self._pinned = weakref.WeakValueDictionary()
@@ -138,12 +141,13 @@ class Runtime:
         self._deliveries.append((destination, values))
         return destination
 
-    def launch(self, launch, device, stream):
+    def launch(self, launch, device, stream, address):
         launch = ctypes.c_void_p(launch)
         is_in_place = device == self.index and stream == self.current_stream().cuda_stream
         if self.fails_launches or not is_in_place:
             return _FAILURE
         self.launches += 1
+        self.launched_kernels.add(address)
         if self.graph:
             self.graph.work.append(lambda: self.library.emulator_run(launch))
         else:

@@ -178,7 +178,7 @@ class Device {
 };
 
 // If set, it owns each launch, and returns the launch's error code.
-int (*launch_hook)(Launch* launch, int device, void* stream) = nullptr;
+int (*launch_hook)(Launch* launch, int device, void* stream, const void* address) = nullptr;
 thread_local int current_device = 0;
 std::atomic<int> launches = 0;
 
@@ -192,14 +192,16 @@ void require_aligned(const void* address, size_t bytes) {
   require(reinterpret_cast<uintptr_t>(address) % bytes == 0, "misaligned address");
 }
 
-int launch(unsigned blocks, unsigned threads, void* stream, std::function<void()> kernel) {
+int launch(unsigned blocks, unsigned threads, void* stream, const void* address,
+           std::function<void()> kernel) {
   if (blocks == 0 || blocks >> 31 || threads == 0 || threads > 1024) {
     return cudaErrorInvalidConfiguration;
   }
   require(threads % kWarpSize == 0, "partial warps are not emulated");
   ++launches;
   Launch launch{blocks, threads, std::move(kernel)};
-  if (launch_hook) return launch_hook(new Launch(std::move(launch)), current_device, stream);
+  if (launch_hook)
+    return launch_hook(new Launch(std::move(launch)), current_device, stream, address);
   Device::instance().run(launch);
   return cudaSuccess;
 }

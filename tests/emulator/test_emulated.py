@@ -1,6 +1,7 @@
 """Builds the CUDA sources for the host, and runs them under sanitizers and under torch."""
 
 import platform
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pybind11
 import pytest
 import torch
 
+from scripts.check_gpu import SANITIZED_TESTS
 from tests.emulator.device import BUILD_VARIABLE
 from tests.helpers import ROOT, run
 from tests.native.builds import build, build_sanitized
@@ -42,7 +44,7 @@ def test_the_kernels_under_sanitizers(tmp_path, sanitizers):
         assert finding in result.stderr
 
 
-def test_the_gpu_tests_on_emulated_gpus():
+def run_gpu_tests(*arguments):
     options = [
         f"-DTORCH_DIR={torch.__path__[0]}",
         f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
@@ -50,6 +52,14 @@ def test_the_gpu_tests_on_emulated_gpus():
     ]
     folder = build("emulated-gpus", ["_cuda", "device_guard"], "-O1", *options) / "emulator"
     command = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/gpu"
-    output = run(*command, cwd=ROOT, **{BUILD_VARIABLE: str(folder)})
+    return run(*command, *arguments, cwd=ROOT, **{BUILD_VARIABLE: str(folder)})
+
+
+def test_the_gpu_tests_on_emulated_gpus():
     # Only the test that needs 32 GiB may be left out.
-    assert " passed, 1 skipped" in output
+    assert " passed, 1 skipped" in run_gpu_tests()
+
+
+def test_the_tests_that_check_gpu_sanitizes_launch_every_kernel():
+    kernels = set(re.findall(r"\b\w+_kernel(?=\()", (ROOT / "csrc/cuda/kernels.h").read_text()))
+    assert f"{len(kernels)} kernels were launched" in run_gpu_tests("-k", SANITIZED_TESTS)

@@ -23,3 +23,8 @@ def backend(request):
 @pytest.fixture
 def emulated():
     return emulator.runtime or pytest.skip("needs the emulator's view of launches")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if emulator.runtime:
+        terminalreporter.line(f"{len(emulator.runtime.launched_kernels)} kernels were launched")

@@ -28,7 +28,9 @@ namespace emulator {
 dim3 thread_index();
 dim3 block_index();
 void require_aligned(const void* address, size_t bytes);
-int launch(unsigned blocks, unsigned threads, void* stream, std::function<void()> kernel);
+// `address` tells the kernel from others.
+int launch(unsigned blocks, unsigned threads, void* stream, const void* address,
+           std::function<void()> kernel);
 // How many launches there have been.
 int launch_count();
 }  // namespace emulator
@@ -77,5 +79,5 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
                                const Arguments&... arguments) {
   static_assert((sizeof(Parameters) + ... + 0) <= 32764);
   return emulator::launch(config->gridDim.x, config->blockDim.x, config->stream,
-                          [=] { kernel(arguments...); });
+                          reinterpret_cast<const void*>(kernel), [=] { kernel(arguments...); });
 }

@@ -30,6 +30,9 @@ function(add_kernels name)
   # GCC would leave each vector's long chain of operations in one piece, and the processor waiting.
   target_compile_options(kernels_${name} PRIVATE
     "$<$<AND:$<CXX_COMPILER_ID:GNU>,$<CONFIG:Release>>:-fschedule-insns;-fsched-pressure>")
+  # GCC cannot tell that a block's 8-bit buffers are read only on the path that has filled them.
+  target_compile_options(kernels_${name} PRIVATE
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
   target_sources(gradkeel_cpu PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 

@@ -70,8 +70,9 @@ class Batch : public SlotList {
     if (PyFloat_Check(value.ptr())) return {};
     const std::optional<TensorView> view = TensorReader::instance().read(value, device_);
     if (!view || !view->dtype || view->numel != 1) {
-      throw std::invalid_argument(std::string("the kernels cannot read the tensor given as ") +
-                                  name);
+      throw std::invalid_argument(
+          std::string("the kernels cannot read the tensor given as ") + name +
+          ": pass a float, or a one-element floating-point tensor on the parameters' GPU");
     }
     return {view->data, *view->dtype};
   }

@@ -61,7 +61,9 @@ TensorReader::TensorReader() {
   const py::capsule capsule = tensor_type_.attr("__dlpack_c_exchange_api__");
   api_ = capsule.get_pointer<dlpack::ExchangeApi>();
   if (api_->major_version != dlpack::kMajorVersion || api_->export_borrowed == nullptr) {
-    throw std::runtime_error("this torch has a DLPack interface that gradkeel does not know");
+    throw std::runtime_error(
+        "this version of torch has a DLPack interface that gradkeel does not support: upgrade "
+        "gradkeel");
   }
 }
 

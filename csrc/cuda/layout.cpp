@@ -19,7 +19,8 @@ template <class Tensor>
 Layout::Layout(const std::vector<Tensor>& tensors) {
   for (const Tensor& tensor : tensors) {
     const int64_t end = chunk_count() + std::max<int64_t>(GpuChunking(tensor.numel).count(), 1);
-    if (end > kMaxChunks) throw std::length_error("too many large tensors for one CUDA launch");
+    if (end > kMaxChunks)
+      throw std::length_error("the tensors have too many elements in total for one CUDA launch");
     chunk_starts_.push_back(end);
   }
   starts_ = put(chunk_starts_);

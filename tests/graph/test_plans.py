@@ -54,6 +54,7 @@ def test_the_measured_peak_is_within_5_percent_of_the_floor(job, kinds):
 def test_the_code_of_a_plan_trains_as_the_plain_step_does():
     job = Job(llama, 3, lambda params: torch.optim.SGD(params, lr=1.0))
     job.model.double()
+    job.batch[1][0, 4:] = job.batch[1][1] = -100  # Padding leaves the rows unequal weights.
     plain, weights = copy.deepcopy(job.model), copy.deepcopy(job.model.state_dict())
     codes = [
         job.plan(1, exclude=all_but(x)) for x in ("chunked_loss", "accumulation", "checkpointing")
@@ -67,6 +68,28 @@ def test_the_code_of_a_plan_trains_as_the_plain_step_does():
         job.model.load_state_dict(weights)
         job.follow(plan)["train_step"](*job.batch)
         torch.testing.assert_close(job.model.state_dict(), plain.state_dict(), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["chunked_loss", "accumulation"])
+def test_the_code_takes_the_labels_that_a_causal_language_model_was_planned_with(kind):
+    model, tokens = llama(1), torch.randint(500, (3, 64))
+    labels = tokens.clone()
+    labels[0, 2:] = labels[1, :60] = -100
+    plan = plan_memory(model, tokens, {"labels": labels}, budget=1, exclude=all_but(kind))
+    assert [change.kind for change in plan.changes] == [kind]
+    assert ("Define compute_loss" in str(plan)) == (kind == "accumulation")
+    expected = torch.autograd.grad(model(tokens, labels=labels).loss, list(model.parameters()))
+    names = {"model": model, "compute_loss": lambda x, y: model(x, labels=y).loss}
+    exec(plan.code, names)
+    names["train_step"](tokens, labels)
+    torch.testing.assert_close(tuple(x.grad for x in model.parameters()), expected)
+
+
+def test_a_plan_warns_of_a_new_optimizer_and_of_a_tight_fit():
+    plan, peak_at = mlp_job(2)
+    assert "scheduler after this" in plan(peak_at(2) - 1).code
+    assert "This leaves only 0 B" in plan(peak_at(2)).notes[-1]
+    assert "leaves only" not in str(plan(2 * peak_at(2)))
 
 
 def mlp_job(batch_size, **options):

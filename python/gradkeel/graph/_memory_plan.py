@@ -92,11 +92,10 @@ class MemoryPlan(Result):
         if len(self.changes) > 1:
             lines.append("Each saving assumes the other changes, so the savings do not add up.")
         if self.code:
-            lines += [
-                "",
-                "In this code, compute_loss runs your model and returns its loss:",
-                "",
-            ]
+            lines += ["", "This code makes the changes."]
+            if "def compute_loss" not in self.code:
+                lines[-1] += " Define compute_loss(inputs, targets) to return your model's loss."
+            lines.append("")
             lines += [f"    {printable(line)}".rstrip() for line in self.code.splitlines()]
         return "\n".join(lines + [x for note in self.notes for x in ["", *wrapped(note, "Note: ")]])
 

@@ -18,8 +18,7 @@ from gradkeel.optim import BGEAdam
 
 _CHUNKED_LOSS = """\
 def compute_loss(inputs, targets):
-    # targets holds one class per row of logits. In a language model, shift the labels first,
-    # so that each is the next token. A target of -100 is ignored.
+{preparation}
     head = model.get_submodule({path!r})
     model.set_submodule({path!r}, torch.nn.Identity())
     output = model(inputs)
@@ -33,6 +32,14 @@ def compute_loss(inputs, targets):
     total = sum(checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks)
     return total / (targets != -100).sum()"""
 
+_UNSHIFTED = """\
+    # targets holds one class per row of logits, or -100 to ignore the row. In a language model,
+    # each target must be the next token, so shift the labels first."""
+_SHIFTED = """\
+    # targets are the labels that you would pass to the model, and are shifted as it shifts them.
+    targets = torch.nn.functional.pad(targets[:, 1:], (0, 1), value=-100)"""
+_BEFORE_THE_SCHEDULER = "# Create the learning rate scheduler after this, on the new optimizer."
+
 
 class Wording(NamedTuple):
     description: str
@@ -41,7 +48,11 @@ class Wording(NamedTuple):
 
 
 class Writer(NamedTuple):
-    """Puts one setup into words and code."""
+    """Puts one setup into words and code.
+
+    Attributes:
+        shifts_labels: Whether the model was given labels, and predicts each from the tokens before.
+    """
 
     setup: Setup
     graph: Graph
@@ -51,6 +62,7 @@ class Writer(NamedTuple):
     batch_dim: int
     blocks: list[str]
     head: Head | None
+    shifts_labels: bool
 
     def change(self, kind: str) -> Wording:
         wording: Wording = getattr(self, f"_{kind}")()
@@ -97,11 +109,12 @@ class Writer(NamedTuple):
 
     def _chunked_loss(self) -> Wording:
         assert self.head
+        preparation = _SHIFTED if self.shifts_labels else _UNSHIFTED
         return Wording(
             f"Compute the logits of {self.head.path} and their cross-entropy in {CHUNKS} chunks.",
             f"{self._recomputing([self.head.path])} The code computes only the cross-entropy, so "
             "add any other terms of your loss to it.",
-            _CHUNKED_LOSS.format(path=self.head.path, chunks=CHUNKS),
+            _CHUNKED_LOSS.format(path=self.head.path, chunks=CHUNKS, preparation=preparation),
         )
 
     def _autocast(self) -> Wording:
@@ -133,8 +146,10 @@ class Writer(NamedTuple):
             f"\n{f'model.get_submodule({path!r})' if path else 'model'}.config.use_cache = False"
             for path in cache_users(self.model)
         ]
+        which = f"the first {len(paths)} of" if len(paths) < len(self.blocks) else "all"
+        blocks = f"{which} {len(self.blocks)} blocks, " if len(paths) > 3 else ""
         return Wording(
-            f"Use activation checkpointing for {some_of(paths, 3)}.",
+            f"Use activation checkpointing for {blocks}{some_of(paths, 3)}.",
             cost,
             _for_blocks(paths, body) + "".join(caches),
         )
@@ -146,6 +161,7 @@ class Writer(NamedTuple):
         lines.append("fully_shard(model)")
         if self.optimizer:
             lines.append("optimizer = make_optimizer(model)  # Recreate it on the sharded params.")
+            lines += [] if self._switches_optimizer else [_BEFORE_THE_SCHEDULER]
         return Wording(
             f"Shard the parameters, gradients and optimizer state over {ranks} ranks with FSDP2.",
             f"It needs {ranks} devices, which communicate in the forward and backward passes. Each "
@@ -161,6 +177,17 @@ class Writer(NamedTuple):
     def _with_bge_adam(self) -> str:
         return ", by switching to gradkeel.BGEAdam" if self._switches_optimizer else ""
 
+    @property
+    def _share_code(self) -> str:
+        """The weight of a micro-batch's mean loss in the mean over the whole batch."""
+        if not structure.has_class_targets(self.graph):
+            return f"share = part[0].size({self.batch_dim}) / inputs.size({self.batch_dim})"
+        counted = "[:, 1:]" if self.shifts_labels else ""
+        return (
+            "# The cross-entropy is a mean over the targets that are not ignored.\n"
+            f"share = (part[1]{counted} != -100).sum() / (targets{counted} != -100).sum()"
+        )
+
     def _recomputing(self, paths: list[str]) -> str:
         return f"Recomputation adds {structure.forward_share(self.graph, paths):.0%} to the FLOPs."
 
@@ -168,7 +195,7 @@ class Writer(NamedTuple):
         settings: dict[str, object] = {"state_bits": setup.state_bits} if setup.state_bits else {}
         if self._switches_optimizer:
             arguments = ", ".join(["optimizer.param_groups", *_keywords(settings)])
-            return f"optimizer = gradkeel.BGEAdam({arguments})"
+            return f"optimizer = gradkeel.BGEAdam({arguments})\n{_BEFORE_THE_SCHEDULER}"
         assert self.optimizer
         group = self.optimizer.param_groups[0]
         if setup.step_in_backward and group["max_grad_norm"] is not None:
@@ -190,7 +217,7 @@ class Writer(NamedTuple):
             size, dim = setup.accumulation, self.batch_dim
             code = (
                 f"for part in zip(inputs.split({size}, {dim}), targets.split({size}, {dim})):\n"
-                + _indented(f"{code}\n(loss * part[0].size({dim}) / inputs.size({dim})).backward()")
+                + _indented(f"{code}\n{self._share_code}\n(loss * share).backward()")
             )
         elif setup.step_in_backward:
             code += "\nwith optimizer.step_in_backward():\n    loss.backward()"

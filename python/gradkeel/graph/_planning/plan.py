@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -28,6 +28,7 @@ from gradkeel.graph._units import in_bytes
 _MAX_BATCH_SIZE = 2**40
 # If the output is below this fraction of the peak, the choice of loss makes little difference.
 _NOTABLE_SHARE = 0.005
+_TIGHT_SHARE = 0.95
 
 
 @run_eagerly
@@ -101,8 +102,9 @@ def plan_memory(
     search = Search(peaks, graph, optimizer, runs.batch_size, max_ranks, excluded)
     setup = Setup() if peak <= limit else search.cheapest(limit)
     planned = peaks.peak(setup) if setup.kinds() else peak
+    batch = runs.batch_size, batch_dim
     writer = Writer(
-        setup, graph, call.module, optimizer, runs.batch_size, batch_dim, peaks.blocks, peaks.head
+        setup, graph, call.module, optimizer, *batch, peaks.blocks, peaks.head, _shifts_labels(call)
     )
     modules = {
         "checkpointing": peaks.blocks[: setup.checkpointing],
@@ -119,6 +121,12 @@ def plan_memory(
         )
         for kind in setup.kinds()
     )
+    notes = _notes(graph, call, optimizer, peaks, peak, under_ddp) + search.notes
+    if _TIGHT_SHARE * limit < planned <= limit:
+        notes.append(
+            f"This leaves only {in_bytes(limit - planned)} of the budget. The plan counts tensors "
+            "alone, and a GPU also needs room for the CUDA context and for fragmentation."
+        )
     return MemoryPlan(
         budget=limit,
         peak=peak,
@@ -130,7 +138,7 @@ def plan_memory(
         planned_peak=planned,
         floor=planned if planned > limit else None,
         code=writer.program() if changes else "",
-        notes=(*_notes(graph, call, optimizer, peaks, peak, under_ddp), *search.notes),
+        notes=tuple(notes),
     )
 
 
@@ -143,6 +151,16 @@ def _capture(call: ModelCall, optimizer: Optimizer | None, fake: bool | None) ->
             if must_be_fake:
                 raise
     return capture_call(call, optimizer, fake=False), False
+
+
+def _shifts_labels(call: ModelCall) -> bool:
+    """Whether this is one of transformers' causal language models, computing its own loss."""
+    return "labels" in call.kwargs and any(
+        hasattr(module, "can_generate")
+        and cast(Any, module).can_generate()
+        and not cast(Any, module).config.is_encoder_decoder
+        for module in call.module.modules()
+    )
 
 
 def _largest_batch(peaks: Peaks, batch_size: int | None, limit: int) -> int | None:

@@ -35,7 +35,7 @@ def head_of(graph: Graph) -> Head | None:
     """Return the Linear layer that feeds the largest cross-entropy through only copies or views."""
     forward = [node for node in graph if node.phase == "forward"]
     softmaxes = [node for node in forward if node.op == "log_softmax"]
-    if not (softmaxes and any(node.op.startswith("nll_loss") for node in forward)):
+    if not (softmaxes and has_class_targets(graph)):
         return None
     node = max(softmaxes, key=lambda node: size_of(node.shape) or 0)
     while node.dependencies and _passes_on(node := graph[node.dependencies[0]]):
@@ -48,6 +48,10 @@ def head_of(graph: Graph) -> Head | None:
 
 def _passes_on(node: Node) -> bool:
     return "view" in node.traits or node.op in _COPIES
+
+
+def has_class_targets(graph: Graph) -> bool:
+    return any(node.op.startswith("nll_loss") and node.phase == "forward" for node in graph)
 
 
 def has_batch_statistics(graph: Graph) -> bool:

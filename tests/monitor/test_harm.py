@@ -93,6 +93,16 @@ def test_a_slow_build_up_opens_the_story_of_its_consequences():
     assert (worst.origin, other.alerts) == (alerts[1], alerts[:1])
 
 
+def test_a_nan_loss_with_finite_gradients_is_not_blamed_for_what_follows():
+    nan_loss = Alert("loss", "loss", 14, np.nan, None, severity="critical")
+    update = Alert("large_update", "x", 40, 0.07, None)
+    spike = Alert("exploding", "x", 45, 5.0, None, severity="critical")
+    worst, other = stories([nan_loss, update, spike])
+    assert (worst.origin, other.alerts) == (update, [nan_loss])
+    (story,) = stories([nan_loss, Alert("nonfinite", "x", 14, np.nan, None), update, spike])
+    assert story.origin.step == 14
+
+
 def test_large_updates_open_the_story_of_the_layers_that_they_kill():
     kinds = {0: "large_update", 57: "no_flow", 160: "dead_units"}
     (story,) = stories(Alert(kind, "x", step, 1.0, None) for step, kind in kinds.items())

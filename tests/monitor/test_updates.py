@@ -188,6 +188,38 @@ def test_a_rate_that_is_too_high_is_named_with_its_group(make):
 
 
 @pytest.mark.parametrize("make", [BGEAdam, AdamW])
+@pytest.mark.parametrize(
+    ("rates", "steps"),
+    [
+        ([2e-5] * 20 + [2e-2] + [2e-5] * 5, [20]),
+        ([2e-5] * 20 + [2e-4] * 5, []),
+        ([1e-2] * 5 + [1e-5] * 20 + [1e-2] * 5, []),
+        ([1e-8] * 15 + [1e-2] * 5, []),
+    ],
+    ids=["one huge step", "tenfold", "a warm restart", "a warm-up by epoch"],
+)
+def test_a_sudden_update_is_named_at_its_step(make, rates, steps):
+    monitor = GradientMonitor(model := make_model(), optimizer := make(model.parameters()))
+    for rate in rates:
+        optimizer.param_groups[0]["lr"] = rate
+        train(model, optimizer, 1)
+    alerts = of_kind(monitor, "large_update")
+    assert [alert.step for alert in alerts] == steps
+    for alert in alerts:
+        assert "as far as any earlier step, at a learning rate of 0.02" in alert.message
+        assert 100 < alert.size < 1100
+
+
+@pytest.mark.parametrize("make", [BGEAdam, AdamW])
+def test_the_first_gradient_after_weight_decay_alone_is_not_a_sudden_update(make):
+    nn.init.zeros_((model := make_model())[4].weight)
+    optimizer = make(model.parameters(), lr=1e-2, weight_decay=0.01)
+    monitor = GradientMonitor(model, optimizer)
+    train(model, optimizer, 20)
+    assert of_kind(monitor, "large_update") == []
+
+
+@pytest.mark.parametrize("make", [BGEAdam, AdamW])
 def test_a_fast_head_and_a_layer_that_starts_at_zero_are_healthy(make):
     assert with_rates(make, (1e-4, 1e-4, 2e-2)).alerts == []
     nn.init.zeros_((model := make_model())[2].weight)

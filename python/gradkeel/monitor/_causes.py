@@ -313,12 +313,20 @@ class Cause(Enum):
         "Lower the learning rate of these parameters to a tenth or less, or add a warm-up. If "
         "the gradients spiked too, clip them.",
     )
+    SUDDEN_UPDATE = Wording(
+        "large_update",
+        "updates in {place} suddenly grew",
+        "this step moved the weights by {value:.1%} of their norm, {size:,.0f} times as far as any "
+        "earlier step{group}",
+        "Check what changed the learning rate or the optimizer's state at this step, such as a "
+        "scheduler or a resume. If the loss rose, go back to a checkpoint from before this step.",
+    )
     NONFINITE_LOSS = Wording(
         "loss",
         "the loss became NaN or inf",
         "the loss is {value}{term}",
-        "Inspect this step's batch, and look for a log, square root or division whose input "
-        f"reaches zero. {SEE_LOSS_DEBUGGER}.",
+        "Inspect this step's batch. Look for a batch whose labels are all ignored (-100), and for "
+        f"a log, square root or division whose input reaches zero. {SEE_LOSS_DEBUGGER}.",
         track="nonfinite_loss",
     )
     LOSS_SPIKE = Wording(
@@ -332,7 +340,8 @@ class Cause(Enum):
     LOSS_RISE = Wording(
         "loss",
         "the loss rose",
-        "the loss has risen to about {value:.3g} from {usual:.3g}, and has stayed there{term}",
+        "the median of the recent losses has risen to {value:.3g}, from {usual:.3g} at its lowest"
+        "{term}",
         "Unless the data or the loss was meant to change here, go back to a checkpoint from "
         "before the rise, and lower the learning rate. If the loss never fell, check its sign.",
         track="lasting_loss",

@@ -57,7 +57,9 @@ def stories(alerts: Iterable[Alert]) -> list[Story]:
         is_death = alert.kind in _DEATHS and any(map(_is_deadly, building))
         if (is_death or alert.kind in _CONSEQUENCES) and alert.step <= build_up_end:
             event = building
-        elif alert.step > last_step + _STEPS_OF_ONE_EVENT:
+        elif alert.step > last_step + _STEPS_OF_ONE_EVENT or (
+            alert.step > last_step + 1 and _is_contained(event) and not _is_contained([alert])
+        ):
             events.append(event := [])
         event.append(alert)
         last_step = alert.step
@@ -67,7 +69,20 @@ def stories(alerts: Iterable[Alert]) -> list[Story]:
     told = (
         Story(sorted(event, key=lambda x: (_start(x), not is_of_weights(x)))) for event in events
     )
-    return sorted(told, key=lambda story: _harm(story.worst), reverse=True)
+    return sorted(told, key=_harm_of_story, reverse=True)
+
+
+def _is_contained(event: list[Alert]) -> bool:
+    """Whether only the loss's value was NaN or inf, as when all labels of a batch are ignored.
+
+    The gradients and weights stayed finite, so it does not explain anything that comes later.
+    """
+    return all(alert.kind == "loss" and not math.isfinite(alert.value) for alert in event)
+
+
+def _harm_of_story(story: Story) -> tuple[bool, int, bool, float]:
+    harm = _harm(story.worst)
+    return (harm[0], 0, False, 0) if _is_contained(story.alerts) else harm
 
 
 def _start(alert: Alert) -> int:

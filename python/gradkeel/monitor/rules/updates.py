@@ -29,6 +29,13 @@ _STUCK_SHARE, _HOPELESS_SHARE = 0.5, 0.9
 _LARGE_START, _LARGE_END = 0.2, 0.05
 _PACE_WEIGHT, _SCALE_WEIGHT = 0.1, 0.002
 _HEAD_ALLOWANCE = 3.0
+# One step can ruin trained weights long before a running mean shows it.
+_SUDDEN_SHARE, _SUDDEN_FACTOR = 0.01, 30.0
+# Weights that have moved less than this are still at the start of a warm-up.
+_LEAST_PEAK = 1e-5
+# Until it has had gradients for a while, a matrix may have moved by weight decay alone. That
+# happens behind a layer that starts at zero, as in LoRA.
+_LEAST_GRADIENTS = 10
 # A matrix below this share of torch's default initialization was meant to start at zero.
 _ZERO_START = 0.05
 
@@ -186,7 +193,8 @@ class LargeUpdates(Rule):
     state_prefix = "large_updates."
 
     def __init__(self, layers: int) -> None:
-        self.memory = {key: np.zeros(layers) for key in ("scale", "pace", "holds")}
+        keys = "scale", "pace", "holds", "peak", "gradients"
+        self.memory = {key: np.zeros(layers) for key in keys}
 
     def check(self, columns: Columns) -> list[Finding]:
         scale, pace, held = (self.memory[key] for key in ("scale", "pace", "holds"))
@@ -200,7 +208,10 @@ class LargeUpdates(Rule):
         goal = np.maximum(columns["weight_norm"], default)
         follows = (share < np.inf) & (goal < np.inf) & (pace < _LARGE_START)
         np.add(scale, _SCALE_WEIGHT * (goal - scale), out=scale, where=follows)
-        if not (pace.max() > _LARGE_START or has_any(held)):
+        peak = self._earlier_peak(share, columns["norm"] > 0)
+        sudden_limit = np.maximum(_SUDDEN_FACTOR * peak, _SUDDEN_SHARE)
+        is_sudden = (share > sudden_limit) & (share < np.inf)
+        if not (pace.max() > _LARGE_START or has_any(held) or has_any(is_sudden)):
             return []
 
         groups = columns["group"]
@@ -213,7 +224,21 @@ class LargeUpdates(Rule):
         where = np.char.mod(", at a learning rate of %.3g", columns["lr"])
         where = np.char.add(where, np.char.mod(" in parameter group %d", groups - 1))
         details = {"group": np.where(np.isnan(columns["lr"]), "", where)}
-        return [Finding(Cause.LARGE_UPDATE, holds, pace, limit, None, details, pace * is_evidence)]
+        jumps = _in_most_of_group(is_sudden, is_evidence.astype(float), groups)
+        jumps &= columns["is_optimized"]
+        blame = np.where(is_sudden & is_evidence, share, 0)
+        return [
+            Finding(Cause.LARGE_UPDATE, holds, pace, limit, None, details, pace * is_evidence),
+            Finding(Cause.SUDDEN_UPDATE, jumps, share, sudden_limit, peak, details, blame),
+        ]
+
+    def _earlier_peak(self, share: Floats, has_gradient: Mask) -> Floats:
+        """Record this step, and return the largest earlier share, or NaN if it means nothing."""
+        peak, gradients = self.memory["peak"], self.memory["gradients"]
+        earlier = np.where((peak > _LEAST_PEAK) & (gradients >= _LEAST_GRADIENTS), peak, np.nan)
+        np.maximum(peak, share, out=peak, where=share < np.inf)
+        gradients += has_gradient
+        return earlier
 
     @staticmethod
     def _head_allowance(groups: Indices) -> float:

@@ -171,7 +171,7 @@ def test_only_the_first_few_are_kept_and_the_report_names_them(tmp_path, capsys)
     assert [incident.step for incident in run.incidents] == [14, 29]
     assert not run.model._forward_pre_hooks
     main(["report", str(tmp_path)])
-    assert "Batches were saved at step 14, 29" in capsys.readouterr().out
+    assert "The batches of steps 14, 29 were saved" in capsys.readouterr().out
 
 
 def test_it_is_saved_before_on_alert_stops_the_run(tmp_path):
@@ -272,3 +272,13 @@ def test_a_step_that_went_well_after_a_resume_has_no_incident(tmp_path):
     assert len(run.step(with_value("w", 0, -1.0)).incidents) == 1
     (resumed := Run(tmp_path)).monitor.load_state_dict(state)
     assert resumed.warm_up(3).incidents == []
+
+
+def test_a_replay_that_misses_the_runs_nan_says_so(tmp_path):
+    run = Run(tmp_path).step(with_value("w", 3, -1))
+    (incident,) = RunLog(tmp_path).incidents
+    report = incident.replay(run.model, lambda model, batch: model(batch["x"]).square().mean())
+    assert report.ok
+    assert "this replay does not. Check that loss_fn" in report.notes[0]
+    report = incident.replay(run.model, lambda model, x: (model(x["x"]) * x["w"].log1p()).mean())
+    assert report.faults[0].fix.startswith("The argument is -1 or less.")

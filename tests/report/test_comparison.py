@@ -90,7 +90,7 @@ def test_it_names_the_cause_and_not_its_effects(compare, name):
     assert layer in (..., upstream(found)[2])
     assert text.startswith("b first differs from a at step 10, in the ")
     assert words in text
-    assert "identical up to step 9." in text
+    assert "identical through step 9." in text
 
 
 def test_activations_name_the_first_module_that_differs(compare):
@@ -132,14 +132,14 @@ def test_between_sampled_steps_the_rate_is_still_the_cause(compare):
     train("a", kind=BGEAdam), train("b", CHANGES["rate"][0], kind=BGEAdam, update_frequency=4)
     found, text = compare()
     assert upstream(found)[:2] == (12, "lr")
-    assert "identical up to step 8, and the cause may lie in the steps between" in text
+    assert "identical through step 8, and the cause may lie in the steps between" in text
 
 
 def test_rounding_is_told_from_a_real_gap(compare):
     Run("a").steps(1, torch.nan, 1, 1, 1), Run("b").steps(1, torch.nan, 1 + 1e-6, 1.001, 1.5)
     found, text = compare()
     assert (upstream(found)[0], upstream(found, "first_clear_difference")[0]) == (2, 4)
-    assert "It is 1 in a and 1.000001 in b" in text
+    assert " is 1 in a and 1.000001 in b" in text
     assert "as small as rounding" in text
     assert "first more than 1% apart at step 4" in text
 

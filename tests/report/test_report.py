@@ -44,7 +44,7 @@ def page_of(monitor, folder):
         ((), "No steps have been recorded"),
         ((1, 1), "Healthy: no alerts"),
         ((1, torch.nan), "Critical in 2 parameter tensors at the last step"),
-        ((torch.nan, 1), "Healthy now, after 1 alert"),
+        ((torch.nan, 1), "1 alert during the run, none active at the last step"),
     ],
 )
 def test_the_verdict_comes_first_or_under_the_worst_event(tmp_path, norms, verdict):

@@ -130,8 +130,8 @@ class FunctionAudit(ReportableResult):
         lists = [
             ("dtypes", "The backward pass runs in", self.supported_dtypes),
             ("dtypes", "The gradient is missing in", self.missing_dtypes),
-            ("shapes", "The checks pass for", self.passing_shapes),
-            ("shapes", "A check fails for", self.failing_shapes),
+            ("shapes", "Every case passes for", self.passing_shapes),
+            ("shapes", "At least one case fails for", self.failing_shapes),
         ]
         rows = [(failure.check, str(failure)) for failure in self.failures]
         rows += [(key, f"{text} {', '.join(map(dtype_name, x))}") for key, text, x in lists if x]

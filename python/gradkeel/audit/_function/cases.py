@@ -217,7 +217,8 @@ def layouts_of(case: Case, *, with_repeats: bool) -> Iterator[Case]:
 
 
 def enlarged(case: Case, factor: int) -> Case:
-    return replace(case.scaled(lambda _: factor), factor=factor, remark=f"values x {factor}")
+    remark = f"values multiplied by {factor}"
+    return replace(case.scaled(lambda _: factor), factor=factor, remark=remark)
 
 
 def with_zeros(case: Case) -> Case:

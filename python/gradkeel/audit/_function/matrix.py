@@ -191,7 +191,9 @@ def _failures(sample_results: SampleResults) -> Iterator[Failure]:
     for sample, result in sorted(sample_results, key=lambda pair: _complexity(pair[1].case)):
         for defect in result.defects:
             groups[defect.check, defect.input_index, defect.case.advice].append((sample, defect))
-    for (sample, simplest), *others in groups.values():
+    # A special case that names the likely mistake says more than a shape that fails by chance.
+    with_advice_first = sorted(groups.values(), key=lambda group: not group[0][1].case.advice)
+    for (sample, simplest), *others in with_advice_first:
         message = message_of(simplest, (defect for _, defect in others))
         yield Failure(simplest.check, str(simplest.case), message, reproducer_of(sample, simplest))
 

@@ -28,9 +28,13 @@ _EXP = (
     "logsigmoid, or clamp the exponent."
 )
 _LOG = (
-    "The argument is zero or negative. Compute the logarithm directly (log_softmax, "
-    "logsigmoid, log1p, torch.special.log_ndtr, or gradkeel.likelihood_terms for a censored "
-    "row), or use x.clamp_min(1e-12).log()."
+    "The argument is zero or negative. If it comes from the batch, check the data. Otherwise "
+    "compute the logarithm directly (log_softmax, logsigmoid, log1p, torch.special.log_ndtr, or "
+    "gradkeel.likelihood_terms for a censored row), or use x.clamp_min(1e-12).log()."
+)
+_LOG1P = (
+    "The argument is -1 or less. If it comes from the batch, check the data, for example for a "
+    "marker of missing values such as -999. Otherwise use x.clamp_min(-1 + 1e-6).log1p()."
 )
 _IGNORED_LABELS = (
     "If every label is ignore_index or has a class weight of zero, the mean is 0 / 0. Return None "
@@ -75,7 +79,8 @@ _BY_OPERATION = {
     **dict.fromkeys(("linalg_eigh", "linalg_eig", "linalg_svd"), _SPECTRUM),
     **dict.fromkeys((*(f"linalg_{name}" for name in _SOLVERS), "cholesky_solve"), _SINGULAR),
     **dict.fromkeys(("exp", "exp2", "expm1", "sinh", "cosh", "linalg_matrix_exp"), _EXP),
-    **dict.fromkeys(("log", "log2", "log10", "log1p", "xlogy", "special_xlog1py"), _LOG),
+    **dict.fromkeys(("log", "log2", "log10", "xlogy"), _LOG),
+    **dict.fromkeys(("log1p", "special_xlog1py"), _LOG1P),
     **dict.fromkeys(("nll_loss", "nll_loss2d"), _IGNORED_LABELS),
     **dict.fromkeys(("ctc_loss", "cudnn_ctc_loss"), _CTC),
     **dict.fromkeys((*_ARITHMETIC, *_LAYERS), _OVERFLOW),

@@ -75,7 +75,7 @@ class Fault(Result):
         details = {
             "cause": self.message,
             **place_details(self.file, self.line, self.module),
-            "rows": some_of(self.rows or (), 12),
+            "rows": f"{some_of(self.rows, 12)} (indices into the batch)" if self.rows else None,
             "params": some_of(self.params),
             "fix": self.fix,
         }
@@ -135,7 +135,10 @@ class LossReport(ReportableResult):
             shown = text_table([titles, *rows[:_MAX_PRINTED_ROWS]], len(titles))
             if len(rows) > _MAX_PRINTED_ROWS:
                 shown.append(f"... and {len(rows) - _MAX_PRINTED_ROWS:,} more")
-            parts += ["\n".join(text_table(self._term_rows())), "\n".join(shown)]
+            parts.append("\n".join(text_table(self._term_rows())))
+            # A list that had to be cut short, and says only "ok", would bury the faults.
+            if len(rows) <= _MAX_PRINTED_ROWS or any(x != "ok" for row in rows for x in row[1:]):
+                parts.append("\n".join(shown))
         parts.append("\n".join(line for remark in self._remarks() for line in wrapped(remark)))
         return "\n\n".join(filter(None, parts))
 

@@ -1,6 +1,7 @@
 """The incidents in a run log's folder. docs/incidents.md describes the files."""
 
 import functools
+import math
 import pickle
 from collections.abc import Callable
 from pathlib import Path
@@ -114,9 +115,10 @@ class Incident:
             raise ValueError(f"the incident has no batch to replay. {' '.join(self.notes)}")
         record = self._record
         batches = list(zip(record.micro_batches, record.random_states, strict=True))
-        return replay(
-            SavedStep(batches, self.weights, record.eval_modules, self.notes), model, loss_fn
-        )
+        alert = self.alert
+        was_nonfinite = alert.kind in ("nonfinite", "loss") and not math.isfinite(alert.value)
+        step = SavedStep(batches, self.weights, record.eval_modules, self.notes, was_nonfinite)
+        return replay(step, model, loss_fn)
 
     def __repr__(self) -> str:
         return printable(f"<Incident of rank {self.rank} at {self.alert}>")

@@ -34,6 +34,7 @@ class SavedStep(NamedTuple):
     weights: dict[str, Tensor] | None
     eval_modules: list[str]
     notes: tuple[str, ...]
+    was_nonfinite: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,7 @@ def replay(step: SavedStep, model: nn.Module, loss_fn: Callable[..., Any]) -> Re
         raise TypeError(f"loss_fn must be a function of the model and a batch; got {loss_fn!r}")
     notes = list(step.notes)
     if step.weights is None:
-        notes.append("No weights were saved, so the replay used the model's current weights.")
+        notes.append("The replay used the model's current weights.")
     with _as_it_was(model, step), keeping_random_state(model.parameters()):
         passes = [_terms_of(model, loss_fn, *each) for each in step.micro_batches]
         reports = list(map(debugger.check, passes))
@@ -72,6 +73,11 @@ def replay(step: SavedStep, model: nn.Module, loss_fn: Callable[..., Any]) -> Re
             norms = [math.hypot(*(x.grad_norm for x in each.terms.values())) for each in reports]
             index, rows, share = outstanding_rows(weights, norms)
             notes.insert(0, _describe_rows(rows, share, len(weights[index])))
+            if step.was_nonfinite:
+                notes[0] = (
+                    "The run had a NaN or inf at this step, and this replay does not. Check that "
+                    "loss_fn computes what the training code did, with the same autocast."
+                )
     if len(reports) > 1:
         notes.insert(
             0, f"This is micro-batch {index} of the step's {len(reports)}, counted from 0."

@@ -353,9 +353,11 @@ def summarize_log(log: RunLog) -> RunSummary:
     incidents, problems = log._read_incidents()
     notes = [*log.notes, *(f"Skipped an incident: {problem}." for problem in problems)]
     if steps := dict.fromkeys(f"{x.step:,}" for x in incidents if x.micro_batches):
+        saved = "The batches of steps {} were" if len(steps) > 1 else "The batch of step {} was"
         notes.append(
-            f"Batches were saved at step {some_of(list(steps))}. To replay one, use "
-            "gradkeel.RunLog(folder).incidents[0].replay(model, loss_fn)."
+            f"{saved.format(some_of(list(steps)))} saved. To find the rows and the "
+            "operation at fault, call gradkeel.RunLog(log_dir).incidents[0].replay(model, "
+            "loss_fn), where loss_fn(model, batch) returns the loss."
         )
     if any(incident.rank for incident in incidents):
         notes.append("Each rank has saved its own batch, so replay all incidents of a step.")

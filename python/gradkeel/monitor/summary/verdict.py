@@ -87,9 +87,9 @@ def judge(run: Overview, alerts: list[Alert], is_complete: bool) -> Verdict:
         headline = f"Incomplete log, with {counted(len(alerts), 'alert')} in what remains"
         return Verdict(gravest or "warning", headline, extent, told)
     if alerts:
-        return Verdict(
-            "warning", f"Healthy now, after {counted(len(alerts), 'alert')}", extent, told
-        )
+        # Calm is not recovery: a run that has stopped learning can be calm too.
+        headline = f"{counted(len(alerts), 'alert')} during the run, none active at the last step"
+        return Verdict("warning", headline, extent, told)
     if np.isinf(high[:, DRAWN_FIELDS.index("norm")]).any():
         return Verdict("warning", "Earlier gradients held NaN or inf", extent, told)
     return Verdict("healthy", "Healthy: no alerts", extent, told)

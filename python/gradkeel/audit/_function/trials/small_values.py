@@ -82,7 +82,8 @@ def _scaled(trials: Trials, group: tuple[int, ...], factor: float) -> Case:
     case = example.with_tensors({index: example.tensors[index] * factor for index in group})
     names = ", ".join(trials.sample.names[index] for index in group[:3])
     subject = "values" if group == example.wanted else names + ", ..." * (len(group) > 3)
-    return replace(case, factor=factor, remark=f"{subject} x {factor:g}", advice=_ADVICE)
+    remark = f"{subject} multiplied by {factor:g}"
+    return replace(case, factor=factor, remark=remark, advice=_ADVICE)
 
 
 def _is_guarded(trials: Trials, group: tuple[int, ...], factor: float) -> bool:

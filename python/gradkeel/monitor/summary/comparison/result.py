@@ -216,7 +216,7 @@ class RunComparison(Convertible, Reportable):
 def _what_came_before(parting: Parting) -> str:
     if parting.previous_step is None:
         return "This is the first step that both runs logged."
-    text = f"The runs are identical up to step {parting.previous_step:,}"
+    text = f"The runs are identical through step {parting.previous_step:,}"
     if parting.previous_step + 1 < parting.step:
         text += ", and the cause may lie in the steps between, which at least one run did not log"
     return f"{text}."

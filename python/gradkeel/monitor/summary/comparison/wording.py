@@ -93,7 +93,7 @@ def extent_of(found: Difference) -> str:
 
 def evidence_of(found: Difference, labels: tuple[str, str]) -> str:
     first, second = values_of(found)
-    text = f"It is {first} in {labels[0]} and {second} in {labels[1]}"
+    text = f"The {title_of(found)} is {first} in {labels[0]} and {second} in {labels[1]}"
     if found.compared > 1:
         text += f", and differs in {extent_of(found)}"
     return f"{text}."

@@ -6,6 +6,7 @@ import sysconfig
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import strategies as st
 
@@ -13,6 +14,12 @@ from tests.oracle import to_numpy
 
 TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-11}
 ROOT = Path(__file__).parents[1]
+
+
+def scripted(model):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this version of torch has removed torch.jit.script")
+    return torch.jit.script(model)
 
 
 def run(*command, cwd=None, **variables):

@@ -38,7 +38,7 @@ def test_the_code_and_the_commands_run(page, tmp_path, monkeypatch):
 @each_page
 def test_the_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
-    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / name if name else page
         assert target.exists()
         if anchor:

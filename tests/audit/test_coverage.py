@@ -129,7 +129,7 @@ def test_the_command_survives_a_crash_and_a_hang(command):
 
 
 def test_the_command_finds_torchs_own_gaps(command):
-    names = {"special.bessel_j0": "missing", "igamma": "missing", "empty": "not_applicable"}
+    names = {"special.airy_ai": "missing", "igamma": "missing", "empty": "not_applicable"}
     names |= dict.fromkeys(("as_strided", "linalg.eigh", "bfloat16", "stft"), "implemented")
     code, _, _ = command("--torch --jobs 1 --json torch.json --only " + " --only ".join(names))
     assert {audit.name: audit.status for audit in AuditReport.load("torch.json")} == names

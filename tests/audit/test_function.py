@@ -80,7 +80,7 @@ def test_one_of_two_gradients_is_missing():
 
 
 def test_one_of_two_outputs_is_silently_dropped():
-    audit = audit_function(lambda x: (x.sin(), 2 * torch.special.bessel_j0(x)), torch.randn(3))
+    audit = audit_function(lambda x: (x.sin(), 2 * torch.special.airy_ai(x)), torch.randn(3))
     assert audit.status == "missing"
     assert "output 1" in audit.failures[0].case
 

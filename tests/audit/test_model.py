@@ -116,7 +116,7 @@ CUTS = [
     (lambda f, x: x[f(x).topk(2, dim=0).indices[0]], "absent", "topk"),
     (lambda f, x: (f(x) > 0).float(), "absent", "gt"),
     (lambda f, x: checkpoint(f, x, use_reentrant=True), "absent", "checkpoint"),
-    (lambda f, x: torch.special.bessel_j0(f(x)), "absent", "special_bessel_j0"),
+    (lambda f, x: torch.special.airy_ai(f(x)), "absent", "special_airy_ai"),
     (lambda f, x: Blocks.apply(f(x).exp()), "absent", "Blocks"),
     (lambda f, x: (f(x) * 9).round(), "zero", "round"),
     (lambda f, x: f(x).sign().exp(), "zero", "sign"),

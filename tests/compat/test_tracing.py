@@ -20,6 +20,7 @@ from gradkeel._compat.patches import (
 )
 from gradkeel._compat.profiling import measure_peak
 from gradkeel._compat.storages import StorageNotes
+from tests.helpers import scripted
 
 
 def traced(model, run):
@@ -129,9 +130,9 @@ def test_a_modules_tables_hold_its_tensors():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_modules_attributes_can_be_read_and_set():
-    scripted = torch.jit.script(nn.Linear(2, 2))
-    modules.set_scripted_attribute(scripted, "training", False)
-    assert (modules.scripted_attributes(scripted)["training"], scripted.training) == (False, False)
+    model = scripted(nn.Linear(2, 2))
+    modules.set_scripted_attribute(model, "training", False)
+    assert (modules.scripted_attributes(model)["training"], model.training) == (False, False)
 
 
 def test_fake_tensors_have_shapes_and_no_values():

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from gradkeel import Graph, analyze_graph, capture_graph
+from tests.helpers import scripted
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*deprecated")
 
@@ -81,8 +82,9 @@ def test_an_embedding(config, size):
 
 def test_a_layer_that_is_scripted_or_used_twice_counts_once():
     layer = quantization.quantize_dynamic(nn.Sequential(nn.Linear(8, 8)))[0]
-    for model in (nn.Sequential(layer, layer), torch.jit.script(nn.Sequential(layer, layer))):
-        assert analyzed(model, torch.ones(1, 8)).parameters == 72
+    model = nn.Sequential(layer, layer)
+    assert analyzed(model, torch.ones(1, 8)).parameters == 72
+    assert analyzed(scripted(model), torch.ones(1, 8)).parameters == 72
 
 
 def test_a_product_with_int8_weights_is_not_called_float32():

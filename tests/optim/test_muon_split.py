@@ -11,6 +11,7 @@ from torch import nn
 from gradkeel import BGEAdam, GradkeelWarning
 from gradkeel.optim._muon.shapes import is_stack
 from gradkeel.optim._settings import read_rule
+from tests.helpers import scripted
 
 TEXT = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}
 BERT = "word_embeddings position_embeddings token_type_embeddings"
@@ -132,7 +133,7 @@ def test_wrapped_and_parametrized_models():
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_a_scripted_model():
-    model = torch.jit.script(nn.Sequential(nn.Embedding(9, 4), nn.Conv1d(4, 2, 5), nn.Linear(4, 2)))
+    model = scripted(nn.Sequential(nn.Embedding(9, 4), nn.Conv1d(4, 2, 5), nn.Linear(4, 2)))
     group = BGEAdam.with_muon(model).param_groups[0]
     assert (group["param_names"], group["stacked"]) == (["1.weight"], False)
 

@@ -57,8 +57,12 @@ def test_the_audit_report_opens():
     report = AuditReport.load(V1 / "audit.json")
     assert json.loads(report.to_json()) == json.loads((V1 / "audit.json").read_text())
     assert report.coverage == 0.5
-    with pytest.raises(AssertionError, match="no output has a gradient"):
-        report["bessel_j0"].failures[0].reproduce()
+    reproduce = report["bessel_j0"].failures[0].reproduce
+    if torch.special.bessel_j0(torch.ones(1, requires_grad=True)).requires_grad:
+        reproduce()  # This version of torch has gained the gradient, so the reproducer passes.
+    else:
+        with pytest.raises(AssertionError, match="no output has a gradient"):
+            reproduce()
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ import gradkeel
 from gradkeel import BGEAdam, GradkeelWarning, capture_graph
 from gradkeel._dry_run import is_dry_run
 from tests.graph.models import Running
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, scripted
 
 X = torch.randn(2, 8, generator=torch.Generator().manual_seed(0))
 QUICK = {"dtypes": (torch.float64,), "shapes": (), "second_order": False, "check_numerical": False}
@@ -346,7 +346,7 @@ class Counts(nn.Module):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_module_comes_back(look):
-    look(model := torch.jit.script(Counts()))
+    look(model := scripted(Counts()))
     assert (model.calls, model.total.item()) == (0, 0)
 
 

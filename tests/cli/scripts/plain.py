@@ -37,7 +37,8 @@ for index, (inputs, targets) in enumerate(DataLoader(TensorDataset(x, y), 4)):
         print(f"{norm.item()!r}", flush=True)
 weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
 print(hashlib.sha1(weights.numpy()).hexdigest(), torch.rand(()).item(), torch.get_num_threads())
-torch.jit.script(model)
+if hasattr(torch.jit, "script"):  # Newer versions of torch have removed it.
+    torch.jit.script(model)
 if "--hang" in sys.argv:
     print("hanging", flush=True)
     time.sleep(100)

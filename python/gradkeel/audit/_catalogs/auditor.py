@@ -24,9 +24,9 @@ class GradientAuditor:
 
     Example:
         >>> auditor = GradientAuditor(built_ins=False)
-        >>> auditor.register("j0", torch.special.bessel_j0, [(torch.rand(3),)], "special")
+        >>> auditor.register("airy", torch.special.airy_ai, [(torch.rand(3),)], "special")
         >>> auditor.register("cube", lambda x: x**3, [(torch.rand(3),)])
-        >>> auditor.has_gradient("j0"), auditor.audit_all().coverage
+        >>> auditor.has_gradient("airy"), auditor.audit_all().coverage
         (False, 0.5)
     """
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.amp.grad_scaler import GradScaler
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
@@ -55,7 +56,10 @@ def noticing_functions(notice: Callable[[Any, tuple[Any, ...], Any], None]) -> I
             return result
 
     def make_subclass(make: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        notice(nn.Parameter, args[1:], result := make(*args, **kwargs))
+        result = make(*args, **kwargs)
+        # DTensor makes fake tensors to infer shapes, and one is unusable until it is initialized.
+        if not isinstance(result, FakeTensor):
+            notice(nn.Parameter, args[1:], result)
         return result
 
     replacement = partial(make_subclass, Tensor._make_subclass)

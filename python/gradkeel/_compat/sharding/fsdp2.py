@@ -84,7 +84,8 @@ def unreduced_gradients(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
         for param in group.fsdp_params:
             gathered = getattr(param, "_unsharded_param", None)
             grads = param.unsharded_accumulated_grad, None if gathered is None else gathered.grad
-            found += [(param.sharded_param, grad) for grad in grads if grad is not None]
+            distinct = {id(grad): grad for grad in grads if grad is not None}
+            found += [(param.sharded_param, grad) for grad in distinct.values()]
         if group._partial_reduce_output is not None:  # HSDP keeps one for the whole group.
             found.append((group.fsdp_params[0].sharded_param, group._partial_reduce_output))
     return found
@@ -94,9 +95,11 @@ def drop_unreduced_gradients(model: nn.Module) -> None:
     for group in _groups_for(model):
         group._partial_reduce_output = None
         for param in group.fsdp_params:
-            param.unsharded_accumulated_grad = None
             if hasattr(param, "_unsharded_param"):
                 param._unsharded_param.grad = None
+            # In newer versions this is a read-only name for the gradient above.
+            if param.unsharded_accumulated_grad is not None:
+                param.unsharded_accumulated_grad = None
 
 
 class Gathered:

@@ -59,7 +59,7 @@ function plot(chart, [from, to], traces, layout) {
   const margin = Math.max(0.5, (to - from) / 200);
   Plotly.react(chart, traces, {
     width: chart.clientWidth, height: chart.clientHeight,
-    margin: { l: 60, r: 12, t: 30, b: 36 },
+    margin: { l: 60, r: 12, t: 30, b: 44 },
     font: { family: "system-ui, sans-serif", color: colour("text") },
     paper_bgcolor: colour("paper", 0), plot_bgcolor: colour("paper", 0),
     modebar: { bgcolor: colour("paper", 0.8), color: colour("quiet"), activecolor: colour("link") },

@@ -30,9 +30,9 @@ function startHeatMap({ names, series, tree, alerts, chosenLayer, open }) {
       type: "rect", xref: "paper", x0: 0, x1: 1, y0: chosen - 0.5, y1: chosen + 0.5,
       line: { color: colour("link"), width: 1 },
     };
-    chart.style.height = `${rows.length * rowPixels + 64}px`;
+    chart.style.height = `${rows.length * rowPixels + 70}px`;
     plot(chart, steps, [cellTrace(names, cells, columns), ringTrace(rings, rowPixels)], {
-      margin: { l: left, r: 12, t: 26, b: 38, autoexpand: false },
+      margin: { l: left, r: 12, t: 26, b: 44, autoexpand: false },
       shapes: chosen < 0 ? [] : [outline],
       yaxis: axis({
         range: [rows.length - 0.5, -0.5], showgrid: false, tickfont: { size: 11 }, tickvals: labelled,

@@ -94,7 +94,7 @@ def test_rules(race, rules):
     later = iter(rows[200:])
     peers = {"`np.median` of a window alone": lambda: np.median(rows[:100], axis=0)}
     race(
-        "`NormTracker.update`, 1,000 layers",
+        "`NormTracker.update`, 1,000 tensors",
         rules,
         lambda: tracker.update(next(later)),
         peers,

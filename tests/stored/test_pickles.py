@@ -83,6 +83,9 @@ def test_pickled_results_keep_their_meaning(results):
     assert gradkeel.analyze_graph(results["graph"]).flops == results["graph_analysis"].flops
     assert not results["model_audit"].ok
     assert results["function_audit"].status == "missing"
-    assert results["audit_report"].coverage == results["auditor"].audit_all().coverage
+    # The auditor holds torch.add and bessel_j0, which has a gradient in newer versions of torch.
+    has_gradient = torch.special.bessel_j0(torch.ones(1, requires_grad=True)).requires_grad
+    assert results["audit_report"].coverage == 0.5
+    assert results["auditor"].audit_all().coverage == (1 if has_gradient else 0.5)
     debugger = results["debugger"]
     assert debugger.check(lambda: {"sum": sum(p.sum() for p in debugger._model.parameters())}).ok

@@ -4,11 +4,14 @@ import re
 
 import pytest
 import torch
+from rich.console import Console
 
 from gradkeel._backends import cpu, rule
 from gradkeel.cli import main
 from gradkeel.cli._demo import faults
-from gradkeel.cli._demo.char_model import MIN_CHARACTERS
+from gradkeel.cli._demo.char_model import MIN_CHARACTERS, Corpus
+from gradkeel.cli._demo.training import Comparison
+from tests.helpers import ROOT
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +21,16 @@ def _plain_wide_terminal(monkeypatch, tmp_path):
     monkeypatch.delenv("FORCE_COLOR", raising=False)
 
 
-def test_the_demo_learns_like_adamw_and_finds_both_faults(capsys, tmp_path):
+def test_the_demo_learns_like_adamw():
+    # The default text changes with Python's version, and so would the losses after so few steps.
+    corpus = Corpus((ROOT / "LICENSE").read_text("utf-8"))
+    comparison = Comparison(corpus, steps=20)
+    comparison.train(Console(quiet=True))
+    ours, adamw, _ = (run.stats(corpus.validation)["validation_loss"] for run in comparison.runs)
+    assert ours == pytest.approx(adamw, rel=0.02)
+
+
+def test_the_demo_learns_and_finds_both_faults(capsys, tmp_path):
     assert main(["demo", "--steps", "20", "--json", "demo.json"]) == 0
     output = capsys.readouterr().out
     results = json.loads((tmp_path / "demo.json").read_text())
@@ -27,7 +39,6 @@ def test_the_demo_learns_like_adamw_and_finds_both_faults(capsys, tmp_path):
     ours, adamw, muon = results["training"].values()
     assert [run["steps"] for run in (ours, adamw, muon)] == [20, 20, 10]
     assert ours["validation_loss"] < ours["first_loss"] - 1
-    assert ours["validation_loss"] == pytest.approx(adamw["validation_loss"], rel=0.02)
     assert ("Muon reached" in output) == (muon["validation_loss"] <= adamw["validation_loss"])
     assert f"{muon['validation_loss']:.3f}" in output
     state = [run["state_bytes"] for run in results["large_tensors"].values()]

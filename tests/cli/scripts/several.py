@@ -47,7 +47,9 @@ def compiled_with_a_scaler():
         scaler.step(optimizer)
         scaler.update()
     assert len(graphs) == 1
-    clip = torch.compile(lambda x: nn.utils.clip_grad_norm_(x, 1), backend="eager", fullgraph=True)
+    # Older versions of torch cannot compile the clipping as one graph, even without gradkeel.
+    options = {"backend": "eager", "fullgraph": torch.__version__ >= "2.13"}
+    clip = torch.compile(lambda x: nn.utils.clip_grad_norm_(x, 1), **options)
     clip(list(model.parameters()))
 
 

@@ -50,6 +50,8 @@ def test_reference_models(name):
     [("LSTM", "mkldnn_rnn_layer"), ("TransformerEncoder", "transformer_encoder_layer_fwd")],
 )
 def test_fast_paths_are_taken_and_counted(name, fused, mode, fake):
+    if fake and name == "TransformerEncoder" and torch.__version__ < "2.11":
+        pytest.xfail("torch 2.10 cannot run the fast path on fake tensors")
     make_model, make_input, (_, forward, _) = REFERENCE[name]
     model = make_model().eval()
     with mode():

@@ -126,6 +126,11 @@ def test_an_optimizer_that_cannot_be_captured(make, error, message):
 def test_the_workspaces_of_fused_kernels_are_counted(make, shape, backward):
     torch.set_num_threads(1)  # oneDNN has a little scratch memory for each thread.
     model, x = make(), torch.randn(shape)
+    if torch.__version__ < "2.11":
+        if isinstance(model, nn.LSTM):
+            pytest.xfail("torch 2.10's LSTM has a larger workspace than the formula gives")
+        if isinstance(model, nn.TransformerEncoderLayer) and not backward:
+            pytest.xfail("torch 2.10 cannot run the fast path on fake tensors")
     with torch.set_grad_enabled(backward):
         real, fake = (
             memory_of(model, x, backward=backward, **{key: True}) for key in ("profile", "fake")

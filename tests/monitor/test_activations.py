@@ -162,6 +162,19 @@ def test_a_compiled_model_is_one_graph_and_gives_its_outputs():
     assert rms == pytest.approx(model(x).square().mean().sqrt().item())
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_holds_none_of_the_measurements(strict):
+    model, x = Model(), torch.randn(4, 5, 8)
+
+    def operations():
+        graph = torch.export.export(model, (x,), strict=strict).graph
+        return [node.target for node in graph.nodes if node.op == "call_function"]
+
+    unmonitored = operations()
+    with GradientMonitor(model, activations=True):
+        assert operations() == unmonitored
+
+
 def test_evaluation_and_copies_of_the_model_are_not_watched():
     model, x = Model(), torch.randn(4, 5, 8)
     monitor = GradientMonitor(model, optimizer := BGEAdam(model.parameters()), activations=True)

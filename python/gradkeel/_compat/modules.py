@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.jit._script import RecursiveScriptModule
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -17,6 +18,14 @@ from gradkeel._compat.deepspeed import is_engine
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 # The attributes in which a module registers its children and its tensors.
 REGISTRIES = ("_modules", "_parameters", "_buffers")
+
+
+def is_exporting() -> bool:
+    """Return whether torch.export is tracing the model.
+
+    On torch 2.10, ``torch.compiler.is_exporting()`` is also true under ``torch.compile``.
+    """
+    return torch.compiler._is_exporting_flag
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradkeel._backends import COLUMNS, is_capturing, measure
 from gradkeel._compat.dispatch import tensors_in, unobserved
-from gradkeel._compat.modules import OwnHook, is_wrapper, named_modules
+from gradkeel._compat.modules import OwnHook, is_exporting, is_wrapper, named_modules
 from gradkeel._compat.tensors import without_autocast
 from gradkeel._dry_run import is_dry_run
 from gradkeel._text import dtype_name
@@ -109,7 +109,7 @@ class _Block:
 
     def _after(self, module: nn.Module, _: Any, output: Any) -> None:
         if torch.compiler.is_compiling():
-            if module.training and not torch.compiler.is_exporting():
+            if module.training and not is_exporting():
                 self._after_compiled(output)
         elif (watch := self._stop_watching()) and (first := _first_float(output)) is not None:
             with torch.no_grad(), unobserved(), without_autocast():

@@ -45,6 +45,8 @@ def test_the_kernels_under_sanitizers(tmp_path, sanitizers):
 
 
 def run_gpu_tests(*arguments):
+    if torch.__version__ < "2.11":
+        pytest.skip("torch 2.10 crashes when it makes a tensor on an emulated GPU")
     options = [
         f"-DTORCH_DIR={torch.__path__[0]}",
         f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",

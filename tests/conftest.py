@@ -1,4 +1,5 @@
 import gc
+import signal
 
 import hypothesis
 import pytest
@@ -50,6 +51,13 @@ def backend(request):
 @pytest.fixture(params=[torch.float32, torch.float64], ids=["float32", "float64"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _pythons_own_ctrl_c():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(autouse=True)

@@ -83,13 +83,6 @@ def test_workers_that_fork_after_a_step_neither_hang_nor_touch_the_log(tmp_path)
     assert (log.steps.tolist(), log.notes) == (list(range(6)), [])
 
 
-@pytest.fixture(autouse=True)
-def _pythons_own_ctrl_c():
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
-    yield
-    signal.signal(signal.SIGINT, previous)
-
-
 def interrupted(function, after):
     """Call it, with Ctrl-C at the start of one of gradkeel's lines. Return whether that came."""
     lines = itertools.count()

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from gradkeel._backends import cpu, rule
 from gradkeel.cli import main
-from gradkeel.cli._demo import faults
+from gradkeel.cli._demo import faults, speed
 from gradkeel.cli._demo.char_model import MIN_CHARACTERS, Corpus
 from gradkeel.cli._demo.training import Comparison
 from tests.helpers import ROOT
@@ -19,6 +19,12 @@ def _plain_wide_terminal(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.delenv("FORCE_COLOR", raising=False)
+
+
+@pytest.fixture
+def _short_demo(monkeypatch):
+    """Shorten the part of the demo that does not use the text."""
+    monkeypatch.setattr(speed, "SHAPES", speed.SHAPES[:1])
 
 
 def test_the_demo_learns_like_adamw():
@@ -56,6 +62,7 @@ def test_the_demo_learns_and_finds_both_faults(capsys, tmp_path):
     assert all(part in page for part in ("Run health", "Loss diagnosis", "Graph", "Model audit"))
 
 
+@pytest.mark.usefixtures("_short_demo")
 def test_the_demo_survives_a_text_whose_every_row_is_padding(tmp_path, capsys):
     (tmp_path / "a.txt").write_text("a" * MIN_CHARACTERS)
     assert main(["demo", "--text", "a.txt", "--steps", "1"]) == 0
@@ -76,6 +83,7 @@ def test_json_has_standard_output_to_itself(capsys):
     assert "All kernels agree" in errors
 
 
+@pytest.mark.usefixtures("_short_demo")
 def test_the_shortest_text_trains_and_a_shorter_one_is_refused(tmp_path, capsys):
     path = tmp_path / "[bold]:smile:.txt"
     text = "".join(chr(0x4E00 + index) for index in range(MIN_CHARACTERS))

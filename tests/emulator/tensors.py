@@ -38,8 +38,12 @@ def relabel(tensor, device):
     capsule = torch._C._to_dlpack(tensor.detach())  # which `tensor.data = ...` cannot move
     label = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)
     label[:] = (2, device.index) if device.type == "cuda" else (1, 0)
-    with torch.inference_mode(tensor.is_inference()):
+    # This runs a million times, and entering the mode is slow.
+    if tensor.is_inference() == torch.is_inference_mode_enabled():
         alias = torch._C._from_dlpack(capsule)
+    else:
+        with torch.inference_mode(tensor.is_inference()):
+            alias = torch._C._from_dlpack(capsule)
     torch._C._set_neg(alias, tensor.is_neg())
     return alias
 

@@ -251,6 +251,18 @@ def test_frozen_parameters_are_counted_apart_and_a_trainable_one_is_shown_first(
     assert page.inner_text("#layers td:nth-child(2)") == "frozen"
 
 
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [("a swing", "A swing."), ("zero_grad() is missing", "zero_grad() is missing.")],
+)
+def test_a_message_gets_a_capital_unless_it_starts_with_code(visit, tmp_path, message, shown):
+    alert = Alert("uncleared", "weight", 5, 1, None, ("weight",), message)
+    noisy_summary(("weight",), 10, {}, [alert]).save_report(path := tmp_path / "page.html")
+    page = visit(path)
+    page.click("h1 a")
+    expect(page.locator("#advice p").first).to_have_text(shown)
+
+
 def test_10_000_layers_open_by_module_down_to_the_single_step(visit, tmp_path):
     names = tuple(
         f"model.layers.{block}.mlp.experts.{expert}.projection.weight"

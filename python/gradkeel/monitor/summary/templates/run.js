@@ -77,7 +77,8 @@ function drawAdvice() {
   byId("advice").className = alert.severity;
   byId("advice").replaceChildren(
     element("h3", {}, linkToAlert(alert, `${alert.kind} at step ${whole(alert.step)}`, name)),
-    element("p", {}, `${evidence[0]?.toUpperCase() ?? ""}${evidence.slice(1)}.`),
+    // A sentence that starts with code, such as zero_grad(), must keep its case.
+    element("p", {}, `${evidence.replace(/^[a-z](?=[a-z]*[ ,])/, (letter) => letter.toUpperCase())}.`),
     element("p", {}, element("strong", {}, "What to do: "), alert.advice),
     ...(others.length ? [element("p", { className: "quiet" }, "Other alerts for this parameter:"), list] : []),
   );

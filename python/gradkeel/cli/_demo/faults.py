@@ -47,21 +47,26 @@ class FaultyLoop:
         batches = [self._next_batch() for _ in range(STEPS_WITH_TWO_TERMS)]
         bad = BAD_STEP - STEPS_WITHOUT_ZERO_GRAD
         batches[bad][BAD_ROW] = 0
-        outcomes = []
-        for batch in batches:
-            self.monitor.record(batch=batch)
-            outcomes.append(step_with_two_terms(self._model, batch, self.optimizer.step))
+        outcomes = [
+            step_with_two_terms(self._model, batch, self.optimizer.step, self.monitor)
+            for batch in batches
+        ]
         return batches[bad], outcomes[bad]
 
 
 def step_with_two_terms(
-    model: CharTransformer, batch: Tensor, step: Callable[[], object]
+    model: CharTransformer,
+    batch: Tensor,
+    step: Callable[[], object],
+    monitor: GradientMonitor | None = None,
 ) -> dict[str, float]:
     """Take a training step. Return its loss, and how many weights have changed and are NaN."""
     params = list(model.parameters())
     before = [param.detach().clone() for param in params]
     model.zero_grad()
     loss = torch.stack(list(model.terms(batch).values())).sum()
+    if monitor is not None:
+        monitor.record(loss=loss, batch=batch)
     loss.backward()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", GradkeelWarning)  # The demo prints the alert instead.

@@ -18,14 +18,18 @@ from gradkeel._compat.deepspeed import is_engine
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 # The attributes in which a module registers its children and its tensors.
 REGISTRIES = ("_modules", "_parameters", "_buffers")
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
 def is_exporting() -> bool:
     """Return whether torch.export is tracing the model.
 
-    On torch 2.10, ``torch.compiler.is_exporting()`` is also true under ``torch.compile``.
+    On torch 2.10, ``torch.compiler.is_exporting()`` is also true under ``torch.compile``, so this
+    reads the flag behind it. Torch 2.16 has no such flag, and its function is right.
     """
-    return torch.compiler._is_exporting_flag
+    if _HAS_EXPORTING_FLAG:
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
